@@ -1,0 +1,143 @@
+"""The keys of a configuration file, and what each may hold."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from gpurun import units
+from gpurun.errors import BadValue, ConfigError
+from gpurun.model.request import EXCLUSIVE, SHARED
+from gpurun.model.settings import Policy, Pool
+from gpurun.text import did_you_mean, printable
+
+
+def size(value: Any) -> int:
+    return units.parse_size(str(value))
+
+
+def duration(value: Any) -> float:
+    return units.parse_duration(str(value))
+
+
+def period(value: Any) -> float:
+    if (seconds := duration(value)) <= 0:
+        raise BadValue("must be longer than nothing", "30m")
+    return seconds
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or not 1 <= value <= 1_000_000:
+        raise BadValue("is not a whole number from 1 up", "4")
+    return value
+
+
+def _switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise BadValue("is neither true nor false", "true")
+    return value
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(type(name) in (str, int) and name != "" for name in value):
+        raise BadValue("is not a list of names", '["name", "@group"]')
+    return tuple(str(name).strip() for name in value)
+
+
+def _gpus(value: Any) -> tuple[str, ...]:
+    word = r"[0-9]{1,4}([-:][0-9]{1,4})?|(GPU|MIG)-[0-9a-fA-F-]+"
+    if not isinstance(value, list) or not value or not all(re.fullmatch(word, str(gpu)) for gpu in value):
+        raise BadValue("is not a list of GPU indices or UUIDs", "[0, 1]")
+    return tuple(map(str, value))
+
+
+def _mode(value: Any) -> str:
+    if value not in (EXCLUSIVE, SHARED):
+        raise BadValue(f"is neither {EXCLUSIVE} nor {SHARED}", SHARED)
+    return str(value)
+
+
+def _shares(value: Any) -> tuple[tuple[str, float], ...]:
+    if not isinstance(value, dict) or not all(type(n) in (int, float) and 1e-6 <= n <= 1e6 for n in value.values()):
+        raise BadValue("does not give each name a number above 0", '{ "@vision" = 2, "@nlp" = 1 }')
+    return tuple((name, float(share)) for name, share in value.items())
+
+
+POLICY_KEYS: dict[str, Callable[[Any], Any]] = {
+    "idle_memory": size,
+    "min_free_memory": size,
+    "ignore_processes": _names,
+    "max_shared": _count,
+    "half_life": period,
+    "max_wait": duration,
+    "backfill_window": duration,
+    "drain_patience": period,
+    "max_reservation": duration,
+    "grace": duration,
+    "linger": duration,
+    "idle_warn": period,
+    "driver_timeout": period,
+    "idle_reclaim": period,
+    "max_gpus_per_user": _count,
+    "max_jobs_per_user": _count,
+    "high_priority": _names,
+    "operators": _names,
+    "shares": _shares,
+}
+POOL_KEYS: dict[str, Callable[[Any], Any]] = {
+    "gpus": _gpus,
+    "mode": _mode,
+    "max_time": period,
+    "allow": _names,
+    "default": _switch,
+}
+_TABLES = ("defaults", "policy", "pools")
+
+
+def policy(path: str, tables: Mapping[str, Any], *, personal: bool) -> Policy:
+    """[defaults] is left to the command line, whose options its keys are."""
+    for name, table in tables.items():
+        if name in POLICY_KEYS:
+            raise ConfigError(f"{path}: {name} belongs under the heading [policy].")
+        if not isinstance(table, dict) and name not in _TABLES:
+            raise ConfigError(f"{path}: {printable(name)} has no heading. Put [defaults] or [policy] above it.")
+        check_key(path, "", name, _TABLES)
+        _check_table(path, name, table)
+        if personal and name != "defaults":
+            raise ConfigError(f"{path} may set only [defaults], so that everyone plans alike. Remove [{name}].")
+    pools = []
+    for name, table in tables.get("pools", {}).items():
+        heading = f"pools.{printable(name)}"
+        _check_table(path, heading, table)
+        pools.append(Pool(name, **_values(path, heading, table, POOL_KEYS)))
+        if not name or not name.isprintable() or not pools[-1].gpus:
+            raise ConfigError(f"{path}: [{heading}] needs a plain name and a list of GPUs, such as gpus = [0, 1].")
+    return Policy(**_values(path, "policy", tables.get("policy", {}), POLICY_KEYS), pools=tuple(pools))
+
+
+def _values(path: str, heading: str, table: Mapping[str, Any], keys: Mapping[str, Callable[[Any], Any]]) -> Any:
+    values = {}
+    for key, value in table.items():
+        check_key(path, heading, key, keys)
+        try:
+            values[key] = keys[key](value)
+        except BadValue as bad:
+            raise wrong_value(path, heading, key, value, bad) from None
+    return values
+
+
+def wrong_value(path: str, heading: str, key: str, value: Any, bad: BadValue) -> ConfigError:
+    bare = bad.example[0] in "[{" or bad.example.isdigit() or bad.example == "true"
+    example = bad.example if bare else f'"{bad.example}"'
+    shown = printable(str(value))[:60]
+    return ConfigError(f"{path}: [{heading}] {key} = {shown} {bad.problem}.\nWrite it like {key} = {example}")
+
+
+def _check_table(path: str, heading: str, table: Any) -> None:
+    if not isinstance(table, dict):
+        raise ConfigError(f"{path}: {heading} must be a table. Write it as the heading [{heading}].")
+
+
+def check_key(path: str, heading: str, key: str, known: Collection[str]) -> None:
+    if key not in known:
+        what = f"[{heading}] has no key {printable(key)}" if heading else f"there is no table [{printable(key)}]"
+        raise ConfigError(f"{path}: {what}. {did_you_mean(key, known)}")

@@ -1,0 +1,62 @@
+"""Failures that are told to the user, each with its exit status."""
+
+
+class GpurunError(Exception):
+    """The first line of the message names the cause; later lines give the cure."""
+
+    status = 125
+
+
+class UsageError(GpurunError):
+    """The request is malformed, or can never be granted."""
+
+
+class BadValue(UsageError):
+    """A size, duration or the like cannot be read. `example` is a value that can, as near to it as we can guess."""
+
+    def __init__(self, problem: str, example: str) -> None:
+        super().__init__(f"{problem}. Write it like {example}.")
+        self.problem = problem
+        self.example = example
+
+
+class ConfigError(GpurunError):
+    """A configuration file is wrong."""
+
+
+class DriverError(GpurunError):
+    """The NVIDIA driver cannot be read."""
+
+    @classmethod
+    def hung(cls, seconds: float) -> "DriverError":
+        return cls(
+            f"the NVIDIA driver has not answered for {seconds:g}s.\n"
+            "If nvidia-smi hangs too, an administrator must reset the GPU or reboot."
+        )
+
+
+class LedgerError(GpurunError):
+    """The shared folder cannot be used."""
+
+
+class Unavailable(GpurunError):
+    """No GPU now, or none in time."""
+
+    status = 75
+
+
+class Cancelled(GpurunError):
+    """Somebody cancelled the request while it waited."""
+
+
+class NotRunnable(GpurunError):
+    status = 126
+
+
+class NotFound(GpurunError):
+    status = 127
+
+
+def named(kind: str) -> type[GpurunError]:
+    """The class with this name, for an error that crossed from another process."""
+    return next((known for known in GpurunError.__subclasses__() if known.__name__ == kind), GpurunError)

@@ -1,0 +1,63 @@
+"""What the driver reports. None always means unknown: 0 would read as free."""
+
+from typing import NamedTuple
+
+NVLINK = 0
+FARTHEST = 55
+
+
+class GpuProcess(NamedTuple):
+    pid: int
+    memory: int | None = None
+    compute: bool = True  # False for a process that only draws.
+    name: str = ""
+    uid: int | None = None  # None where /proc does not show the process.
+    mark: int | None = None
+    group: int | None = None
+    job: int | None = None  # The ticket that it belongs to.
+
+
+class Gpu(NamedTuple):
+    """A whole GPU, or a MIG instance, which has its parent's index and an `instance` number."""
+
+    index: int  # type: ignore[assignment]  # Hides tuple.index, which nobody wants here.
+    uuid: str
+    name: str = ""
+    instance: int | None = None
+    partitioned: bool = False  # In MIG mode: only its instances can be leased.
+    fault: str | None = None  # Why it cannot be granted now.
+    drained: bool = False
+
+    capacity: int = 0  # Bytes that can be booked: the host's memory, where the GPU has none of its own.
+    memory_total: int | None = None
+    memory_used: int | None = None
+    memory_tells: bool = True  # False where the kernel manages the memory, so that its use says nothing about work.
+    utilization: int | None = None
+    processes: tuple[GpuProcess, ...] = ()
+    one_context: bool = False  # The compute mode that admits one process at a time.
+
+    distances: tuple[int, ...] = ()  # To each GPU, by index: NVLINK, or 5 more than NVML's topology level.
+    temperature: int | None = None
+    power: int | None = None  # Watts.
+    persistent: bool | None = None
+
+    @property
+    def label(self) -> str:
+        """The name that users type: `2`, or `2:0` for a MIG instance."""
+        return str(self.index) if self.instance is None else f"{self.index}:{self.instance}"
+
+    @property
+    def identified(self) -> bool:
+        """Whether the UUID is real. A lost GPU may not even tell that, and gets a placeholder."""
+        return self.uuid.startswith(("GPU-", "MIG-"))
+
+
+class Reading(NamedTuple):
+    """The driver's answer at one time, to processes with one `view` of devices and pids."""
+
+    view: str
+    begun: float
+    finished: float
+    gpus: tuple[Gpu, ...]
+    driver: str | None = None
+    cuda: str | None = None

@@ -1,0 +1,58 @@
+"""What a user asks for."""
+
+from typing import NamedTuple
+
+EXCLUSIVE = "exclusive"
+SHARED = "shared"
+PRIORITIES = {"low": -1, "normal": 0, "high": 1}
+
+
+class Request(NamedTuple):
+    """Durations are seconds, sizes are bytes, and moments are on the boot clock, which is never stepped."""
+
+    gpus: int | None = 1  # None is "all". 0 is a ticket for a detached sweep, which holds nothing itself.
+    mode: str = EXCLUSIVE
+    mode_chosen: bool = False  # False for a mere default, which gives way to a pool's mode.
+    fraction: tuple[int, int] | None = None
+    memory: int | None = None
+
+    devices: tuple[str, ...] = ()
+    among: tuple[str, ...] = ()
+    pool: str | None = None
+    model: str | None = None
+    min_memory: int | None = None
+    avoid: tuple[str, ...] = ()  # GPUs that a sweep has dropped.
+    mask: str | None = None  # The caller's own CUDA_VISIBLE_DEVICES.
+
+    wait: bool = False
+    wait_timeout: float | None = None
+    time: float | None = None
+    deadline: float | None = None
+    priority: int = 0
+    preemptible: bool = False
+    after: tuple[int, ...] = ()
+
+    name: str = ""
+    command: str = ""  # For showing only: shortened, and with secrets taken out.
+    ids: str | None = None
+    kill_leftovers: bool = False
+    log: str | None = None
+    sweep: int | None = None  # The detached sweep that this job is a line of.
+
+    @property
+    def exclusive(self) -> bool:
+        return self.mode != SHARED
+
+    @property
+    def booked(self) -> bool:
+        return self.fraction is not None or self.memory is not None
+
+    def requeued(self) -> "Request":
+        """After a preemption. It has started once, so it has waited for all that it was told to wait for."""
+        return self._replace(wait=True, wait_timeout=None, after=())
+
+    def booking(self, capacity: int) -> int | None:
+        """Bytes booked on a GPU of this size. Rounding down lets any fractions that sum to 1 fit together."""
+        if self.fraction is not None:
+            return capacity * self.fraction[0] // self.fraction[1]
+        return self.memory

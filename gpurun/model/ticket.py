@@ -1,0 +1,127 @@
+"""A request's place in the ledger, and what is left of it afterwards."""
+
+from typing import NamedTuple
+
+from gpurun.model.request import Request
+
+# A keeper moves its ticket down this list. Only observers say ORPHANED: of a lease whose keeper is dead.
+WAITING = "waiting"
+RUNNING = "running"
+LINGERING = "lingering"
+ORPHANED = "orphaned"
+
+# Why a job ended.
+EXITED = "exited"
+LEFT = "left"  # The client went away while it waited.
+WAIT_TIMEOUT = "wait-timeout"
+DEPENDENCY = "dependency"
+CANCELLED = "cancelled"
+TIME_LIMIT = "time-limit"
+PREEMPTED = "preempted"
+IDLE = "idle"
+LINGER = "linger"
+LOST = "lost"  # No keeper saw the end: it was killed, or the machine went down.
+EXPIRED = "expired"  # Of a reservation, as is the next.
+RELEASED = "released"
+
+# Why a waiter is passed over, keeping its place.
+STOPPED = "stopped"
+AFTER = "after"
+TROUBLE = "trouble"
+
+
+class Job(NamedTuple):
+    """How to tell which processes are the job. `start` and `since` are in the clock ticks of /proc."""
+
+    boot: str = ""
+    namespace: int = 0
+    pid: int = 0
+    start: int = 0
+    session: int = 0
+    mark: int = 0
+    since: int = 0  # The grant. Unmarked processes from before it are bystanders, such as the `less` of a pipeline.
+    members: tuple[tuple[int, int], ...] = ()  # (pid, start) of descendants that have lost the mark.
+
+
+class Claim(NamedTuple):
+    """What a waiter has gained by draining, and what that has cost others."""
+
+    gpus: tuple[str, ...] = ()
+    since: float | None = None
+    idle_since: float | None = None  # When a whole GPU first stood idle for it with no end in sight.
+    rests: int = 0
+    resting_on: tuple[int, ...] = ()  # The jobs that outlasted its patience.
+
+
+class Ticket(NamedTuple):
+    id: int
+    uid: int  # The file's owner. Never stored.
+    request: Request = Request()  # As admitted: the number of GPUs, the mode and the time limit are final.
+    arrived: float = 0.0
+    state: str = WAITING
+    job: Job = Job()
+    parent: int | None = None
+    keeper: int | None = None
+    epoch: float = 0.0  # Add it to a moment on the boot clock to get the time of day.
+
+    eligible: tuple[str, ...] = ()
+    reservations: tuple[int, ...] = ()  # Those that it may draw on.
+    share: float = 1.0
+    paused: str | None = None
+    claim: Claim | None = None
+
+    gpus: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    weight: float = 0.0  # In GPUs, for accounting: three thirds weigh 1.
+    started: float | None = None
+    urgent: bool = False  # It went ahead of others for its deadline.
+    ends: float | None = None  # When it will have been killed at the latest.
+    ending: str | None = None  # Why its keeper is ending it.
+    yields: str | None = None  # IDLE or LINGER, once any waiter may have its GPUs.
+    idle_since: float | None = None
+    busy: float | None = None  # The part of its run so far in which it did GPU work, to the nearest tenth.
+
+    hidden: bool = False  # Set by observers that cannot see its processes.
+    opaque: bool = False  # Set by observers that cannot read it.
+
+
+class Reservation(NamedTuple):
+    """GPUs held with no command. Stored with times of day; the scheduler gets it on the boot clock."""
+
+    id: int
+    uid: int
+    gpus: tuple[str, ...]
+    start: float
+    end: float
+    holder: str | None = None  # A user or @group, where that is not the owner.
+    name: str = ""
+    labels: tuple[str, ...] = ()
+
+
+class Record(NamedTuple):
+    """A line of history. Times are seconds since the epoch."""
+
+    id: int
+    uid: int
+    cause: str
+    submitted: float
+    ended: float
+    started: float | None = None
+    status: int | None = None  # The exit status, or minus the signal.
+    requeued: bool = False
+    detail: str = ""
+    name: str = ""
+    command: str = ""
+    gpus: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    weight: float = 0.0
+    parent: int | None = None
+    sweep: int | None = None
+    late: bool = False
+    busy: float | None = None  # The part of the run in which samples saw GPU work.
+    peak_memory: int | None = None
+    log: str | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.cause == EXITED and self.status == 0

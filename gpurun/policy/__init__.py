@@ -1,0 +1,1 @@
+"""The scheduler: pure functions, with no I/O and no clock."""

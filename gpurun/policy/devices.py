@@ -1,0 +1,70 @@
+"""The two languages for naming GPUs: gpurun's lists, and CUDA's mask."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from gpurun.errors import UsageError
+from gpurun.model.gpu import Gpu
+from gpurun.text import printable
+
+
+def named(words: Iterable[str], gpus: Sequence[Gpu], *, strict: bool = True) -> list[Gpu]:
+    """The GPUs named by indices, ranges, MIG labels, UUIDs or unique prefixes, in order and without repeats.
+
+    A GPU in MIG mode brings its instances with it. Words that name nothing are refused if `strict`, else skipped.
+    """
+    found: dict[str, Gpu] = {}
+    for word in words:
+        try:
+            found.update((gpu.uuid, gpu) for gpu in _named(word, gpus))
+        except UsageError:
+            if strict:
+                raise
+    return list(found.values())
+
+
+def _named(word: str, gpus: Sequence[Gpu]) -> list[Gpu]:
+    if span := re.fullmatch(r"([0-9]{1,4})-([0-9]{1,4})", word):
+        if int(span[1]) > int(span[2]):
+            raise UsageError(f"the range {word} runs backwards. Write it like {span[2]}-{span[1]}.")
+        return [gpu for index in range(int(span[1]), int(span[2]) + 1) for gpu in _named(str(index), gpus)]
+    if re.fullmatch(r"[0-9]{1,4}", word):
+        matches = [gpu for gpu in gpus if gpu.index == int(word)]
+    else:
+        prefix = word.lower()
+        matches = [gpu for gpu in gpus if gpu.label == word] or [
+            gpu for gpu in gpus if gpu.identified and any(gpu.uuid[at:].lower().startswith(prefix) for at in (0, 4))
+        ]
+        if len(matches) > 1:
+            raise UsageError(f"{printable(word)} begins the UUIDs of GPUs {labels(matches)}. Give more of it.")
+        matches = _with_instances(matches, gpus)
+    if not matches:
+        raise UsageError(f"there is no GPU {printable(word)} here. The GPUs are {labels(gpus)}: see gpuctl status.")
+    return matches
+
+
+def masked(mask: str, gpus: Sequence[Gpu]) -> list[Gpu]:
+    """The GPUs that CUDA shows for this CUDA_VISIBLE_DEVICES, taking indices in nvidia-smi's order."""
+    found: list[Gpu] = []
+    by_uuid = mask.startswith(("GPU-", "MIG-"))
+    for entry in mask.split(","):
+        if by_uuid:
+            matches = [gpu for gpu in gpus if entry.startswith(("GPU-", "MIG-")) and gpu.uuid.startswith(entry.strip())]
+        else:  # CUDA reads a number as strtoul does, and ignores what follows it.
+            number = re.match(r"\s*\+?([0-9]{1,9})(?![0-9])", entry)
+            matches = [gpu for gpu in gpus if number and gpu.index == int(number[1]) and gpu.instance is None]
+        if len(matches) != 1:  # A bad entry ends the list.
+            break
+        if matches[0] in found:  # A repeat empties it.
+            return []
+        found += matches
+    return _with_instances(found, gpus)
+
+
+def _with_instances(found: Sequence[Gpu], gpus: Sequence[Gpu]) -> list[Gpu]:
+    parents = {gpu.index for gpu in found if gpu.partitioned}
+    return [*found, *(gpu for gpu in gpus if gpu.instance is not None and gpu.index in parents and gpu not in found)]
+
+
+def labels(gpus: Iterable[Gpu]) -> str:
+    return ",".join(gpu.label for gpu in gpus)

@@ -1,0 +1,113 @@
+"""Keeping GPUs for a waiter that does not fit yet, without idling them for longer than is reasonable."""
+
+from collections.abc import Sequence, Set
+from typing import NamedTuple
+
+from gpurun.model import plan as why
+from gpurun.model.request import Request
+from gpurun.model.settings import Policy
+from gpurun.model.ticket import Claim, Ticket
+from gpurun.policy.seats import UNKNOWN, Seat, span
+
+_PATIENCE_GROWTH = 4
+
+
+class _Option(NamedTuple):
+    when: float
+    blockers: frozenset[int]  # Those that must go first and have no known end.
+    seat: Seat
+
+
+def longest_run(seat: Seat, ticket: Ticket, now: float) -> float:
+    """The longest time limit with which `ticket` may start here now, given claims and reservations."""
+    policy = seat.policy
+    if seat.incoming:
+        return 0.0
+    if ticket.request.preemptible:
+        return UNKNOWN
+    reserved = min((held.start for held in seat.reservations if held.id not in ticket.reservations), default=UNKNOWN)
+    return min(
+        reserved - now - policy.grace, backfill_limit(seat.claimed_for, policy, now) if seat.claimant else UNKNOWN
+    )
+
+
+def may_use(seat: Seat, ticket: Ticket, now: float) -> bool:
+    time = ticket.request.time
+    return (UNKNOWN if time is None else time) <= longest_run(seat, ticket, now)
+
+
+def backfill_limit(ready: float, policy: Policy, now: float) -> float:
+    """The longest run that may use a GPU whose claimant can start at `ready`."""
+    if ready == UNKNOWN:  # Refusing everyone could idle this GPU for days.
+        return policy.backfill_window
+    return ready - now - policy.grace
+
+
+def drain_for(
+    ticket: Ticket, count: int, seats: Sequence[Seat], stubborn: Set[int], present: Set[int], now: float
+) -> tuple[str, Claim | None]:
+    """Claim the seats that will serve `ticket` soonest. Returns why it waits, and what its ticket should record.
+
+    `stubborn` are the jobs that have outlasted an earlier waiter's patience; `present` are all live tickets.
+    """
+    old = ticket.claim or Claim()
+    resting = Claim(rests=old.rests, resting_on=tuple(job for job in old.resting_on if job in present))
+    options = [option for seat in seats if (option := _option(ticket, seat, now))]
+    if len(options) < count:
+        return why.OUT_OF_REACH, _worth_keeping(resting)
+    avoided = stubborn | set(resting.resting_on)
+    usable = [option for option in options if not option.blockers & avoided]
+    if len(usable) < count:
+        return why.RESTING, _worth_keeping(resting)
+
+    usable.sort(key=lambda o: (o.when, bool(o.seat.claimant), o.seat.gpu.uuid not in old.gpus, len(o.blockers)))
+    ready = usable[count - 1].when
+    mine = [option.seat for option in usable[:count] if option.seat.claimant is None]
+    idle_since = old.idle_since if ready == UNKNOWN else None
+    if ready == UNKNOWN and idle_since is None and any(seat.idle for seat in mine):
+        idle_since = now
+    if idle_since is not None and now - idle_since >= seats[0].policy.drain_patience * _PATIENCE_GROWTH**old.rests:
+        blockers = set(resting.resting_on).union(*(option.blockers for option in options))
+        return why.RESTING, Claim(rests=old.rests + 1, resting_on=tuple(sorted(blockers)))
+
+    for seat in mine:
+        seat.claimant, seat.claimed_for = ticket, ready
+    if not mine or not (old.gpus or any(map(_has_spare, mine))):
+        return why.BUSY, _worth_keeping(resting)
+    gpus = tuple(sorted(seat.gpu.uuid for seat in mine))
+    return why.BUSY, resting._replace(gpus=gpus, since=now if old.since is None else old.since, idle_since=idle_since)
+
+
+def _option(ticket: Ticket, seat: Seat, now: float) -> _Option | None:
+    request = ticket.request
+    staying = [tenant for tenant in seat.tenants if tenant.leaving or not tenant.gives_way_to(request)]
+    ready = seat.ready(request, staying, now)
+    if ready is None:
+        return None
+    when, blockers = ready[0], {tenant.id for tenant in ready[1] if tenant.end == UNKNOWN}
+    if seat.claimant is not None and not _fit_together(seat, seat.claimant, request):
+        when = max(when, seat.claimed_for + span(seat.claimant.request, seat.policy))
+        if when == UNKNOWN:
+            blockers.add(seat.claimant.id)
+    elif seat.claimant is not None:
+        when = max(when, seat.claimed_for)
+    if seat.closed_by(ticket, now if when == UNKNOWN else when):
+        return None
+    return _Option(when, frozenset(blockers), seat)
+
+
+def _fit_together(seat: Seat, claimant: Ticket, request: Request) -> bool:
+    return seat.admits(request, [seat.newcomer(claimant, 0.0)])
+
+
+def _has_spare(seat: Seat) -> bool:
+    """Whether capacity stands idle here: the whole GPU, or room for one more job like those on it."""
+    if not seat.tenants:
+        return True
+    if len(seat.tenants) >= seat.policy.max_shared or any(tenant.exclusive for tenant in seat.tenants):
+        return False
+    return seat.room >= min(tenant.size for tenant in seat.tenants)
+
+
+def _worth_keeping(claim: Claim) -> Claim | None:
+    return None if claim == Claim() else claim

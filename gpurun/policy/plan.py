@@ -1,0 +1,200 @@
+"""The scheduler. Keepers, `--dry-run`, `gpuctl` and the policy benchmark all call `plan`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from gpurun.model import plan as why
+from gpurun.model.gpu import Gpu
+from gpurun.model.plan import Eviction, Grant, Plan, Wait
+from gpurun.model.settings import Policy
+from gpurun.model.ticket import PREEMPTED, WAITING, Reservation, Ticket
+from gpurun.policy import draining, eviction, order, placement
+from gpurun.policy.forecast import forecast
+from gpurun.policy.quotas import Quotas
+from gpurun.policy.seats import UNKNOWN, Seat, seat_all, seat_within, top_level
+
+
+def plan(
+    gpus: Iterable[Gpu],
+    tickets: Iterable[Ticket],
+    usage: Mapping[int, float],
+    policy: Policy,
+    now: float,
+    reservations: Sequence[Reservation] = (),
+) -> Plan:
+    """Who starts where, who is evicted, and why the others wait.
+
+    `usage` is each user's decayed GPU-seconds from jobs that have ended. Any subset of the grants may be carried out.
+    """
+    live = sorted(tickets, key=lambda ticket: ticket.id)
+    roots = top_level(live)
+    families: defaultdict[int | None, list[Ticket]] = defaultdict(list)
+    for ticket in live:
+        families[None if roots[ticket.id] == ticket.id else ticket.parent].append(ticket)
+
+    result = Plan({}, {}, {}, {}, {})
+    seats = seat_all(gpus, live, policy, now, reservations)
+    inner_policy = policy._replace(max_gpus_per_user=None, max_jobs_per_user=None)  # The parent has been charged.
+    for parent in live:
+        if children := families.get(parent.id):
+            _Round(result, seat_within(parent, seats, children, policy, now), children, inner_policy, now).run({})
+    current = [held for held in reservations if held.start <= now < held.end]
+    _Round(result, seats, families[None], policy, now, current).run(usage)
+    result.draining.update(
+        (uuid, (seat.claimant.id, seat.claimed_for)) for uuid, seat in seats.items() if seat.claimant
+    )
+    return result
+
+
+class _Round:
+    """One pass down one queue: the machine's, or that of the calls nested in one job."""
+
+    def __init__(
+        self,
+        result: Plan,
+        seats: dict[str, Seat],
+        tickets: Sequence[Ticket],
+        policy: Policy,
+        now: float,
+        reservations: Sequence[Reservation] = (),
+    ) -> None:
+        self.result = result
+        self.seats = seats
+        self.policy = policy
+        self.now = now
+        self.waiting = [ticket for ticket in tickets if ticket.state == WAITING and not ticket.gpus]
+        self.running = [ticket for ticket in tickets if ticket.gpus]
+        self.present = {ticket.id for ticket in tickets}
+        self.quotas = Quotas(policy, self.running, reservations)
+        self.urgent: set[int] = set()
+        self.stubborn: set[int] = set()
+        # Long queues are mostly alike requests, which get alike answers until the seats change.
+        self.answers: dict[tuple[object, ...], Wait] = {}
+
+    def run(self, usage: Mapping[int, float]) -> None:
+        queue = order.in_order(self.waiting, self.running, usage, self.policy, self.now)
+        if any(ticket.request.deadline is not None for ticket in queue):
+            starts = forecast(queue, self.seats, self.now)
+            self.urgent = order.at_risk(queue, self.running, starts, self.policy, self.now)
+            queue = order.in_order(self.waiting, self.running, usage, self.policy, self.now, self.urgent)
+        self._line_up([(ticket, wait) for ticket in queue if (wait := self._serve(ticket))])
+
+    def _serve(self, ticket: Ticket) -> Wait | None:
+        """Grant `ticket`, or say why not."""
+        request = ticket.request
+        if ticket.paused:
+            self.result.claims[ticket.id] = ticket.claim
+            return Wait(why.PAUSED)
+        if not request.gpus:
+            self.result.grants[ticket.id] = Grant((), 0.0)
+            return None
+        self.result.claims[ticket.id] = None
+        quota = self.quotas.holds_back(ticket)
+        shape = (
+            (request.gpus, request.mode, request.fraction, request.memory, request.time, request.preemptible),
+            (ticket.eligible, ticket.reservations, quota),
+        )
+        if ticket.claim is None and shape in self.answers:
+            return self.answers[shape]
+        wait = self._decide(ticket, request.gpus, quota)
+        if wait is None or wait.cause == why.EVICTING or any(seat.claimant is ticket for seat in self.seats.values()):
+            self.answers.clear()
+        elif ticket.claim is None:
+            self.answers[shape] = wait
+        return wait
+
+    def _decide(self, ticket: Ticket, count: int, quota: str | None) -> Wait | None:
+        eligible = set(ticket.eligible)
+        seats = [seat for uuid, seat in self.seats.items() if uuid in eligible]
+        reserved = [seat for seat in seats if seat.reserved_for(ticket, self.now)]
+        if quota == why.GPU_QUOTA and len(reserved) >= count:  # What is reserved has been counted already.
+            seats = reserved
+        elif quota:
+            return Wait(quota)
+
+        roomy = [seat for seat in seats if seat.admits(ticket.request)]
+        usable = [seat for seat in roomy if draining.may_use(seat, ticket, self.now)]
+        for options in ([seat for seat in usable if seat in reserved], usable):
+            if len(options) >= count:
+                self._grant(ticket, placement.place(ticket.request, count, options))
+                return None
+        if self._evict_for(ticket, count, seats):
+            return Wait(why.EVICTING)
+        obstacle = self._obstacle(ticket, count, roomy)
+        cause = self._drain_for(ticket, count, seats)
+        return obstacle or Wait(cause)
+
+    def _grant(self, ticket: Ticket, seats: list[Seat]) -> None:
+        gpus = tuple(seat.gpu.uuid for seat in seats)
+        self.result.grants[ticket.id] = Grant(gpus, placement.weight(ticket.request, seats), ticket.id in self.urgent)
+        self.quotas.charge(ticket, gpus)
+        for seat in seats:
+            seat.tenants.append(seat.newcomer(ticket, self.now))
+
+    def _evict_for(self, ticket: Ticket, count: int, seats: list[Seat]) -> bool:
+        cleared = self.now + self.policy.grace
+        options = [
+            seat
+            for seat in seats
+            if draining.may_use(seat, ticket, cleared) or (seat.incoming and not seat.closed_by(ticket, cleared))
+        ]
+        clearing = eviction.clear_for(ticket.request, count, options)
+        if clearing is None:
+            return False
+        for victim in clearing.victims.values():
+            self.result.evictions[victim.id] = Eviction(victim.yields or PREEMPTED, ticket.id)
+        for seat in self.seats.values():
+            seat.tenants = [
+                tenant._replace(leaving=True, end=cleared) if tenant.id in clearing.victims else tenant
+                for tenant in seat.tenants
+            ]
+        for seat in clearing.seats:
+            seat.incoming.append(seat.newcomer(ticket, cleared))
+            if seat.claimant is None:
+                seat.claimant, seat.claimed_for = ticket, cleared
+        self.quotas.charge(ticket, (seat.gpu.uuid for seat in clearing.seats))
+        self.result.claims[ticket.id] = ticket.claim
+        return True
+
+    def _drain_for(self, ticket: Ticket, count: int, seats: list[Seat]) -> str:
+        if ticket.request.preemptible:
+            return why.BUSY
+        if ticket.claim and any(uuid not in self.seats for uuid in ticket.eligible):
+            # Its keeper sees GPUs that we cannot, so its own word on what it needs is better than ours.
+            for seat in seats:
+                if seat.gpu.uuid in ticket.claim.gpus and seat.claimant is None:
+                    seat.claimant = ticket
+            self.result.claims[ticket.id] = ticket.claim
+            return why.BUSY
+        cause, claim = draining.drain_for(ticket, count, seats, self.stubborn, self.present, self.now)
+        self.result.claims[ticket.id] = claim
+        self.stubborn.update(claim.resting_on if claim else ())
+        return cause
+
+    def _obstacle(self, ticket: Ticket, count: int, roomy: list[Seat]) -> Wait | None:
+        """If there is room for `ticket`, what keeps it off, and which time limit would get round that."""
+        if len(roomy) < count:
+            return None
+        runs = {seat: draining.longest_run(seat, ticket, self.now) for seat in roomy}
+        tightest = sorted(roomy, key=lambda seat: -runs[seat])[count - 1]
+        fits_within = runs[tightest] if 1 <= runs[tightest] < UNKNOWN else None
+        if held := tightest.closed_by(ticket, self.now):
+            return Wait(why.RESERVED, behind=held.id, fits_within=fits_within)
+        return Wait(why.CLAIMED, behind=tightest.claimant.id if tightest.claimant else None, fits_within=fits_within)
+
+    def _line_up(self, left: list[tuple[Ticket, Wait]]) -> None:
+        """Give those who were not granted their places and estimates, and pick the ones that keep watch."""
+        over_quota = (why.GPU_QUOTA, why.JOB_QUOTA)
+        starts = forecast((ticket for ticket, wait in left if wait.cause not in over_quota), self.seats, self.now)
+        claimants = {seat.claimant.id for seat in self.seats.values() if seat.claimant}
+        watched: set[object] = set()  # GPUs, and users at their quota.
+        ahead = None
+        for place, (ticket, wait) in enumerate(left, 1):
+            wanted = (ticket.uid,) if wait.cause in over_quota else ticket.eligible
+            front = not ticket.paused and (ticket.id in claimants or not watched.issuperset(wanted))
+            self.result.waits[ticket.id] = Wait(
+                wait.cause, place, wait.behind, wait.fits_within, starts.get(ticket.id), ahead, front
+            )
+            if not ticket.paused:
+                watched.update(wanted)
+                ahead = ticket.id

@@ -1,0 +1,102 @@
+"""Sizes, durations, fractions and times, as people type and read them."""
+
+import math
+import re
+
+from gpurun.errors import BadValue
+
+MIB = 1 << 20
+GIB = 1 << 30
+_SIZE_UNITS = {"k": 1 << 10, "m": MIB, "g": GIB, "t": 1 << 40}
+_TIME_UNITS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
+_LONGEST = 3650 * 86400
+_NUMBER = r"(?:[0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})"
+
+
+def parse_size(text: str) -> int:
+    """Bytes. `10G`, `10GB` and `10GiB` are all binary, as GPU memory is."""
+    text = text.strip()
+    if re.fullmatch(_NUMBER, text):
+        example = f"{text}M" if float(text) >= 256 else f"{text}G"
+        raise BadValue("has no unit, so it could mean megabytes or gigabytes", example)
+    match = re.fullmatch(rf"({_NUMBER}) ?([kmgt])(?:i?b|i)?", text.lower())
+    if not match:
+        raise BadValue("is not a size", "10G")
+    size = int(float(match[1]) * _SIZE_UNITS[match[2]])
+    if size >= 1 << 50:
+        raise BadValue("is too large", "10G")
+    return size
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from `90s`, `1h30m`, `2d` or `1:30:00`."""
+    text = text.strip().lower()
+    if re.fullmatch(_NUMBER, text):
+        raise BadValue("has no unit, so it could mean seconds, minutes or hours", f"{text}m")
+    if match := re.fullmatch(r"([0-9]{1,6}):([0-5][0-9])", text):
+        raise BadValue("could mean hours and minutes, or minutes and seconds", f"{match[1]}h{match[2]}m")
+    if match := re.fullmatch(r"([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])", text):
+        seconds = float(int(match[1]) * 3600 + int(match[2]) * 60 + int(match[3]))
+    elif text and (match := re.fullmatch("".join(rf"(?:({_NUMBER}){unit} ?)?" for unit in _TIME_UNITS), text)):
+        seconds = sum(float(part or 0) * unit for part, unit in zip(match.groups(), _TIME_UNITS.values(), strict=True))
+    else:
+        raise BadValue("is not a duration", "1h30m")
+    if seconds > _LONGEST:
+        raise BadValue("is more than ten years", "30d")
+    return seconds
+
+
+def parse_fraction(text: str) -> tuple[int, int]:
+    """An exact (numerator, denominator), from `1/3`, `0.25` or `25%`."""
+    text = text.strip()
+    if match := re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text):
+        top, bottom = int(match[1]), int(match[2])
+    elif match := re.fullmatch(rf"({_NUMBER}) ?(%?)", text):
+        whole, _, decimals = match[1].partition(".")
+        top, bottom = int(whole + decimals), 10 ** len(decimals) * (100 if match[2] else 1)
+    else:
+        raise BadValue("is not a fraction", "1/3")
+    if not 0 < top <= bottom:
+        as_percent = text.isdigit() and 1 < top <= 100
+        raise BadValue("must be more than 0 and at most 1", f"{text}%" if as_percent else "1/3")
+    common = math.gcd(top, bottom)
+    return top // common, bottom // common
+
+
+def parse_when(text: str, now: float, *, past: bool = False) -> float:
+    """Seconds since the epoch, from a duration, a time of day or ISO 8601. The first two look ahead unless `past`."""
+    from datetime import datetime, timedelta
+
+    text = text.strip()
+    direction = -1 if past else 1
+    try:
+        if match := re.fullmatch(r"([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?", text):
+            hour, minute, second = (int(part or 0) for part in match.groups())
+            moment = datetime.fromtimestamp(now).replace(hour=hour, minute=minute, second=second, microsecond=0)
+            if (moment.timestamp() - now) * direction < 0:
+                moment += timedelta(days=direction)
+            return moment.timestamp()
+        if re.match(r"[0-9]{4}-", text):
+            return datetime.fromisoformat(re.sub(r"[zZ]$", "+00:00", text)).timestamp()
+        return now + direction * parse_duration(text)
+    except (ValueError, OverflowError, BadValue):
+        raise BadValue("is not a duration (24h), a time of day (18:00) or a date (2030-01-31T18:00)", "24h") from None
+
+
+def format_size(size: float) -> str:
+    if size < GIB:
+        return f"{size / MIB:.0f}M"
+    return f"{size / GIB:.1f}".removesuffix(".0") + "G"
+
+
+def format_duration(seconds: float) -> str:
+    """The two largest units, rounded down, in a form that `parse_duration` reads."""
+    if 0 < seconds < 1:
+        return f"{math.floor(seconds * 10) / 10:g}s"
+    left = max(int(seconds), 0)
+    for large, small in ("dh", "hm", "ms"):
+        if left >= _TIME_UNITS[large]:
+            whole, rest = divmod(left, _TIME_UNITS[large])
+            rest //= _TIME_UNITS[small]
+            return f"{whole}{large}{rest:02}{small}" if rest else f"{whole}{large}"
+    return f"{left}s"
