@@ -1,0 +1,1 @@
+"""The machine: its driver, processes and users."""

@@ -1,0 +1,118 @@
+"""Which processes are a job."""
+
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from typing import NamedTuple
+
+from gpurun.host import processes
+from gpurun.host.processes import Process
+from gpurun.model.ticket import Job
+
+_RESCANS = 10
+
+
+class Member(NamedTuple):
+    process: Process
+    marked: bool
+    certain: bool  # Known by more than the mark, which a tmux server started in the job passes to unrelated shells.
+
+
+class Members:
+    """Follows one job. Processes found not to belong are not read again, so only the first scan costs much."""
+
+    def __init__(self, job: Job, uid: int) -> None:
+        self._job = job
+        self._uid = uid
+        self._certain = {(job.pid, job.start), *job.members}
+        self._outsiders: set[tuple[int, int]] = set()  # By pid and /proc inode, which changes when the pid is reused.
+
+    def scan(self) -> list[Member]:
+        members: list[Member] = []
+        for _ in range(_RESCANS):
+            members, raced = self._scan_once()
+            # One that ended between our listing and our reading it may have forked a child that we did not list.
+            if members or not raced:
+                break
+        self._certain = {(member.process.pid, member.process.start) for member in members if member.certain}
+        return members
+
+    def vouch(self, pids: Collection[int]) -> None:
+        """Members among `pids` use the job's GPU, which makes them certain."""
+        self._certain |= {(found.pid, found.start) for found, *_ in self.scan() if found.pid in pids}
+
+    def _scan_once(self) -> tuple[list[Member], bool]:
+        with os.scandir("/proc") as entries:
+            listed = {(int(entry.name), entry.inode()) for entry in entries if entry.name.isdigit()}
+        read = {key: processes.process(key[0]) for key in listed - self._outsiders}
+        young = [found for found in read.values() if found and found.start >= self._job.start]
+        members: dict[int, Member] = {}
+        for found in _parents_first(young):
+            if member := self._judge(found, members):
+                members[found.pid] = member
+        self._outsiders = {key for key in listed if key[0] not in members}
+        return list(members.values()), None in read.values()
+
+    def _judge(self, found: Process, members: dict[int, Member]) -> Member | None:
+        job = self._job
+        if (found.pid, found.start) == (job.pid, job.start):
+            return Member(found, True, True)
+        mark = processes.mark_of(found.pid)
+        if mark == processes.NO_LEASE:
+            return None
+        marked = mark == job.mark
+        known = (found.pid, found.start) in self._certain
+        if not (marked or known or found.start > job.since):
+            return None
+        parent = members.get(found.parent)
+        grouped = found.group == job.pid and (marked or parent is not None or self._orphan_of_group(found))
+        certain = (
+            known or grouped or (parent is not None and parent.certain) or (marked and found.session == job.session)
+        )
+        return Member(found, marked, certain) if certain or marked or parent else None
+
+    def _orphan_of_group(self, found: Process) -> bool:
+        """In the job's group, and not the child of a bystander there, such as the `xargs` of a pipeline."""
+        leader, parent = processes.process(self._job.pid), processes.process(found.parent)
+        if leader is not None and leader.start != self._job.start:  # The number has been reused.
+            return False
+        return processes.owner(found.pid) == self._uid and (parent is None or parent.group != found.group)
+
+
+class Traces:
+    """The marks and process groups of all live processes, so that many dead tickets cost one scan between them."""
+
+    def __init__(self) -> None:
+        self._found: set[int | None] | None = None  # Marks are far larger than any group number.
+
+    def of(self, job: Job) -> bool:
+        if self._found is None:
+            self._found = self._scan()
+        return bool(job.members) or job.mark in self._found or job.pid in self._found
+
+    @staticmethod
+    def _scan() -> set[int | None]:
+        found: set[int | None] = set()
+        seen: set[str] = set()
+        for _ in range(_RESCANS):  # Until nobody has forked behind our back.
+            new = {name for name in os.listdir("/proc") if name.isdigit()} - seen
+            if not new:
+                break
+            seen |= new
+            for pid in map(int, new):
+                with suppress(OSError):
+                    found |= {processes.mark_of(pid), os.getpgid(pid)}
+        return found
+
+
+def _parents_first(found: list[Process]) -> list[Process]:
+    """Start times are too coarse for this, and pids wrap."""
+    parents = {each.pid: each.parent for each in found}
+
+    def depth(each: Process) -> int:
+        steps, pid = 0, each.pid
+        while pid in parents and steps <= len(parents):
+            steps, pid = steps + 1, parents[pid]
+        return steps
+
+    return sorted(found, key=depth)

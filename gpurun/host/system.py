@@ -1,0 +1,94 @@
+"""Facts about the machine as this process sees it."""
+
+import os
+import time
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+from gpurun.errors import GpurunError
+
+
+class Mount(NamedTuple):
+    root: str
+    point: str
+    kind: str
+    options: str
+
+
+def now() -> float:
+    """Seconds since boot. Every process agrees on it, and nobody can step it."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def epoch() -> float:
+    """What to add to `now()` to get the time of day."""
+    return time.time() - now()
+
+
+def slurp(path: str) -> bytes:
+    """A small file of /proc or /sys, without the cost of a buffered file object."""
+    fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
+    try:
+        return os.read(fd, 8192)
+    finally:
+        os.close(fd)
+
+
+@cache
+def boot_id() -> str:
+    return slurp("/proc/sys/kernel/random/boot_id").decode().strip()
+
+
+@cache
+def pid_namespace() -> int:
+    try:
+        if os.readlink("/proc/self") == str(os.getpid()):
+            return os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        pass
+    raise GpurunError("/proc is missing, or belongs to another PID namespace.\nMount it: mount -t proc proc /proc")
+
+
+@cache
+def mounts() -> dict[str, Mount]:
+    """The uppermost mount at each mount point."""
+    found = {}
+    with open("/proc/self/mountinfo", errors="replace") as file:
+        for line in file:
+            before, _, after = line.rstrip("\n").partition(" - ")
+            fields, tail = before.split(" "), after.split(" ")
+            found[fields[4]] = Mount(fields[3], fields[4], tail[0], f"{fields[5]},{tail[-1]}")
+    return found
+
+
+def hides_other_users() -> bool:
+    """Whether /proc is mounted with hidepid."""
+    proc = mounts().get("/proc")
+    return os.geteuid() != 0 and proc is not None and "hidepid=" in proc.options
+
+
+def mount_of(path: str) -> Mount | None:
+    above = [mount for point, mount in mounts().items() if f"{path}/".startswith(point.rstrip("/") + "/")]
+    return max(above, key=lambda mount: len(mount.point), default=None)
+
+
+def is_private_tmp(folder: str) -> bool:
+    """Whether systemd has given this service a copy of `folder` that nobody else sees."""
+    mount = mount_of(folder)
+    return mount is not None and "systemd-private-" in mount.root
+
+
+def view() -> str:
+    """Equal for processes to which the driver would give the same answer."""
+    nodes = []
+    for folder in ("/dev", "/dev/nvidia-caps"):
+        with suppress(OSError):
+            names = (name for name in os.listdir(folder) if name.startswith("nvidia") and name[-1].isdigit())
+            nodes += [name for name in sorted(names) if os.access(f"{folder}/{name}", os.R_OK)]  # Obeys device cgroups.
+    sight = os.geteuid() if hides_other_users() else "all"
+    return " ".join(map(str, (boot_id(), pid_namespace(), sight, *nodes)))
+
+
+def memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -1,0 +1,1 @@
+"""The folder that all users of a machine share. Everything read from it is untrusted."""

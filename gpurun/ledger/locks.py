@@ -1,0 +1,115 @@
+"""Kernel locks: the proof that a ticket is alive, and the mutex under which grants are made."""
+
+import binascii
+import fcntl
+import os
+import signal
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gpurun.errors import LedgerError
+from gpurun.ledger.folder import MUTEX, Folder
+
+# Bytes of a ticket's lock file. These are open file description locks: testing one, unlike flock, does not take it.
+KEEPER = 0
+JOB = 1
+# Bytes of the mutex file. These are process locks, whose holder the kernel can name.
+_PLANNING = 0
+_READING = 1
+
+_FLOCK = struct.Struct("hhqqi4x")
+_PATIENCE = 5.0
+
+
+def gpu_byte(uuid: str) -> int:
+    """A lease also locks one byte per GPU, which says what it holds even if its files are ruined."""
+    return 2 + binascii.crc32(uuid.encode())
+
+
+def take(fd: int, byte: int) -> None:
+    kind = fcntl.F_WRLCK if byte == KEEPER else fcntl.F_RDLCK
+    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+
+
+def is_held(fd: int, byte: int) -> bool:
+    """By a description other than `fd`'s."""
+    answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+    return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+
+@contextmanager
+def mutex(folder: Folder) -> Iterator[None]:
+    """Waits while the mutex changes hands, and gives up on one holder that keeps it. Main thread only."""
+    while True:
+        with _mutex_file(folder) as fd:
+            with folder.explained("lock"):
+                holder = _holder(fd, _PLANNING)
+                while not _wait_for(fd, _PLANNING, _PATIENCE):
+                    holder, before = _holder(fd, _PLANNING), holder
+                    if holder is not None and holder == before:
+                        raise LedgerError(_stuck(folder, holder))
+            current = folder.status(MUTEX)
+            if current and os.path.samestat(current, os.fstat(fd)):  # Otherwise it was deleted while we waited.
+                yield
+                return
+
+
+@contextmanager
+def turn_to_read(folder: Folder, timeout: float) -> Iterator[bool]:
+    """One reader of the driver at a time, so that the rest can use its answer. Goes ahead anyway after `timeout`.
+
+    Yields whether somebody else had the turn first.
+    """
+    with _mutex_file(folder) as fd:
+        taken = _holder(fd, _READING) is not None
+        _wait_for(fd, _READING, timeout)
+        yield taken
+
+
+@contextmanager
+def _mutex_file(folder: Folder) -> Iterator[int]:
+    with folder.explained("lock"):
+        if folder.status(MUTEX) is None:
+            folder.provide(MUTEX, 0o666)
+        try:
+            fd = folder.open(MUTEX, os.O_RDWR)
+        except (FileNotFoundError, PermissionError):
+            path = os.path.join(folder.path, MUTEX)
+            raise LedgerError(
+                f"{path} must be a plain file that everyone can write.\nIts owner or root can remove it: rm -r {path}"
+            ) from None
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _wait_for(fd: int, byte: int, timeout: float) -> bool:
+    def expire(*_: object) -> None:
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGALRM, expire)
+    try:
+        try:
+            signal.setitimer(signal.ITIMER_REAL, timeout)
+            fcntl.lockf(fd, fcntl.LOCK_EX, 1, byte)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    except TimeoutError:
+        return False
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    return True
+
+
+def _holder(fd: int, byte: int) -> int | None:
+    answer = fcntl.fcntl(fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+    kind, *_, pid = _FLOCK.unpack(answer)
+    return None if kind == fcntl.F_UNLCK else int(pid)
+
+
+def _stuck(folder: Folder, pid: int) -> str:
+    who = f"pid {pid}" if pid > 0 else "a process in another container"
+    cure = f"If it is stopped, its owner can resume it: kill -CONT {pid}" if pid > 0 else "Is that container paused?"
+    return f"{who} has kept the ledger {folder.path} locked for {_PATIENCE:.0f}s.\n{cure}"
