@@ -1,0 +1,115 @@
+"""Closing the books on a job: its history, its owner's usage, and what dead keepers left behind."""
+
+import os
+import time
+from collections.abc import Iterable
+
+from gpurun.host import system
+from gpurun.keeper.machine import Census, Machine, reserved_usage
+from gpurun.ledger import history, holds, tickets
+from gpurun.model.ticket import EXPIRED, LOST, RELEASED, Record, Reservation, Ticket
+from gpurun.policy import order
+
+_MOST_FORGOTTEN = 20_000
+
+
+def record_of(ticket: Ticket, cause: str, ended: float, epoch: float) -> Record:
+    """`ended` is a time of day, and `epoch` turns the ticket's times into such."""
+    request = ticket.request
+    return Record(
+        ticket.id,
+        ticket.uid,
+        cause,
+        submitted=round(ticket.arrived + epoch, 3),
+        ended=round(ended, 3),
+        started=None if ticket.started is None else round(ticket.started + epoch, 3),
+        name=request.name,
+        command=request.command,
+        gpus=ticket.gpus,
+        labels=ticket.labels,
+        weight=ticket.weight if ticket.gpus else 0.0,
+        parent=ticket.parent,
+        sweep=request.sweep,
+        late=request.deadline is not None and ended > request.deadline + epoch,
+        log=request.log,
+    )
+
+
+def lost_record(machine: Machine, ticket: Ticket) -> Record:
+    ended = tickets.last_seen(machine.folder, ticket.id) or time.time()
+    rebooted = ticket.job.boot != system.boot_id()
+    record = record_of(ticket, LOST, max(ended, (ticket.started or ticket.arrived) + ticket.epoch), ticket.epoch)
+    return record._replace(detail="the machine went down" if rebooted else "its keeper was killed")
+
+
+def is_recorded(machine: Machine, ticket: Ticket) -> bool:
+    """Its keeper may have died between writing the record and removing the ticket."""
+    recorded = history.find(machine.folder, ticket.id, ticket.uid, since=ticket.arrived + ticket.epoch)
+    return recorded is not None and not recorded.requeued
+
+
+def reservation_record(held: Reservation, end: float) -> Record:
+    cause = RELEASED if end < held.end else EXPIRED
+    started = held.start if held.start < end else None
+    record = Record(held.id, held.uid, cause, min(held.start, end), end, started, name=held.name)
+    return record._replace(gpus=held.gpus, labels=held.labels, weight=len(held.gpus))
+
+
+def settle(machine: Machine, record: Record) -> None:
+    """Charge a job to its owner, and note that its GPUs were released. Hold the mutex."""
+    if record.started is not None and record.gpus:
+        weight = record.weight if record.parent is None else 0.0
+        usage = order.accrued(weight, record.ended - record.started, machine.policy)
+        _charge(machine, order.decayed(usage, time.time() - record.ended, machine.policy), record.gpus)
+
+
+def end_reservation(machine: Machine, held: Reservation, end: float) -> None:
+    """One of our own. Hold the mutex."""
+    history.append(machine.folder, reservation_record(held, end))
+    holds.unreserve(machine.folder, held.id)
+    if held.holder is None:
+        _charge(machine, reserved_usage(held, end, time.time(), machine.policy), ())
+
+
+def tidy(machine: Machine, census: Census) -> None:
+    """Bury our own dead tickets and ended reservations. Remember to skip other users' dead. Hold the mutex."""
+    folder, uid, today = machine.folder, os.geteuid(), time.time()
+    for ticket in census.dead:
+        if ticket.uid == uid:
+            if not ticket.opaque and not is_recorded(machine, ticket):
+                record = lost_record(machine, ticket)
+                history.append(folder, record)
+                settle(machine, record)
+            tickets.remove(folder, ticket.id)
+    if others := [ticket.id for ticket in census.dead if ticket.uid != uid]:
+        dead = sorted(machine.forget(others))[-_MOST_FORGOTTEN:]
+        machine.accounts.save(machine.accounts.own()._replace(dead=tuple(dead)))
+
+    names = folder.names()
+    folder.tidy(names, today)
+    if mine := [held for held in holds.reservations(folder, names) if held.uid == uid]:
+        released = holds.orders(folder, names, machine.is_administrator).released
+        for held in mine:
+            if (end := min(held.end, released.get(held.id, held.end))) <= today:
+                end_reservation(machine, held, end)
+
+
+def _charge(machine: Machine, usage: float, released: Iterable[str]) -> None:
+    account, today = machine.accounts.own(), time.time()
+    stamps = dict(account.released if account.boot == system.boot_id() else ())
+    stamps.update(dict.fromkeys(released, system.now()))
+    total = order.decayed(account.usage, today - account.usage_at, machine.policy) + usage
+    machine.accounts.save(
+        account._replace(usage=total, usage_at=today, boot=system.boot_id(), released=tuple(stamps.items()))
+    )
+
+
+def fate(machine: Machine, number: int) -> Ticket | Record | None:
+    """The ticket of a job that has not ended, or the record of one that has. None if there is no such job."""
+    entry = machine.tickets.entry(number)
+    if entry and (entry.kept or number in machine.census(machine.folder.names()).live):
+        return entry.ticket
+    record = history.find(machine.folder, number)
+    if entry and (record is None or record.requeued):
+        return lost_record(machine, entry.ticket)
+    return record

@@ -1,0 +1,117 @@
+"""Turning what a client asked into a ticket for the machine as it is now, and a grant into its answer."""
+
+import os
+
+from gpurun.errors import GpurunError, UsageError
+from gpurun.host import processes, system, users
+from gpurun.keeper.machine import Survey
+from gpurun.keeper.protocol import Ask, Granted
+from gpurun.ledger.tickets import LAST_ID
+from gpurun.model.plan import Grant
+from gpurun.model.settings import User
+from gpurun.model.ticket import RUNNING, Job, Ticket
+from gpurun.policy import devices
+from gpurun.policy.admission import admit, share_of
+
+
+def first_draft(ask: Ask) -> Ticket:
+    """It has a provisional id until it enters the ledger."""
+    client = processes.process(ask.pid)
+    if client is None:
+        raise GpurunError(f"there is no process {ask.pid}.")
+    job = Job(system.boot_id(), system.pid_namespace(), ask.pid, client.start, client.session, ask.mark)
+    return Ticket(LAST_ID, os.geteuid(), ask.request, ask.arrived, job=job, keeper=os.getpid(), epoch=system.epoch())
+
+
+def admitted(ticket: Ticket, ask: Ask, survey: Survey) -> Ticket:
+    """Done again at every look, since GPUs, the policy and the job around this one can all change during a wait."""
+    request, policy = ask.request, survey.policy
+    parent = _parent(ask, ticket, survey)
+    if request.mask is not None and _is_inherited(request.mask, ask, survey):
+        request = request._replace(mask=None)
+    named = policy.names_users or any(held.holder for held in survey.reservations)
+    user = users.user(ticket.uid) if named else User(ticket.uid, "")
+    mine = [
+        held
+        for held in survey.reservations
+        if (held.uid == user.uid if held.holder is None else user.is_among((held.holder,)))
+    ]
+    reserved = {uuid for held in mine if held.start <= survey.now for uuid in held.gpus}
+    admission = admit(request, survey.gpus, policy, user, parent, reserved)
+    if request.ids == "index" and (gpus := [gpu for gpu in admission.gpus if gpu.instance is not None]):
+        raise UsageError(f"MIG instances ({devices.labels(gpus)}) have no index for CUDA. Leave out --ids index.")
+    return ticket._replace(
+        request=admission.request,
+        parent=parent.id if parent else None,
+        eligible=tuple(gpu.uuid for gpu in admission.gpus),
+        reservations=tuple(held.id for held in mine),
+        share=share_of(user, policy),
+        weight=admission.weight,
+    )
+
+
+def _parent(ask: Ask, ticket: Ticket, survey: Survey) -> Ticket | None:
+    """By mark, or, where `su` or a sandbox has erased that, by the environment."""
+    holders = [other for other in survey.tickets.values() if other.gpus and other.id < ticket.id and not other.opaque]
+    by_mark = (other for other in holders if other.job.mark == ask.outer_mark)
+    by_id = (other for other in holders if other.id == ask.outer_job and other.gpus == ask.outer_uuids)
+    return next(by_mark, None) or next(by_id, None)
+
+
+def _is_inherited(mask: str, ask: Ask, survey: Survey) -> bool:
+    """Whether gpurun set this mask. Its lease then says what is allowed, and nothing does once that has ended."""
+    return bool(ask.outer_uuids) and {gpu.uuid for gpu in devices.masked(mask, survey.gpus)} == set(ask.outer_uuids)
+
+
+def granted(ticket: Ticket, grant: Grant, survey: Survey) -> Ticket:
+    labels = {gpu.uuid: gpu.label for gpu in survey.gpus}
+    time = ticket.request.time
+    session = (processes.process(ticket.job.pid) or ticket.job).session  # A detached job makes its own as it waits.
+    return ticket._replace(
+        state=RUNNING,
+        job=ticket.job._replace(since=processes.ticks(), session=session),
+        epoch=system.epoch(),
+        eligible=(),
+        claim=None,
+        gpus=grant.gpus,
+        labels=tuple(labels[uuid] for uuid in grant.gpus),
+        weight=grant.weight,
+        started=survey.now,
+        urgent=grant.urgent,
+        ends=None if time is None or not grant.gpus else survey.now + time + survey.policy.grace,
+    )
+
+
+def announcement(ticket: Ticket, ask: Ask, survey: Survey) -> Granted:
+    request = ticket.request
+    gpus = [gpu for gpu in survey.gpus if gpu.uuid in ticket.gpus and gpu.capacity]
+    largest = max((gpu.capacity for gpu in gpus), default=0)  # One fraction must do for every GPU of the job.
+    booker = ticket
+    while not booker.request.booked and booker.parent in survey.tickets:  # A nested call is within its parent's.
+        booker = survey.tickets[booker.parent]
+    booking = booker.request.booking(largest) if largest else None
+    notes = []
+    if ask.request.gpus is None and not request.devices and (out := [gpu for gpu in survey.gpus if gpu.fault]):
+        notes.append(f"GPU {devices.labels(out)} is out of service, so -g all leaves it out.")
+    if request.mask and request.mask[0].isdigit() and len({gpu.name for gpu in survey.gpus if gpu.name}) > 1:
+        notes.append("your CUDA_VISIBLE_DEVICES is read in nvidia-smi's order, which may not be CUDA's default one.")
+    return Granted(
+        ticket.id,
+        ticket.gpus,
+        ticket.labels,
+        tuple(gpu.name for gpu in gpus),
+        _index_risk(survey),
+        None if booking is None else round(booking / largest, 9),
+        request.time,
+        tuple(notes),
+    )
+
+
+def _index_risk(survey: Survey) -> str | None:
+    if any(gpu.partitioned for gpu in survey.gpus):
+        return "a GPU is in MIG mode"
+    if any(not gpu.capacity for gpu in survey.gpus):
+        return "a GPU cannot be read"
+    if any(process.name == "nvidia-cuda-mps-server" for gpu in survey.gpus for process in gpu.processes):
+        return "MPS is running"
+    return None

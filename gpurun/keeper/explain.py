@@ -1,0 +1,161 @@
+"""Plain words for who holds a GPU, why a request waits, and how a job ended."""
+
+import signal
+from collections.abc import Sequence
+
+from gpurun.host import users
+from gpurun.keeper.machine import Survey
+from gpurun.model import plan as why
+from gpurun.model import ticket as cause
+from gpurun.model.plan import Plan, Wait
+from gpurun.model.ticket import LINGERING, ORPHANED, Record, Reservation, Ticket
+from gpurun.policy.seats import Seat, seat_all, seat_within
+from gpurun.text import counted, printable, shorten
+from gpurun.units import format_duration, format_size
+
+_SHOWN_PER_GPU = 3
+
+
+def job(ticket: Ticket) -> str:
+    name = shorten(printable(ticket.request.name), 30)
+    return f"job {ticket.id} ({users.name_of(ticket.uid)}" + (f', "{name}")' if name else ")")
+
+
+def holder_of(held: Reservation) -> str:
+    return printable(held.holder or users.name_of(held.uid))
+
+
+def seats_for(ticket: Ticket, survey: Survey) -> list[Seat]:
+    """The GPUs that `ticket` could use, as it finds them."""
+    everyone = list(survey.tickets.values())
+    seats = seat_all(survey.gpus, everyone, survey.policy, survey.now, survey.reservations)
+    if ticket.parent in survey.tickets:
+        siblings = [other for other in everyone if other.parent == ticket.parent]
+        seats = seat_within(survey.tickets[ticket.parent], seats, siblings, survey.policy, survey.now)
+    return [seat for uuid, seat in seats.items() if uuid in ticket.eligible]
+
+
+def holders(ticket: Ticket, seats: Sequence[Seat], survey: Survey, plan: Plan) -> tuple[str, ...]:
+    """A line for each GPU."""
+    lines = []
+    for seat in seats:
+        parts = [_tenant(survey.tickets[tenant.id], seat, survey) for tenant in seat.tenants]
+        for process in seat.strangers:
+            who = "" if process.uid is None else f" ({users.name_of(process.uid)})"
+            using = f", using {format_size(process.memory)}" if process.memory else ""
+            parts.append(f"pid {process.pid}{who}, started without gpurun{using}")
+        if seat.unmanaged and not seat.strangers:
+            parts.append(f"{format_size(seat.foreign)} in use by something that cannot be seen from here")
+        if len(parts) > _SHOWN_PER_GPU:
+            parts[_SHOWN_PER_GPU - 1 :] = [f"and {len(parts) - _SHOWN_PER_GPU + 1} more"]
+        if seat.gpu.fault:
+            parts.insert(0, printable(seat.gpu.fault))
+        parts += [reservation(held, survey.now) for held in seat.reservations[:1] if held.id not in ticket.reservations]
+        claimant = plan.draining.get(seat.gpu.uuid, (ticket.id,))[0]
+        kept = claimant != ticket.id and claimant in survey.tickets
+        idle = f"idle, kept for {job(survey.tickets[claimant])}" if kept else "idle"
+        lines.append(f"GPU {seat.gpu.label}: {'; '.join(parts) or idle}")
+    return tuple(lines)
+
+
+def summary(seats: Sequence[Seat], survey: Survey) -> str:
+    """`lab1 on GPU 0,1; unmanaged work on GPU 2`."""
+    where: dict[str, dict[str, None]] = {}
+    for seat in seats:
+        names = [users.name_of(survey.tickets[tenant.id].uid) for tenant in seat.tenants]
+        for name in names + ["unmanaged work"] * seat.unmanaged:
+            where.setdefault(name, {})[seat.gpu.label] = None
+    return "; ".join(f"{name} on GPU {','.join(labels)}" for name, labels in where.items())
+
+
+def reservation(held: Reservation, now: float) -> str:
+    if held.start > now:
+        return f"reserved for {holder_of(held)} in {format_duration(held.start - now)}"
+    return f"reserved for {holder_of(held)} for another {format_duration(held.end - now)}"
+
+
+def _tenant(ticket: Ticket, seat: Seat, survey: Survey) -> str:
+    notes = [job(ticket)]
+    if seat.gpu.uuid not in ticket.gpus:
+        notes.append("outside its lease")
+    elif (booking := ticket.request.booking(seat.gpu.capacity)) is not None:
+        notes.append(f"booked {format_size(booking)}")
+    if ticket.state in (LINGERING, ORPHANED):
+        notes.append(ticket.state)
+    if ticket.ends is not None and ticket.state != ORPHANED:
+        notes.append(f"ends within {format_duration(ticket.ends - survey.now)}")
+    return ", ".join(notes)
+
+
+def reason(ticket: Ticket, wait: Wait, survey: Survey) -> str:
+    request, policy = ticket.request, survey.policy
+    if wait.cause == why.PAUSED:
+        if ticket.paused == cause.AFTER:
+            return f"job {', '.join(map(str, request.after))} must succeed first"
+        if ticket.paused == cause.STOPPED:
+            return "it is stopped, and others go past until it is resumed"
+        return "it cannot read the driver or write the ledger just now"
+    if wait.cause == why.JOB_QUOTA:
+        return f"each user may run {counted(policy.max_jobs_per_user or 0, 'job')} at once"
+    if wait.cause == why.GPU_QUOTA:
+        return f"each user may hold {counted(policy.max_gpus_per_user or 0, 'GPU')} at once"
+    if wait.cause == why.EVICTING:
+        return "jobs that give way to it are being ended"
+    if wait.cause == why.CLAIMED:
+        first = survey.tickets.get(wait.behind or 0)
+        return f"the free room is kept for {job(first) if first else 'another job'}, which is ahead in line"
+    if wait.cause == why.RESERVED:
+        held = next(held for held in survey.reservations if held.id == wait.behind)
+        return f"the free room is {reservation(held, survey.now)}"
+    why_not = {
+        why.RESTING: ", and others go past while jobs with no end in sight hold the rest",
+        why.OUT_OF_REACH: ", as some are unavailable, reserved or used outside gpurun",
+    }
+    return _shortage(ticket) + why_not.get(wait.cause, "")
+
+
+def _shortage(ticket: Ticket) -> str:
+    request = ticket.request
+    scope = ""
+    if request.devices or request.among:
+        scope = f" among {shorten(printable(','.join(request.devices or request.among)), 30)}"
+    elif request.mask is not None:
+        scope = f" within CUDA_VISIBLE_DEVICES={shorten(printable(request.mask), 30)}"
+    elif ticket.parent:
+        scope = f" of job {ticket.parent}"
+    elif request.pool:
+        scope = f" in pool {printable(request.pool)}"
+    elif request.model or request.min_memory:
+        scope = " of that kind"
+    one = request.gpus == 1
+    subject = f"no GPU{scope}" if one else f"fewer than {request.gpus} GPUs{scope}"
+    if request.exclusive:
+        return f"{subject} {'is' if one else 'are'} free"
+    return f"{subject} {'has' if one else 'have'} room" + (f" for {booking(ticket)}" if request.booked else "")
+
+
+def booking(ticket: Ticket) -> str:
+    fraction = ticket.request.fraction
+    return f"{fraction[0]}/{fraction[1]}" if fraction else format_size(ticket.request.memory or 0)
+
+
+def outcome(record: Record) -> str:
+    """`exit 0`, `killed by SIGKILL`, `ended by gpurun: time limit of 30m`."""
+    if record.cause == cause.EXITED:
+        return status_words(record.status)
+    words = {
+        cause.LEFT: "left the queue",
+        cause.WAIT_TIMEOUT: "gave up waiting",
+        cause.LOST: "lost",
+        cause.EXPIRED: "reservation ended",
+        cause.RELEASED: "reservation released",
+    }.get(record.cause, "ended by gpurun")
+    return printable(f"{words}: {record.detail}" if record.detail else words) + ", queued again" * record.requeued
+
+
+def status_words(status: int | None) -> str:
+    if status is None:
+        return "exit status unknown"
+    if status >= 0:
+        return f"exit {status}"
+    return f"killed by {next((known.name for known in signal.Signals if known == -status), f'signal {-status}')}"

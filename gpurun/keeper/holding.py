@@ -1,0 +1,231 @@
+"""The second half of a lease: from the grant until the job's last process has ended."""
+
+import time
+from contextlib import suppress
+
+from gpurun.errors import GpurunError
+from gpurun.host import system, users
+from gpurun.host.processes import Pinned
+from gpurun.keeper import books, explain, extension
+from gpurun.keeper.meter import Meter
+from gpurun.keeper.notices import Notices
+from gpurun.keeper.post import Post, answer
+from gpurun.keeper.protocol import CANCEL, Ask, Channel, Ending, Exited, ready
+from gpurun.keeper.sensor import Sensor
+from gpurun.keeper.signalling import Signaller
+from gpurun.ledger import locks
+from gpurun.model import ticket as causes
+from gpurun.model.gpu import Reading
+from gpurun.model.ticket import Record, Ticket
+from gpurun.policy.use import family
+from gpurun.units import format_duration
+
+_STRAGGLERS = 1.0  # Helpers that follow the command within this time do not make the lease lingering.
+_POLL = 0.5  # For processes that we cannot pin.
+_MOST_PINNED = 64
+_NOTICE = 300.0  # Before the time limit, or a tenth of the limit if that is less.
+_REPORT_WITHIN = 5.0
+
+
+class Holding:
+    def __init__(self, post: Post, sensor: Sensor, client: Channel, ask: Ask) -> None:
+        ticket = post.ticket
+        self._post = post
+        self._machine = post.machine
+        self._sensor = sensor
+        self._client = client
+        self._ask = ask
+        self._started = ticket.started or system.now()
+        self._launched = Pinned(ticket.job.pid, ticket.job.start)
+        self._leftovers: list[Pinned] = []
+        self._signaller = Signaller(ticket)
+        self._notices = Notices(ask.quiet)
+        self._meter = Meter(self._started, self._notices)
+        self._next_sample = system.now() + self._meter.interval(system.now(), self._machine.policy)
+        self._needed: float | None = None  # A sample is due, on a reading begun at this time or later.
+        self._exited: float | None = None
+        self._status: int | None = None
+        self._kill_at: float | None = None
+        self._detail = ""
+        self._released = False
+
+    @property
+    def _ticket(self) -> Ticket:
+        return self._post.ticket
+
+    @property
+    def _limit(self) -> float | None:
+        time = self._ticket.request.time
+        return None if time is None or not self._ticket.gpus or self._ticket.ending else self._started + time
+
+    def run(self) -> Record:
+        self._signaller.members.scan()  # Now, so that the scan at the end has little to read.
+        while self._job_lives():
+            self._keep_time()
+            self._try_sample()
+            if self._released:
+                break
+            self._sleep()
+        self._sensor.dismiss()
+        record = books.record_of(self._ticket, self._ticket.ending or causes.EXITED, time.time(), system.epoch())
+        meter = self._meter
+        return record._replace(status=self._status, detail=self._detail, busy=meter.busy, peak_memory=meter.peak_memory)
+
+    def _job_lives(self) -> bool:
+        if self._exited is None:
+            if self._launched.alive:
+                return True
+            self._note_exit()
+        for pinned in self._leftovers:
+            pinned.close()
+        members = self._signaller.members.scan() if self._ticket.gpus else []
+        self._leftovers = [Pinned(found.pid, found.start) for found, *_ in members[:_MOST_PINNED]]
+        if not members and not self._post.lock.job_locked:
+            return False
+        if self._ticket.request.kill_leftovers and self._kill_at is None:
+            self._terminate()
+        # Once we have ended all that we may, what merely carries the mark does not keep the lease.
+        return not (self._ticket.ending and self._needed is None and not self._signaller.targets())
+
+    def _note_exit(self) -> None:
+        self._exited = system.now()
+        if not self._ask.supervised:
+            self._notices.close()
+            self._status = self._launched.exit_status()
+            return
+        with suppress(EOFError):
+            report = self._client.receive(Exited, timeout=_REPORT_WITHIN)
+            self._status = report.status if report else None
+        if self._status is None:
+            self._status = self._launched.exit_status()
+
+    def _keep_time(self) -> None:
+        now, limit, number = system.now(), self._limit, self._ticket.id
+        if limit is not None and now >= limit:
+            self._end(causes.TIME_LIMIT, f"time limit of {format_duration(limit - self._started + 1e-3)}")
+        elif limit is not None and now >= self._notice_at(limit):
+            left = format_duration(round(limit - now) or limit - now)
+            self._notices.advise(
+                "limit", f"job {number} will be ended in {left}. For more time: gpuctl extend {number} 1h"
+            )
+        if self._kill_at is not None and now >= self._kill_at:
+            self._signaller.kill()
+        if self._exited is not None and now >= self._exited + _STRAGGLERS and self._ticket.state == causes.RUNNING:
+            self._post.update(self._ticket._replace(state=causes.LINGERING))
+            self._next_sample = min(self._next_sample, self._exited + self._machine.policy.linger)
+
+    def _notice_at(self, limit: float) -> float:
+        return limit - min(_NOTICE, (limit - self._started) / 10)
+
+    def _try_sample(self) -> None:
+        now, policy = system.now(), self._machine.policy
+        interval = self._meter.interval(now, policy)
+        if now >= self._next_sample:
+            self._next_sample = now + interval
+            if self._exited is not None and now < self._exited + policy.linger:
+                self._next_sample = min(self._next_sample, self._exited + policy.linger)
+            self._post.lock.touch()
+            self._publish_members()
+            with suppress(GpurunError):
+                self._post.mend()
+            if self._ticket.gpus and self._needed is None:
+                self._needed = max(now - interval / 2, self._started)  # Other keepers' readings will often do.
+        if self._needed is not None:
+            try:
+                if (reading := self._sensor.fetch(self._needed)) is None:
+                    return
+                self._needed = None
+                self._sample(reading)
+            except GpurunError:  # Trouble with the driver or the ledger never ends a running job.
+                self._needed = None
+            self._sensor.dismiss()
+
+    def _publish_members(self) -> None:
+        """If we are killed, others can find the rest of the job by its mark, but not these."""
+        unmarked = (found for found, marked, certain in self._signaller.members.scan() if certain and not marked)
+        members = tuple((found.pid, found.start) for found in unmarked)[:_MOST_PINNED]
+        self._post.update(self._ticket._replace(job=self._ticket.job._replace(members=members)))
+
+    def _sample(self, reading: Reading) -> None:
+        survey = self._machine.survey(reading)
+        self._post.update(self._meter.sample(self._ticket, survey, self._exited))
+        self._signaller.vouch(self._meter.pids)
+        if self._kill_at is not None:
+            self._signaller.follow(family(self._ticket, survey.tickets.values()))
+            self._signaller.vouch(self._meter.pids)
+            self._signaller.terminate(only=self._meter.pids)
+        ticket = self._ticket
+        waiters = any(other.state == causes.WAITING for other in survey.tickets.values())
+        if waiters and not ticket.ending and (ticket.yields or ticket.request.preemptible):
+            self._give_way(reading)
+
+    def _give_way(self, reading: Reading) -> None:
+        with locks.mutex(self._machine.folder):
+            survey = self._machine.survey(reading)
+            eviction = survey.plan().evictions.get(self._ticket.id)
+            if eviction is None:
+                return
+            self._post.update(self._ticket._replace(ending=eviction.cause, ends=survey.now + survey.policy.grace))
+        needy = explain.job(survey.tickets[eviction.for_job])
+        if eviction.cause == causes.LINGER:  # The command is long over, so this is no failure, and nobody is signalled.
+            self._post.ticket = self._ticket._replace(ending=None)
+            self._detail, self._released = f"its leftover processes lost the GPU to {needy}", True
+        elif eviction.cause == causes.IDLE:
+            idle = format_duration(survey.now - (self._ticket.idle_since or self._started))
+            self._end(causes.IDLE, f"no GPU work for {idle} while {needy} waited")
+        else:
+            self._end(causes.PREEMPTED, f"preempted by {needy}")
+
+    def _end(self, cause: str, detail: str) -> None:
+        self._detail = detail
+        if self._ask.supervised:
+            self._client.send(Ending(cause), droppable=True)
+        if self._kill_at is None:
+            self._notices.say(f"ending job {self._ticket.id}: {detail}.")
+            self._terminate()
+        self._post.update(self._ticket._replace(ending=cause, ends=self._kill_at))
+
+    def _terminate(self) -> None:
+        now = system.now()
+        self._kill_at = now + self._machine.policy.grace
+        with suppress(GpurunError):
+            tickets = self._machine.census(self._machine.folder.names()).live
+            self._signaller.follow(family(self._ticket, tickets.values()))
+        if self._ticket.gpus:
+            self._signaller.terminate()
+            self._needed = now  # To find those that are known only by their use of the GPU.
+        else:  # A sweep ends its own jobs, through their keepers, and then reports.
+            self._signaller.terminate(only=[self._ticket.job.pid])
+            self._kill_at += 2 * _REPORT_WITHIN
+
+    def _sleep(self) -> None:
+        now, limit = system.now(), self._limit
+        watched = self._leftovers if self._exited is not None else [self._launched]
+        pinned = [each.fd for each in watched if each.fd is not None]
+        alarms = [self._next_sample, self._sensor.deadline, limit, self._kill_at]
+        alarms += [self._notice_at(limit)] if limit is not None and now < self._notice_at(limit) else []
+        alarms += [self._exited + _STRAGGLERS] if self._exited and self._ticket.state == causes.RUNNING else []
+        if self._kill_at is not None and now >= self._kill_at:
+            alarms[3] = now + _POLL
+        if len(pinned) < len(watched) or not watched:
+            alarms.append(now + _POLL)
+        if self._ticket.ending and self._exited is not None:
+            alarms.append(now + _POLL)
+        timeout = min(alarm for alarm in alarms if alarm is not None) - now
+        if ready([*pinned, *self._sensor.fds(), *self._post.door.fds()], timeout) - set(pinned):
+            self._obey()
+
+    def _obey(self) -> None:
+        poked, commands = self._post.commands()
+        if poked and self._ticket.gpus:
+            self._needed = system.now()
+        for command, call in commands:
+            if command.verb == CANCEL:
+                self._end(causes.CANCELLED, f"cancelled by {users.name_of(call.uid)}")
+                answer(call, "cancelled")
+                continue
+            try:
+                answer(call, extension.extend(self._post, self._sensor, command.seconds))
+                self._notices.forget("limit")
+            except GpurunError as error:
+                answer(call, error)

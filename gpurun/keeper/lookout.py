@@ -1,0 +1,83 @@
+"""What a waiter sleeps on, and whom it wakes.
+
+The front of the queue watches the holders; everyone else watches the waiter just ahead. So the end of a job wakes one
+keeper, which plans for all and pokes those that the plan concerns.
+"""
+
+import socket
+from collections.abc import Iterable
+
+from gpurun.host.processes import Pinned
+from gpurun.keeper.machine import Machine, Survey
+from gpurun.ledger import doors
+from gpurun.model.plan import Plan
+from gpurun.model.ticket import TROUBLE, Ticket
+
+TAKE_WITHIN = 3.0  # A waiter that leaves a planned grant untaken for this long is passed over.
+
+
+class Lookout:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._lines: dict[int, socket.socket] = {}
+        self._pinned: list[Pinned] = []
+        self._planned: dict[int, float] = {}
+        self._poked: set[tuple[int, object]] = set()
+        self.blind = False  # Something that we should be watching cannot be watched, so we must poll.
+
+    def plan(self, survey: Survey, ticket: Ticket) -> Plan:
+        """The plan, passing over waiters whose keepers do not take what they are granted."""
+        passed: list[Ticket] = []
+        planned: dict[int, float] = {}
+        while True:
+            plan = survey.plan(*passed, ticket)
+            others = [number for number in plan.grants if number != ticket.id]
+            planned |= {number: self._planned.get(number, survey.now) for number in others}
+            overdue = [number for number in others if survey.now - planned[number] >= TAKE_WITHIN]
+            if not overdue:
+                self._planned = planned
+                return plan
+            passed += [survey.tickets[number]._replace(paused=TROUBLE) for number in overdue]
+
+    def wake_others(self, survey: Survey, plan: Plan, own: int) -> None:
+        """Poke each keeper that has something to do, once for each thing, so that two never poke back and forth."""
+        due: set[tuple[int, object]] = {(number, "start") for number in plan.grants}
+        due |= {(number, "go") for number in plan.evictions}
+        for number, wait in plan.waits.items():
+            if wait.front and number in survey.tickets:
+                wanted, written = plan.claims.get(number), survey.tickets[number].claim
+                due.add((number, (wanted.gpus, wanted.rests) if wanted and wanted != written else "watch"))
+        for number in {number for number, _ in due - self._poked} - {own}:
+            doors.poke(self._machine.folder, number)
+        self._poked = due
+
+    def watch(self, survey: Survey, ids: Iterable[int], pids: Iterable[int] = ()) -> None:
+        """Replace what is watched. Hold the mutex, or a change between the plan and now would be missed."""
+        wanted = set(ids)
+        for number in set(self._lines) - wanted:
+            self._lines.pop(number).close()
+        for pinned in self._pinned:
+            pinned.close()
+        for number in wanted - set(self._lines):
+            if line := doors.connect(self._machine.folder, number):
+                self._lines[number] = line
+        unreachable = [survey.tickets[number] for number in wanted - set(self._lines) if number in survey.tickets]
+        self._pinned = [Pinned(pid) for pid in pids]
+        self._pinned += [Pinned(ticket.job.pid, ticket.job.start) for ticket in unreachable if not ticket.hidden]
+        self.blind = len(self._lines) < len(wanted)
+
+    def fds(self) -> list[int]:
+        return [line.fileno() for line in self._lines.values()] + [p.fd for p in self._pinned if p.fd is not None]
+
+    def noticed(self, fds: set[int]) -> bool:
+        """Whether any of `fds` is ours. Those are then spent."""
+        rung = [number for number, line in self._lines.items() if line.fileno() in fds]
+        ended = [pinned for pinned in self._pinned if pinned.fd in fds]
+        for number in rung:
+            self._lines.pop(number).close()
+        for pinned in ended:
+            pinned.close()
+        return bool(rung or ended)
+
+    def close(self) -> None:
+        self.noticed(set(self.fds()))

@@ -1,0 +1,214 @@
+"""The ledger, the policy and the processes, brought together into what the scheduler plans on."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from gpurun.config import files
+from gpurun.errors import ConfigError, LedgerError
+from gpurun.host import processes, system, users
+from gpurun.host.members import Members, Traces
+from gpurun.ledger import holds, tickets
+from gpurun.ledger.accounts import Accounts
+from gpurun.ledger.folder import Folder
+from gpurun.ledger.tickets import Entry, Tickets
+from gpurun.model.gpu import Gpu, GpuProcess, Reading
+from gpurun.model.plan import Plan
+from gpurun.model.settings import Policy
+from gpurun.model.ticket import ORPHANED, Reservation, Ticket
+from gpurun.policy import order
+from gpurun.policy.plan import plan
+
+
+class Census(NamedTuple):
+    live: dict[int, Ticket]
+    closing: set[int]  # Live, but its command has ended.
+    unkept: set[int]  # Live, but its keeper is dead.
+    dead: list[Ticket]
+
+
+class Survey(NamedTuple):
+    """The machine at one moment. Times are on the boot clock."""
+
+    now: float
+    policy: Policy
+    gpus: list[Gpu]
+    census: Census
+    usage: dict[int, float]
+    reservations: list[Reservation]
+    released: dict[str, float]  # When each GPU was last released.
+
+    @property
+    def tickets(self) -> dict[int, Ticket]:
+        return self.census.live
+
+    def plan(self, *changed: Ticket) -> Plan:
+        """The plan with these tickets added or replaced."""
+        everyone = self.tickets | {ticket.id: ticket for ticket in changed}
+        return plan(self.gpus, everyone.values(), self.usage, self.policy, self.now, self.reservations)
+
+
+class Machine:
+    def __init__(self, *, lenient: bool = False) -> None:
+        """With `lenient`, a broken policy file gives the default policy: cancelling a job must not depend on it."""
+        path = files.ledger_path()
+        if system.is_private_tmp(os.path.realpath(path)):
+            raise LedgerError(
+                f"the ledger {path} is private to this service (systemd's PrivateTmp), so nobody else would see its "
+                f"jobs.\nIn the unit, set PrivateTmp=no, or add BindPaths={path}"
+            )
+        # Any user can plant a link in /var/tmp, but a folder that the caller named is the caller's business.
+        self.folder = Folder(path, follow=path != files.DEFAULT_LEDGER or _is_roots(path))
+        self.tickets = Tickets(self.folder)
+        self.accounts = Accounts(self.folder)
+        self._chosen_config = files.chosen_path()
+        self._config_seen = self._config_state()
+        try:
+            self.config = files.load(self._config_seen[0])
+        except ConfigError:
+            if not lenient:
+                raise
+            self.config = files.Config()
+        self._dead = set(self.accounts.own().dead)
+        self._over: set[int] = set()
+        self._released: dict[str, float] = {}
+
+    @property
+    def policy(self) -> Policy:
+        return self.config.policy
+
+    def reload_policy(self) -> None:
+        """Follow edits to the policy file. While it is broken, the last good policy stays in force."""
+        if (state := self._config_state()) != self._config_seen:
+            self._config_seen = state
+            try:
+                self.config = files.load(state[0])
+            except ConfigError:
+                return
+
+    def is_administrator(self, uid: int) -> bool:
+        if uid == 0 or (self.policy.operators and users.user(uid).is_among(self.policy.operators)):
+            return True
+        return uid == os.fstat(self.folder.fd).st_uid and not os.path.lexists(files.MACHINE_FILE)
+
+    def survey(self, reading: Reading | None) -> Survey:
+        """Takes no lock. Hold the mutex if anything is to be granted on it."""
+        self.reload_policy()
+        names = self.folder.names()
+        gpus = reading.gpus if reading else ()
+        census = self.census(names, [gpu.uuid for gpu in gpus])
+        now, today = system.now(), time.time()
+        usage: defaultdict[int, float] = defaultdict(float)
+        released = dict(self._released)
+        for uid, account in self.accounts.all(names):
+            usage[uid] += order.decayed(max(account.usage, 0), today - account.usage_at, self.policy)
+            for uuid, when in account.released if account.boot == system.boot_id() else ():
+                if released.get(uuid, 0) < when <= now:
+                    released[uuid] = when
+
+        orders = holds.orders(self.folder, names, self.is_administrator)
+        reservations = []
+        for held in holds.reservations(self.folder, names):
+            end = min(held.end, orders.released.get(held.id, held.end))
+            if held.holder is None and held.start < today:
+                usage[held.uid] += reserved_usage(held, min(end, today), today, self.policy)
+            if end > today:
+                reservations.append(held._replace(start=held.start - today + now, end=end - today + now))
+        holders = [ticket for ticket in census.live.values() if ticket.gpus]
+        seen = [_attributed(_with_drain(gpu, gpus, orders), holders) for gpu in gpus]
+        return Survey(now, self.policy, seen, census, dict(usage), reservations, released)
+
+    def census(self, names: Iterable[str], uuids: Collection[str] = (), *, everything: bool = False) -> Census:
+        """`everything` includes the dead tickets that we have forgotten."""
+        ids = tickets.ids_among(names)
+        self._dead &= ids
+        self._over &= ids
+        census = Census({}, set(), set(), [])
+        traces = Traces()
+        for entry in self.tickets.scan(ids, uuids, () if everything else self._dead):
+            ticket = entry.ticket
+            ticket = ticket._replace(hidden=True) if _is_hidden(ticket) else ticket
+            if self._lives(entry, ticket, census, traces):
+                self._over.discard(ticket.id)
+                if not entry.kept:
+                    census.unkept.add(ticket.id)
+                    ticket = ticket._replace(state=ORPHANED) if ticket.gpus else ticket
+                if ticket.gpus or not ticket.opaque:
+                    census.live[ticket.id] = ticket
+                continue
+            if ticket.id not in self._over:  # We cannot tell when it ended, so no earlier reading will do for its GPUs.
+                self._over.add(ticket.id)
+                self._released.update(dict.fromkeys(ticket.gpus, system.now()))
+            if not entry.kept:
+                census.dead.append(ticket)
+        return census
+
+    def forget(self, dead: Iterable[int]) -> set[int]:
+        """Stop reading dead tickets that we cannot remove. Returns all those that are forgotten."""
+        self._dead.update(dead)
+        return self._dead
+
+    def _lives(self, entry: Entry, ticket: Ticket, census: Census, traces: Traces) -> bool:
+        if ticket.hidden:
+            return entry.kept or entry.job_locked
+        if entry.kept and not ticket.gpus:  # Its keeper leaves the queue within moments of its client.
+            return True
+        if processes.process(ticket.job.pid, ticket.job.start):
+            return True
+        if ticket.gpus and (entry.job_locked or (traces.of(ticket.job) and Members(ticket.job, ticket.uid).scan())):
+            census.closing.add(ticket.id)
+            return True
+        return False
+
+    def _config_state(self) -> tuple[str | None, tuple[int, ...]]:
+        path = files.policy_path(self.folder.path, self._chosen_config)
+        try:
+            status = os.stat(path or "")
+        except OSError:
+            return path, ()
+        return path, (status.st_ino, status.st_ctime_ns, status.st_size)
+
+
+def reserved_usage(held: Reservation, end: float, today: float, policy: Policy) -> float:
+    return order.decayed(order.accrued(len(held.gpus), max(end - held.start, 0), policy), today - end, policy)
+
+
+def _is_roots(path: str) -> bool:
+    return os.path.islink(path) and os.lstat(path).st_uid == 0
+
+
+def _is_hidden(ticket: Ticket) -> bool:
+    """Whether its processes are out of our sight. Some containers have a boot id of their own."""
+    elsewhere = (ticket.job.boot, ticket.job.namespace) != (system.boot_id(), system.pid_namespace())
+    return elsewhere or (ticket.uid != os.geteuid() and system.hides_other_users())
+
+
+def _with_drain(gpu: Gpu, gpus: Sequence[Gpu], orders: holds.Orders) -> Gpu:
+    for other in gpus if orders.drains else ():
+        drain = orders.drains.get(other.uuid)
+        if drain and drain.drained and (other is gpu or (other.partitioned and other.index == gpu.index)):
+            reason = f": {drain.reason}" if drain.reason else ""
+            return gpu._replace(drained=True, fault=gpu.fault or f"is drained{reason}")
+    return gpu
+
+
+def _attributed(gpu: Gpu, holders: Sequence[Ticket]) -> Gpu:
+    if not gpu.processes:
+        return gpu
+    return gpu._replace(processes=tuple(each._replace(job=_job_of(each, holders)) for each in gpu.processes))
+
+
+def _job_of(process: GpuProcess, holders: Sequence[Ticket]) -> int | None:
+    """The innermost lease that the process belongs to. A mark is good across PID namespaces; a pid is not."""
+    for ticket in holders:
+        if process.mark == ticket.job.mark and not ticket.opaque:
+            return ticket.id
+    for ticket in reversed(holders):
+        job = ticket.job
+        if job.namespace == system.pid_namespace() and (
+            job.pid in (process.pid, process.group) or any(pid == process.pid for pid, _ in job.members)
+        ):
+            return ticket.id
+    return None

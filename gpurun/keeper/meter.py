@@ -1,0 +1,93 @@
+"""Sampling a running job: how busy it is, how much memory it takes, and whether it keeps to its lease."""
+
+from gpurun.keeper.machine import Survey
+from gpurun.keeper.notices import Notices
+from gpurun.model.settings import Policy
+from gpurun.model.ticket import IDLE, LINGER, WAITING, Ticket
+from gpurun.policy import devices
+from gpurun.policy.seats import is_work
+from gpurun.policy.use import Use, family, use_of
+from gpurun.units import format_duration, format_size
+
+_SLOWEST = 30.0
+
+
+class Meter:
+    def __init__(self, started: float, notices: Notices) -> None:
+        self._started = self._sampled = self._worked = started
+        self._notices = notices
+        self._busy = 0.0
+        self._memory: int | None = None
+        self.peak_memory: int | None = None
+        self.pids: set[int] = set()
+
+    @property
+    def busy(self) -> float | None:
+        return round(self._busy / (self._sampled - self._started), 3) if self._sampled > self._started else None
+
+    def interval(self, now: float, policy: Policy) -> float:
+        """Often at first, so that short jobs are measured too, and always well within the idle limits."""
+        return max(min(max(now - self._started, 1.0), _SLOWEST, _idle_limit(policy) / 4), 0.1)
+
+    def sample(self, ticket: Ticket, survey: Survey, exited: float | None) -> Ticket:
+        """`ticket`, saying whether it is idle and whether it gives way. `exited` is when its command ended."""
+        policy, now = survey.policy, survey.now
+        use = use_of(ticket, survey.gpus, survey.tickets.values())
+        present = bool(use.pids) or _unattributed(ticket, survey)
+        loads = [gpu.utilization for gpu in survey.gpus if gpu.uuid in ticket.gpus]
+        unknown = len(loads) < len(ticket.gpus) or any(
+            gpu.uuid in ticket.gpus and not gpu.capacity for gpu in survey.gpus
+        )
+        # Utilization is the whole GPU's, so a sharer is given the benefit of the doubt, as is a card that reports none.
+        if unknown or (present and any(load != 0 for load in loads)):
+            self._busy += now - self._sampled
+            self._worked = now
+        elif use.memory != self._memory and self._memory is not None:
+            self._worked = now
+        self._sampled, self._memory, self.pids = now, use.memory, use.pids
+        if use.memory:
+            self.peak_memory = max(self.peak_memory or 0, use.memory)
+
+        idle = now - self._worked
+        self._warn(ticket, use, idle, survey)
+        yields = None
+        nested = len(family(ticket, survey.tickets.values())) > 1
+        if exited is not None and now - exited >= policy.linger and not (present or nested):
+            yields = LINGER
+        elif policy.idle_reclaim is not None and idle >= policy.idle_reclaim:
+            yields = IDLE
+        idle_since = self._worked if idle >= _idle_limit(policy) else None
+        return ticket._replace(yields=yields, idle_since=idle_since, busy=round(self.busy or 0, 1))
+
+    def _warn(self, ticket: Ticket, use: Use, idle: float, survey: Survey) -> None:
+        job, policy = f"job {ticket.id}", survey.policy
+        if use.outgrown:
+            sizes = f"uses {format_size(use.memory or 0)} but booked {format_size(use.booked or 0)}"
+            self._notices.advise("outgrown", f"{job} {sizes}. Others on its GPU may run out of memory.")
+        if use.strayed:
+            where = f"GPU {devices.labels(use.strayed)}, outside its lease (GPU {','.join(ticket.labels)})"
+            self._notices.advise("strayed", f"{job} is using {where}. Does it set CUDA_VISIBLE_DEVICES itself?")
+        waiters = (other for other in survey.tickets.values() if other.state == WAITING and not other.paused)
+        if idle < policy.idle_warn:
+            self._notices.forget("idle")
+        elif any(other.parent == ticket.parent and set(other.eligible) & set(ticket.gpus) for other in waiters):
+            threat = f" After {format_duration(policy.idle_reclaim)} it will be ended." if policy.idle_reclaim else ""
+            self._notices.advise(
+                "idle", f"{job} has done no GPU work for {format_duration(idle)}, and others wait.{threat}"
+            )
+
+
+def _idle_limit(policy: Policy) -> float:
+    return min(policy.idle_warn, policy.idle_reclaim or policy.idle_warn)
+
+
+def _unattributed(ticket: Ticket, survey: Survey) -> bool:
+    """Whether there is use of its GPUs that we cannot pin on anybody, and so must take for its own."""
+    for gpu in survey.gpus:
+        if gpu.uuid in ticket.gpus:
+            unlisted = (gpu.memory_used or 0) - sum(process.memory or 0 for process in gpu.processes)
+            if gpu.memory_tells and unlisted >= max(survey.policy.idle_memory, 1):
+                return True
+            if any(process.job is None and is_work(process, survey.policy) for process in gpu.processes):
+                return True
+    return False

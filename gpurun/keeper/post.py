@@ -1,0 +1,110 @@
+"""A keeper's presence in the ledger: its ticket, the lock that proves it alive, and its door."""
+
+import os
+from contextlib import suppress
+
+from gpurun import codec
+from gpurun.errors import GpurunError, LedgerError
+from gpurun.keeper import books
+from gpurun.keeper.machine import Machine
+from gpurun.keeper.protocol import Command, Refused, Reply
+from gpurun.ledger import history, locks, tickets
+from gpurun.ledger.doors import Call, Door
+from gpurun.ledger.tickets import OwnTicket
+from gpurun.model.ticket import Record, Ticket
+
+
+class Post:
+    def __init__(self, machine: Machine, ticket: Ticket) -> None:
+        """Enter the ledger. Hold the mutex."""
+        self.machine = machine
+        self.ticket = ticket
+        self._open()
+
+    def _open(self) -> None:
+        folder, number = self.machine.folder, self.ticket.id
+        new = folder.status(f"{number}.json") is None
+        try:
+            self.lock = OwnTicket(folder, number)
+            self.door = Door(folder, number)
+            self.lock.write(self.ticket)
+        except LedgerError:
+            if new:
+                tickets.remove(folder, number)
+            raise
+
+    def commit(self, ticket: Ticket) -> None:
+        if ticket != self.ticket:
+            self.lock.write(ticket)
+            self.ticket = ticket
+
+    def update(self, ticket: Ticket) -> None:
+        """For a running job's news, which a full disk may keep from others but must not keep from being acted on."""
+        if ticket != self.ticket:
+            before, self.ticket = self.ticket, ticket
+            with suppress(LedgerError):
+                self.lock.write(ticket)
+            if before._replace(busy=ticket.busy, job=ticket.job) != ticket:  # No plan depends on those two.
+                self.door.ring()
+
+    def mend(self) -> None:
+        """Put back what somebody has deleted or damaged: our files, or the whole folder."""
+        machine = self.machine
+        machine.folder.refresh()
+        entry = machine.tickets.entry(self.ticket.id)
+        if not self.lock.in_place:
+            with locks.mutex(machine.folder):
+                if machine.folder.status(f"{self.ticket.id}.lock"):  # The counter went too, and our id has been reused.
+                    self.ticket = self.ticket._replace(id=machine.accounts.next_id())
+                self._reopen()
+            return
+        if not self.door.in_place:
+            self.door.close()
+            self.door = Door(machine.folder, self.ticket.id)
+        if entry is None or entry.ticket.opaque:
+            self.lock.write(self.ticket)
+
+    def restart(self, ticket: Ticket) -> None:
+        """Carry on under the same id with a new lock and door. Hold the mutex."""
+        self.commit(ticket)
+        self.lock.unlink()
+        self._reopen()
+
+    def _reopen(self) -> None:
+        lock, door = self.lock, self.door
+        self._open()
+        lock.close()
+        door.close()
+
+    def commands(self) -> tuple[bool, list[tuple[Command, Call]]]:
+        """Whether anybody poked us, and the commands of those who may give them."""
+        poked, allowed = False, []
+        for call in self.door.calls():
+            try:
+                command = codec.build(Command, call.fields)
+            except ValueError:
+                command = Command()
+            if not command.verb:
+                poked = True
+                call.answer(b"")
+            elif call.uid in (0, os.geteuid()):
+                allowed.append((command, call))
+            else:
+                answer(call, GpurunError(f"job {self.ticket.id} is not yours. Only its owner or root may do that."))
+        return poked, allowed
+
+    def leave(self, record: Record) -> None:
+        """Release. The record goes first, so that a job is always either in the ledger or in the history."""
+        history.append(self.machine.folder, record)
+        try:
+            with locks.mutex(self.machine.folder):
+                books.settle(self.machine, record)
+                tickets.remove(self.machine.folder, self.ticket.id)
+        except LedgerError:  # A stuck mutex must not keep a GPU.
+            tickets.remove(self.machine.folder, self.ticket.id)
+        self.door.close()
+
+
+def answer(call: Call, outcome: str | GpurunError) -> None:
+    message = Reply(outcome) if isinstance(outcome, str) else Refused.of(outcome)
+    call.answer(codec.dumps(message, type=type(message).__name__))

@@ -1,0 +1,110 @@
+"""Getting a fresh enough reading of the GPUs without ever blocking on the driver."""
+
+import os
+import signal
+from contextlib import suppress
+
+from gpurun.errors import DriverError
+from gpurun.host import system
+from gpurun.keeper.machine import Machine
+from gpurun.keeper.protocol import Refused, ready
+from gpurun.keeper.reader import SLOWEST_ANSWER, Read, Reader, start_reader
+from gpurun.ledger import readings
+from gpurun.model.gpu import Reading
+
+
+class Sensor:
+    def __init__(self, machine: Machine, reader: Reader | None = None) -> None:
+        self._machine = machine
+        self._reader = reader
+        self._dismissed: list[int] = []
+        self._view = system.view()
+        self.latest: Reading | None = None
+        self.deadline: float | None = None  # Set while an answer is awaited.
+
+    @property
+    def is_warm(self) -> bool:
+        return self._reader is not None
+
+    def fds(self) -> list[int]:
+        return [self._reader.channel.fileno()] if self._reader and self.deadline is not None else []
+
+    def fetch(self, not_before: float, *, shared: bool = True) -> Reading | None:
+        """A reading begun at `not_before` or later. If None, call again when `fds` are ready or at `deadline`.
+
+        `shared=False` saves looking for another keeper's reading when there can hardly be one yet.
+        """
+        self.collect()
+        if shared and self.deadline is None and not self._has(not_before):
+            self._adopt(readings.newest(self._machine.folder, self._view, system.now()))
+        if self._has(not_before):
+            return self.latest
+        self._ask(not_before)
+        return None
+
+    def read(self, not_before: float) -> Reading:
+        """`fetch`, for callers with nothing else to watch."""
+        while (reading := self.fetch(not_before)) is None:
+            ready(self.fds(), (self.deadline or 0) - system.now())
+        return reading
+
+    def warm(self) -> None:
+        """Have a reader with NVML started, so that the next reading takes only milliseconds."""
+        if self._reader is None and not (self.latest and _has_lost_gpu(self.latest)):
+            self._ask(system.now())
+
+    def dismiss(self) -> None:
+        """Let go of the driver. A reader is never waited for: in a hung driver it cannot even be killed."""
+        if self._reader is not None:
+            if self.deadline is not None:
+                os.kill(self._reader.pid, signal.SIGKILL)
+            self._reader.channel.close()
+            self._dismissed.append(self._reader.pid)
+        self._reader = self.deadline = None
+        for pid in list(self._dismissed):
+            with suppress(ChildProcessError):
+                if os.waitpid(pid, os.WNOHANG)[0] == 0:
+                    continue
+            self._dismissed.remove(pid)
+
+    def collect(self) -> None:
+        """Take the reader's answer if it has come. Raises DriverError, or the reader's own error."""
+        if self._reader is None or self.deadline is None:
+            return
+        try:
+            answer = self._reader.channel.receive(Reading, Refused, timeout=0)
+        except EOFError:
+            self.dismiss()
+            raise DriverError("reading the NVIDIA driver crashed.\nSee whether nvidia-smi works.") from None
+        if answer is None:
+            if system.now() >= self.deadline:
+                self.dismiss()
+                raise DriverError.hung(self._machine.policy.driver_timeout)
+            return
+        self.deadline = None
+        if isinstance(answer, Refused):
+            self.dismiss()
+            raise answer.error()
+        self._adopt(answer)
+        if _has_lost_gpu(answer):  # Only a new start of NVML can find a lost GPU again.
+            self.dismiss()
+
+    def _has(self, not_before: float) -> bool:
+        return self.latest is not None and self.latest.begun >= not_before
+
+    def _adopt(self, reading: Reading | None) -> None:
+        if reading and not self._has(reading.begun):
+            self.latest = reading
+
+    def _ask(self, not_before: float) -> None:
+        if self.deadline is None:
+            timeout = self._machine.policy.driver_timeout
+            if self._reader and ready([self._reader.channel.fileno()], 0):  # Somebody killed it while it was idle.
+                self.dismiss()
+            self._reader = self._reader or start_reader()
+            self._reader.channel.send(Read(self._machine.folder.path, not_before, timeout))
+            self.deadline = system.now() + timeout * SLOWEST_ANSWER
+
+
+def _has_lost_gpu(reading: Reading) -> bool:
+    return any(not gpu.capacity and not gpu.partitioned for gpu in reading.gpus)

@@ -1,0 +1,47 @@
+"""Signalling a whole job, and nothing else."""
+
+import signal
+from collections.abc import Collection, Iterable
+
+from gpurun.host.members import Members
+from gpurun.host.processes import Pinned
+from gpurun.model.ticket import Ticket
+
+
+class Signaller:
+    """Follows a job and those nested in it. Only processes known by more than their mark are ever signalled."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self.members = Members(ticket.job, ticket.uid)
+        self._followed = {ticket.id: self.members}
+        self._warned: set[tuple[int, int]] = set()
+
+    def follow(self, nested: Iterable[Ticket]) -> None:
+        for ticket in nested:
+            if ticket.gpus and not ticket.hidden and ticket.id not in self._followed:
+                self._followed[ticket.id] = Members(ticket.job, ticket.uid)
+
+    def vouch(self, pids: Collection[int]) -> None:
+        for members in self._followed.values() if pids else ():
+            members.vouch(pids)
+
+    def targets(self) -> set[tuple[int, int]]:
+        found = (member for members in self._followed.values() for member in members.scan())
+        return {(member.process.pid, member.process.start) for member in found if member.certain}
+
+    def terminate(self, only: Collection[int] | None = None) -> None:
+        """TERM, once to each. CONT follows, as a stopped process cannot act on it."""
+        targets = {target for target in self.targets() - self._warned if only is None or target[0] in only}
+        self._warned |= targets
+        _send(targets, signal.SIGTERM, signal.SIGCONT)
+
+    def kill(self) -> None:
+        _send(self.targets(), signal.SIGKILL)
+
+
+def _send(targets: Iterable[tuple[int, int]], *signals: int) -> None:
+    for pid, start in sorted(targets, key=lambda target: target[::-1]):  # Oldest first: a shell before its command.
+        pinned = Pinned(pid, start)
+        for number in signals:
+            pinned.send(number)
+        pinned.close()
