@@ -1,0 +1,1 @@
+"""What gpuctl does, apart from showing it."""

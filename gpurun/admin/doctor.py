@@ -1,0 +1,209 @@
+"""What is wrong here, and how to mend it."""
+
+import glob
+import os
+import resource
+import stat
+from collections.abc import Iterator, Sequence
+from configparser import ConfigParser
+from configparser import Error as BadIni
+from contextlib import suppress
+from itertools import combinations
+from typing import NamedTuple
+
+from gpurun.admin.overview import read_once
+from gpurun.config import files
+from gpurun.errors import GpurunError
+from gpurun.host import processes, system, users
+from gpurun.keeper.machine import Machine
+from gpurun.ledger import locks
+from gpurun.model.gpu import Gpu
+from gpurun.model.ticket import ORPHANED
+from gpurun.policy import devices
+from gpurun.text import counted, printable
+from gpurun.units import MIB, format_size
+
+OK, WARNING, PROBLEM = "ok", "warning", "problem"
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse")
+_LOGIND = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd")
+
+
+class Finding(NamedTuple):
+    check: str
+    level: str
+    message: str
+    cure: str | None = None
+
+
+def failure(check: str, error: GpurunError) -> Finding:
+    message, _, cure = str(error).partition("\n")
+    return Finding(check, PROBLEM, message, cure or "Correct it, and run gpuctl doctor again.")
+
+
+def examine() -> Iterator[Finding]:
+    try:
+        files.machine()
+    except GpurunError as error:
+        yield failure("config", error)
+    gpus: Sequence[Gpu] = ()
+    try:
+        machine = Machine(lenient=True)
+        yield from _ledger(machine)
+    except GpurunError as error:
+        yield failure("ledger", error)
+    else:
+        try:
+            reading = read_once(machine)
+        except GpurunError as error:
+            yield failure("driver", error)
+        else:
+            survey = machine.survey(reading)
+            gpus = survey.gpus
+            yield Finding(
+                "driver", OK, f"version {reading.driver}, CUDA {reading.cuda}, {counted(len(gpus), 'device')}"
+            )
+            yield from _gpus(gpus)
+            for ticket in survey.tickets.values():
+                if ticket.state == ORPHANED:
+                    message = f"job {ticket.id} has lost its keeper, so it has no time limit"
+                    yield Finding(
+                        "jobs", WARNING, message, f"It ends with its processes, or by: gpuctl cancel {ticket.id}"
+                    )
+        yield from _policy(machine, gpus)
+    yield from _surroundings(gpus)
+
+
+def _ledger(machine: Machine) -> Iterator[Finding]:
+    folder = machine.folder
+    status, space = os.fstat(folder.fd), os.fstatvfs(folder.fd)
+    with locks.mutex(folder), folder.explained("write to"):
+        name = folder.own_name("probe")
+        folder.write(name, b"\n")
+        folder.remove(name)
+    yield Finding("ledger", OK, f"{folder.path} is usable, and belongs to {users.name_of(status.st_uid)}")
+    if stat.S_IMODE(status.st_mode) & 0o1777 != 0o1777:
+        effect = "anyone can delete anyone's ticket" if status.st_mode & 0o2 else "not every user can join the queue"
+        message = f"its mode is {stat.S_IMODE(status.st_mode):04o}, so {effect}"
+        yield Finding("ledger", WARNING, message, f"chmod 1777 {folder.path}")
+    if (free := space.f_bavail * space.f_frsize) < 50 * MIB:
+        yield Finding(
+            "ledger",
+            WARNING,
+            f"only {format_size(free)} is free there",
+            "Free some space: jobs cannot start on a full disk.",
+        )
+    mount = system.mount_of(os.path.realpath(folder.path))
+    if mount and mount.kind.startswith(_NETWORK_FILE_SYSTEMS):
+        message = f"it is on a network file system ({mount.kind})"
+        yield Finding("ledger", WARNING, message, "Each machine needs a ledger of its own: use a local folder.")
+    if folder.path != files.DEFAULT_LEDGER and "GPURUN_SANDBOX" not in os.environ:
+        cure = "Set it to the same folder for every user, or unset it."
+        yield Finding("ledger", WARNING, "GPURUN_STATE_DIR moves it, so users without that have another queue", cure)
+
+
+def _gpus(gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    for gpu in gpus:
+        if gpu.drained:
+            yield Finding(
+                "gpus", WARNING, f"GPU {gpu.label} {printable(gpu.fault or '')}", f"gpuctl resume {gpu.label}"
+            )
+        elif gpu.fault and gpu.capacity:
+            yield Finding(
+                "compute mode", WARNING, f"GPU {gpu.label} {gpu.fault}", f"sudo nvidia-smi -i {gpu.index} -c DEFAULT"
+            )
+        elif gpu.fault:
+            cure = "Look for Xid errors in dmesg. It usually takes a reboot. The other GPUs are still granted."
+            yield Finding("gpus", PROBLEM, f"GPU {gpu.label} {gpu.fault}", cure)
+        elif gpu.one_context:
+            message = f"GPU {gpu.label} admits one process at a time, so it is never shared"
+            yield Finding(
+                "compute mode", WARNING, message, f"To allow sharing: sudo nvidia-smi -i {gpu.index} -c DEFAULT"
+            )
+    if cold := [gpu for gpu in gpus if gpu.persistent is False and gpu.instance is None]:
+        message = f"it is off for GPU {devices.labels(cold)}, which can add seconds to every launch"
+        yield Finding(
+            "persistence",
+            WARNING,
+            message,
+            "sudo systemctl enable --now nvidia-persistenced, or: sudo nvidia-smi -pm 1",
+        )
+
+
+def _policy(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    policy, used = machine.policy, files.policy_path(machine.folder.path, files.chosen_path())
+    if machine.config.path == used:
+        yield Finding(
+            "config", OK, f"the policy is in {used}" if used else "there is no policy file, so the defaults hold"
+        )
+    ignored = os.path.join(machine.folder.path, "config.toml")
+    if os.path.lexists(ignored) and used != ignored:
+        cure = (
+            f"Move its settings to {used}." if used else "It must be a plain file of root's, or of the folder's owner."
+        )
+        yield Finding("config", WARNING, f"{ignored} is ignored", cure)
+    for pool in policy.pools if gpus else ():
+        if absent := [word for word in pool.gpus if not devices.named([word], gpus, strict=False)]:
+            message = f"pool {pool.name} names GPU {','.join(absent)}, which is not here"
+            yield Finding("config", WARNING, message, "Use the indices or UUIDs of gpuctl status --json.")
+    for one, other in combinations([pool for pool in policy.pools if pool.default and pool.allow is None], 2):
+        yield Finding(
+            "config", WARNING, f"pools {one.name} and {other.name} are both everyone's default", "Keep one default."
+        )
+    named = (
+        *policy.high_priority,
+        *policy.operators,
+        *dict(policy.shares),
+        *(n for p in policy.pools for n in p.allow or ()),
+    )
+    if unknown := sorted({printable(name) for name in named if not users.exists(name)}):
+        message = f"the policy names {', '.join(unknown)}, unknown on this machine"
+        yield Finding("config", WARNING, message, "Check the spelling. A group is written @name.")
+
+
+def _surroundings(gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if mask is not None and "GPURUN_JOB" not in os.environ:
+        shown = devices.labels(devices.masked(mask, gpus))
+        message = f"CUDA_VISIBLE_DEVICES={printable(mask)} " + (
+            f"confines you to GPU {shown}" if shown else "hides every GPU"
+        )
+        yield Finding(
+            "mask", WARNING, message, "Unless you mean that: unset CUDA_VISIBLE_DEVICES, in your profile too."
+        )
+    if system.hides_other_users():
+        message = "/proc hides other users, so their unmanaged work has no name and their jobs are known by locks alone"
+        yield Finding(
+            "hidepid",
+            WARNING,
+            message,
+            "It is safe as it is. For names, add the users to the group in /proc's gid= option.",
+        )
+    if resource.getrlimit(processes.RLIMIT_LOCKS)[1] != resource.RLIM_INFINITY:
+        message = (
+            "a hard limit on file locks keeps jobs from being marked, so a worker that leaves its job may be missed"
+        )
+        yield Finding("limits", WARNING, message, "Linux ignores that limit: remove `locks` from limits.conf.")
+    if any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv", "/.singularity.d"))) or "container" in os.environ:
+        mount = system.mount_of(os.path.realpath(files.ledger_path()))
+        if mount is None or mount.point == "/":
+            message = "this is a container with a ledger of its own, so it and the host do not see each other's queues"
+            yield Finding(
+                "container", WARNING, message, f"Start it with: -v {files.DEFAULT_LEDGER}:{files.DEFAULT_LEDGER}"
+            )
+        else:
+            yield Finding("container", OK, "this is a container, and the ledger is mounted from outside")
+    if os.geteuid() != 0 and kills_user_processes(_LOGIND):
+        message = "logind has KillUserProcesses=yes, so detached jobs die when you log out"
+        cure = "loginctl enable-linger, then start them as: systemd-run --user --scope gpurun -d ..."
+        yield Finding("logout", WARNING, message, cure)
+
+
+def kills_user_processes(folders: Sequence[str]) -> bool:
+    """`folders` go from the weakest to the strongest, as systemd reads them."""
+    main = [path for folder in folders if os.path.exists(path := f"{folder}/logind.conf")][-1:]
+    extra = {os.path.basename(path): path for folder in folders for path in glob.glob(f"{folder}/logind.conf.d/*.conf")}
+    settings = ConfigParser(strict=False, interpolation=None)
+    for path in (*main, *(extra[name] for name in sorted(extra))):
+        with suppress(BadIni, UnicodeDecodeError):
+            settings.read(path)
+    return settings.get("Login", "KillUserProcesses", fallback="no").lower() in ("yes", "true", "on", "1")

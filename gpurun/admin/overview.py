@@ -1,0 +1,211 @@
+"""The machine as `gpuctl status --json` gives it. Every other view is drawn from this."""
+
+from typing import Any
+
+from gpurun.host import system, users
+from gpurun.keeper import explain
+from gpurun.keeper.machine import Machine, Survey
+from gpurun.keeper.sensor import Sensor
+from gpurun.model.gpu import Gpu, Reading
+from gpurun.model.plan import Plan
+from gpurun.model.request import PRIORITIES
+from gpurun.model.ticket import LINGERING, ORPHANED, RUNNING, WAITING, Reservation, Ticket
+from gpurun.policy import devices
+from gpurun.policy.seats import Seat, is_work, seat_all
+from gpurun.policy.use import use_of
+from gpurun.text import counted
+from gpurun.units import format_duration, format_size
+
+VERSION = 1
+Json = dict[str, Any]
+
+
+def read_once(machine: Machine) -> Reading:
+    sensor = Sensor(machine)
+    try:
+        return sensor.read(system.now())
+    finally:
+        sensor.dismiss()
+
+
+def overview(machine: Machine, reading: Reading) -> Json:
+    survey = machine.survey(reading)
+    plan = survey.plan()
+    tickets = list(survey.tickets.values())
+    seats = seat_all(survey.gpus, tickets, survey.policy, survey.now, survey.reservations)
+    tickets.sort(
+        key=lambda ticket: (ticket.state == WAITING, plan.waits[ticket.id].place if ticket.id in plan.waits else 0)
+    )
+    return {
+        "version": VERSION,
+        "driver": reading.driver,
+        "cuda": reading.cuda,
+        "time": round(survey.now + system.epoch(), 3),
+        "gpus": [_gpu(gpu, seats.get(gpu.uuid), survey) for gpu in survey.gpus],
+        "jobs": [
+            *(_reservation(held, survey) for held in survey.reservations),
+            *(_job(ticket, survey, plan) for ticket in tickets),
+        ],
+    }
+
+
+def why(machine: Machine, number: int) -> Json | None:
+    """A job's entry, with who holds the GPUs that it could use and who is ahead for them. None if it is not live."""
+    survey = machine.survey(read_once(machine))
+    extra: Json = {"time": _time_of_day(survey.now), "holders": [], "ahead": []}
+    if number not in survey.tickets:
+        return next((_reservation(held, survey) | extra for held in survey.reservations if held.id == number), None)
+    ticket, plan = survey.tickets[number], survey.plan()
+    if wait := plan.waits.get(number):
+        extra["holders"] = explain.holders(ticket, explain.seats_for(ticket, survey), survey, plan)
+        for other in (survey.tickets[each] for each, its in plan.waits.items() if its.place < wait.place):
+            if other.parent == ticket.parent and not other.paused and set(other.eligible) & set(ticket.eligible):
+                extra["ahead"].append({"id": other.id, "user": users.name_of(other.uid)})
+    return _job(ticket, survey, plan) | extra
+
+
+def _gpu(gpu: Gpu, seat: Seat | None, survey: Survey) -> Json:
+    holders = [
+        ticket for ticket in survey.tickets.values() if gpu.uuid in ticket.gpus and ticket.parent not in survey.tickets
+    ]
+    reason = gpu.fault
+    if gpu.drained:
+        state = "drained"
+    elif gpu.fault or seat is None:
+        state, reason = "unavailable", gpu.fault or "is in MIG mode: lease its instances"
+    elif holders:
+        state = "exclusive" if any(ticket.request.exclusive for ticket in holders) else "shared"
+    elif not seat.idle:
+        state = "unmanaged"
+        reason = None if seat.strangers or seat.tenants else "has memory in use by something that cannot be seen"
+    else:
+        state = "reserved" if any(held.start <= survey.now for held in seat.reservations) else "idle"
+    return {
+        "index": gpu.index,
+        "instance": gpu.instance,
+        "label": gpu.label,
+        "uuid": gpu.uuid if gpu.identified else None,
+        "name": gpu.name or None,
+        "state": state,
+        "reason": reason,
+        "memory_total": gpu.memory_total,
+        "memory_used": gpu.memory_used,
+        "memory_booked": sum(ticket.request.booking(gpu.capacity) or 0 for ticket in holders),
+        "utilization": gpu.utilization,
+        "temperature": gpu.temperature,
+        "power": gpu.power,
+        "jobs": [ticket.id for ticket in holders],
+        "unmanaged": [
+            {
+                "pid": process.pid,
+                "user": None if process.uid is None else users.name_of(process.uid),
+                "name": process.name or None,
+                "memory": process.memory,
+            }
+            for process in (seat.strangers if seat else ())
+            if is_work(process, survey.policy)
+        ],
+    }
+
+
+def _job(ticket: Ticket, survey: Survey, plan: Plan) -> Json:
+    request, now = ticket.request, survey.now
+    wait = plan.waits.get(ticket.id)
+    use = use_of(ticket, survey.gpus, survey.tickets.values()) if ticket.gpus else None
+    state = LINGERING if ticket.state == RUNNING and ticket.id in survey.census.closing else ticket.state
+    limited = ticket.started is not None and request.time is not None and state != ORPHANED
+    finish = (ticket.started or (wait and wait.start) or now) + (request.time or 0)
+    late = request.deadline is not None and (finish if state == WAITING else now) > request.deadline
+
+    notes = {
+        "cannot be read by this version": ticket.opaque,
+        "its keeper was killed: no time limit, ends with its processes": state == ORPHANED and not ticket.opaque,
+        "the command has ended, but other processes remain": state == LINGERING,
+        f"being ended: {(ticket.ending or '').replace('-', ' ')}": ticket.ending,
+        f"idle for {format_duration(now - (ticket.idle_since or now))}": ticket.idle_since is not None,
+        f"uses {format_size((use and use.memory) or 0)}, booked {format_size((use and use.booked) or 0)}": use
+        and use.outgrown,
+        f"strayed onto GPU {devices.labels(use.strayed if use else ())}": use and use.strayed,
+        "late": late,
+    }
+    reason = "; ".join(note for note, applies in notes.items() if applies) or None
+    if state == WAITING:
+        reason = (explain.reason(ticket, wait, survey) if wait else "about to start") + "; late" * late
+    return _entry(ticket.id, ticket.uid, state, ticket.gpus, ticket.labels, survey) | {
+        "name": request.name or request.command,
+        "command": request.command,
+        "pid": None if ticket.opaque or ticket.job.namespace != system.pid_namespace() else ticket.job.pid,
+        "reason": reason,
+        "wants": _wants(ticket),
+        "gpu_count": len(ticket.gpus) or request.gpus,
+        "mode": request.mode,
+        "pool": request.pool,
+        "priority": next((name for name, level in PRIORITIES.items() if level == request.priority), None),
+        "preemptible": request.preemptible,
+        "parent": ticket.parent,
+        "sweep": request.sweep,
+        "place": wait.place if wait else None,
+        "submitted": None if ticket.opaque else _time_of_day(ticket.arrived),
+        "started": _time_of_day(ticket.started),
+        "time_limit": request.time,
+        "ends": _time_of_day(finish if limited else None),
+        "estimated_start": _time_of_day(wait.start if wait else None),
+        "fits_within": wait.fits_within if wait else None,
+        "deadline": _time_of_day(request.deadline),
+        "late": late,
+        "memory_booked": use.booked if use else request.memory,
+        "memory_used": use.memory if use else None,
+        "outgrown": bool(use and use.outgrown),
+        "strayed": [gpu.index for gpu in use.strayed] if use else [],
+        "idle": ticket.idle_since is not None,
+    }
+
+
+def _reservation(held: Reservation, survey: Survey) -> Json:
+    return _entry(held.id, held.uid, "reserved", held.gpus, held.labels, survey) | {
+        "name": held.name,
+        "reason": explain.reservation(held, survey.now),
+        "holder": held.holder or users.name_of(held.uid),
+        "gpu_count": len(held.gpus),
+        "started": _time_of_day(held.start),
+        "ends": _time_of_day(held.end),
+    }
+
+
+def _entry(number: int, uid: int, state: str, uuids: tuple[str, ...], then: tuple[str, ...], survey: Survey) -> Json:
+    """The keys of every job, whatever its kind. A GPU that we cannot see goes by its label at the grant."""
+    known = dict(zip(uuids, then, strict=False)) | {gpu.uuid: gpu.label for gpu in survey.gpus}
+    labels = [known.get(uuid, "?") for uuid in uuids]
+    indices = [label.partition(":")[0] for label in labels]
+    return {
+        "id": number,
+        "user": users.name_of(uid),
+        "uid": uid,
+        "name": "",
+        "pid": None,
+        "state": state,
+        "gpus": [int(index) if index.isascii() and index.isdigit() and len(index) < 5 else None for index in indices],
+        "labels": labels,
+        "uuids": list(uuids),
+        "reason": None,
+    } | dict.fromkeys(_OPTIONAL)
+
+
+_OPTIONAL = (
+    *("command", "wants", "gpu_count", "mode", "pool", "priority", "preemptible", "parent", "sweep", "holder", "place"),
+    *("submitted", "started", "time_limit", "ends", "estimated_start", "fits_within", "deadline", "late"),
+    *("memory_booked", "memory_used", "outgrown", "strayed", "idle"),
+)
+
+
+def _wants(ticket: Ticket) -> str:
+    request = ticket.request
+    count = request.gpus or 0
+    if request.exclusive:
+        return counted(count, "GPU") if count else "sweep"
+    part = explain.booking(ticket) if request.booked else "shared"
+    return part if count == 1 else f"{count} x {part}"
+
+
+def _time_of_day(moment: float | None) -> float | None:
+    return None if moment is None else round(moment + system.epoch(), 3)

@@ -1,0 +1,44 @@
+"""The policy in force, value by value, with where each comes from."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from gpurun.config import files, schema
+from gpurun.config.files import Config
+from gpurun.model.settings import Pool
+from gpurun.units import format_duration, format_size
+
+DEFAULT = "default"
+
+
+class Shown(NamedTuple):
+    key: str
+    value: Any  # In bytes and seconds.
+    text: str
+    source: str
+
+
+def in_force(config: Config) -> Iterator[Shown]:
+    ledger, path = files.ledger_path(), config.path or DEFAULT
+    yield Shown("ledger", ledger, ledger, "GPURUN_STATE_DIR" if os.environ.get("GPURUN_STATE_DIR") else DEFAULT)
+    for key, parse in schema.POLICY_KEYS.items():
+        yield _shown(f"policy.{key}", getattr(config.policy, key), parse, path if key in config.given else DEFAULT)
+    for pool in config.policy.pools:
+        for key, parse in schema.POOL_KEYS.items():
+            if getattr(pool, key) != Pool._field_defaults[key]:
+                yield _shown(f"pools.{pool.name}.{key}", getattr(pool, key), parse, path)
+
+
+def _shown(key: str, value: Any, parse: Callable[[Any], Any], source: str) -> Shown:
+    if key == "policy.shares":
+        return Shown(key, dict(value), ", ".join(f"{name} = {share:g}" for name, share in value) or "equal", source)
+    if value is None:
+        text = "off"
+    elif parse is schema.size:
+        text = format_size(value)
+    elif parse in (schema.duration, schema.period):
+        text = format_duration(value)
+    else:
+        text = (", ".join(value) or "none") if isinstance(value, tuple) else str(value).lower()
+    return Shown(key, value, text, source)

@@ -1,0 +1,1 @@
+"""Commands and views. Nothing is decided here."""

@@ -1,0 +1,68 @@
+"""Commands on one's own jobs."""
+
+import sys
+
+import click
+
+from gpurun.admin import holds, jobs
+from gpurun.cli.commands import kinds
+from gpurun.cli.common import say
+from gpurun.keeper import explain
+from gpurun.keeper.machine import Machine
+from gpurun.model.ticket import Record, Reservation
+
+_IDS = click.argument("numbers", metavar="ID...", type=kinds.JOB, nargs=-1, required=True)
+_ID = click.argument("number", metavar="ID", type=kinds.JOB)
+
+
+@click.command()
+@_IDS
+def cancel(numbers: tuple[int, ...]) -> None:
+    """End jobs: TERM, then KILL after the grace period."""
+    machine = Machine(lenient=True)
+    found = [jobs.find(machine, number) for number in dict.fromkeys(numbers)]
+    for job in found:
+        jobs.check_owner(job, "cancel")
+    # Waiters first, or one would start on the GPU of a job that is cancelled just before it.
+    for job in sorted(found, key=lambda job: bool(job.gpus)):
+        if isinstance(job, Record):
+            say(f"job {job.id} had already ended ({explain.outcome(job)}).")
+        elif isinstance(job, Reservation):
+            holds.release(machine, [job.id])
+            say(f"reservation {job.id} released.")
+        else:
+            say(f"job {job.id} {jobs.cancel(machine, job)}.")
+
+
+@click.command()
+@_IDS
+def wait(numbers: tuple[int, ...]) -> int:
+    """Wait for jobs, and exit as the first that failed did."""
+    machine = Machine(lenient=True)
+    for number in numbers:
+        jobs.find(machine, number)
+    status = 0
+    for number in numbers:
+        record = jobs.wait(machine, number)
+        if not record.succeeded:
+            say(f"job {number}: {explain.outcome(record)}.")
+        status = status or jobs.exit_status(record)
+    return status
+
+
+@click.command()
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
+@_ID
+def logs(number: int, follow: bool) -> None:
+    """Print a detached job's output."""
+    for chunk in jobs.log(Machine(lenient=True), number, follow):
+        sys.stdout.buffer.write(chunk)
+        sys.stdout.buffer.flush()
+
+
+@click.command()
+@_ID
+@click.argument("duration", type=kinds.DURATION)
+def extend(number: int, duration: float) -> None:
+    """Add to a running job's time limit, if that delays nobody."""
+    say(f"job {number} {jobs.extend(Machine(lenient=True), number, duration)}.")

@@ -1,0 +1,87 @@
+"""Commands about the set-up of this machine."""
+
+import signal
+import textwrap
+
+import click
+
+from gpurun.admin import doctor as checks
+from gpurun.admin import sandbox as stand_in
+from gpurun.admin import settings
+from gpurun.cli import options
+from gpurun.cli.commands import kinds
+from gpurun.cli.common import print_json, say
+from gpurun.config import files
+from gpurun.errors import GpurunError, UsageError
+from gpurun.text import printable
+
+_MOST_GPUS = 64
+_COLOURS = {checks.OK: "green", checks.WARNING: "yellow", checks.PROBLEM: "red"}
+
+
+@click.command()
+@kinds.as_json
+def config(as_json: bool) -> None:
+    """The settings in force, and where each comes from."""
+    defaults = options.merged(options.below_command_line())
+    found = [
+        *(settings.Shown(f"defaults.{name}", each.value, each.text, each.source) for name, each in defaults.items()),
+        *settings.in_force(files.machine()),
+    ]
+    if as_json:
+        values = {each.key: {"value": each.value, "text": each.text, "source": each.source} for each in found}
+        print_json({"version": 1, "settings": values})
+        return
+    from gpurun.cli.views import parts
+
+    rows = parts.table(parts.column("Setting"), parts.wrapping("Value"), parts.wrapping("From"))
+    for each in found:
+        style = "dim" if each.source == settings.DEFAULT else ""
+        rows.add_row(parts.cell(each.key, style), parts.cell(each.text, style), parts.cell(each.source, style))
+    parts.console().print(rows)
+
+
+@click.command()
+@kinds.as_json
+def doctor(as_json: bool) -> int:
+    """What is wrong here, and how to mend it."""
+    findings = list(checks.examine())
+    try:
+        options.request_from(options.merged(options.below_command_line()))
+    except GpurunError as error:
+        findings += {checks.failure("config", error)} - set(findings)
+    if as_json:
+        print_json({"version": 1, "findings": [finding._asdict() for finding in findings]})
+    else:
+        from gpurun.cli.views import parts
+
+        console = parts.console()
+        for finding in findings:
+            paragraphs = (f"{finding.check}: {finding.message}", *filter(None, [finding.cure]))
+            lines = [
+                line
+                for text in paragraphs
+                for line in textwrap.wrap(
+                    printable(text), console.width - 9, break_long_words=False, break_on_hyphens=False
+                )
+            ]
+            console.print(parts.cell(finding.level.ljust(9), _COLOURS[finding.level]), end="")
+            console.print(f"\n{' ' * 9}".join(lines), soft_wrap=True)
+    return int(any(finding.level == checks.PROBLEM for finding in findings))
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-g", "--gpus", type=kinds.COUNT, default="4", show_default=True, help="How many stand-in GPUs.")
+@click.argument("words", metavar="[-- COMMAND [ARG ...]]", nargs=-1, type=click.UNPROCESSED)
+def sandbox(gpus: int, words: tuple[str, ...]) -> int:
+    """Run a command, or a shell, on stand-in GPUs.
+
+    They have a ledger of their own, and need a C compiler but no GPU or driver.
+    """
+    if gpus > _MOST_GPUS:
+        raise UsageError(f"a sandbox has at most {_MOST_GPUS} GPUs.")
+    status = stand_in.run(gpus, words, say)
+    if status in (-signal.SIGINT, -signal.SIGTERM, -signal.SIGHUP):  # A shell tells these from an exit status.
+        signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    return status if status >= 0 else 128 - status

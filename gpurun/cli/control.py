@@ -1,0 +1,49 @@
+"""The gpuctl command."""
+
+import importlib
+import io
+import sys
+
+import click
+
+from gpurun import __version__
+from gpurun.cli import common
+from gpurun.text import did_you_mean
+
+# In the order of the help. Only the module of the command that is run is imported.
+_COMMANDS = {
+    "watching": ("status", "top", "why", "metrics"),
+    "acting": ("cancel", "wait", "logs", "extend"),
+    "holding": ("reserve", "release", "drain", "resume"),
+    "past": ("history", "report"),
+    "setup": ("config", "doctor", "sandbox"),
+}
+
+
+class _Gpuctl(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for names in _COMMANDS.values() for name in names]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for module, names in _COMMANDS.items():
+            if cmd_name in names:
+                found = vars(importlib.import_module(f"gpurun.cli.commands.{module}")).values()
+                return next(each for each in found if isinstance(each, click.Command) and each.name == cmd_name)
+        if not ctx.resilient_parsing:
+            ctx.fail(f"There is no command {cmd_name}. {did_you_mean(cmd_name, self.list_commands(ctx))}")
+        return None
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, ["status", *args] if args in ([], ["--json"]) else args)
+
+
+@click.group(cls=_Gpuctl, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="%(prog)s %(version)s")
+def gpuctl() -> None:
+    """See and manage what gpurun runs."""
+
+
+def main() -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Names can hold what the locale cannot show.
+    return common.invoke(gpuctl, "gpuctl")

@@ -1,0 +1,49 @@
+"""The two programs. Each starts its slow helper first, and imports the rest while that gets ready."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from gpurun.errors import GpurunError
+
+
+def gpurun() -> NoReturn:
+    def main() -> int:
+        from gpurun.host import system
+        from gpurun.keeper.start import start_keeper
+
+        arrived = system.now()
+        keeper = start_keeper()
+        from gpurun.cli import run
+
+        return run.main(keeper, arrived)
+
+    _guarded("gpurun", main)
+
+
+def gpuctl() -> NoReturn:
+    def main() -> int:
+        from gpurun.cli import control
+
+        return control.main()
+
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `gpuctl history | head`
+    _guarded("gpuctl", main)
+
+
+def _guarded(program: str, main: Callable[[], int]) -> NoReturn:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Die of it, as a shell expects, with no traceback.
+    try:
+        sys.exit(main())
+    except GpurunError as error:
+        message, status = str(error), error.status
+    except OSError as error:
+        where = f"{error.filename!r}: " if error.filename else ""
+        message, status = f"{where}{error.strerror or error}.", GpurunError.status
+    with suppress(OSError):
+        os.write(2, f"{program}: {message}\n".encode(errors="backslashreplace"))
+    sys.exit(status)

@@ -1,0 +1,147 @@
+"""The gpurun command."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import click
+
+from gpurun import __version__
+from gpurun.cli import common, options
+from gpurun.errors import UsageError
+from gpurun.keeper.protocol import Ask, Channel, Granted, Refused
+from gpurun.launch import command, display, environment, foreground, redaction
+from gpurun.launch.command import Command
+from gpurun.launch.petition import ask_for
+from gpurun.text import printable, quoted
+
+EXAMPLES = """\
+Run a command on a free GPU.
+
+Examples:
+  gpurun python train.py               an idle GPU now, or exit 75
+  gpurun -w python train.py            wait your turn
+  gpurun -w -g 4 torchrun ...          four GPUs, all at once
+  gpurun -m 10G python eval.py         share a GPU, booking 10 GiB of it
+  gpurun -d -t 8h python train.py      in the background, for at most 8 hours
+  gpurun --each-line runs.txt python train.py {}      one job per line
+  gpuctl                               see who holds what
+"""
+EPILOG = """\
+Options also come from the environment (GPURUN_WAIT=1, GPURUN_GPUS=2) and from [defaults] in the configuration.
+
+The exit status is the command's own. Before it starts: 75 no GPU now or in time, 125 gpurun's own failure, \
+126 not runnable, 127 not found."""
+
+
+class _Gpurun(click.Command):
+    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write(EXAMPLES + "\n")
+        formatter.write_usage(ctx.command_path, "[OPTIONS] [--] [VAR=value ...] COMMAND [ARG ...]")
+        records = {param.name: record for param in self.get_params(ctx) if (record := param.get_help_record(ctx))}
+        sections = {title: [records.pop(each.name) for each in group] for title, group in options.SECTIONS.items()}
+        sections["How"] += records.values()
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
+        self.format_epilog(ctx, formatter)
+
+
+def _parameters() -> list[click.Parameter]:
+    """Values stay text here, as they must be read the same way from the environment and from files."""
+    return [
+        *(
+            click.Option(
+                option.flags.split(), metavar=option.metavar, is_flag=not option.metavar or None, help=option.help
+            )
+            for option in options.OPTIONS.values()
+        ),
+        click.Argument(["words"], nargs=-1, type=click.UNPROCESSED),
+    ]
+
+
+@click.command(
+    cls=_Gpurun,
+    params=_parameters(),
+    epilog=EPILOG,
+    context_settings={"allow_interspersed_args": False, "help_option_names": ["-h", "--help"]},
+)
+@click.version_option(__version__, message="%(prog)s %(version)s")
+@click.pass_context
+def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> int:
+    """Run a command on a free GPU."""
+    keeper, arrived = context.obj
+    retype = partial(_retyped, sys.argv[1 : len(sys.argv) - len(words)], words)
+    typed = {
+        name: value
+        for name, value in values.items()
+        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
+    }
+    settings = options.merged([options.from_command_line(typed, retype), *options.below_command_line()])
+    setting = partial(options.value, settings)
+    request = options.request_from(settings)
+    job = command.split(words, environment.inherited())
+    if not job.words and setting("each_line") is None:
+        raise UsageError("there is no command to run.\nFor example: gpurun python train.py   (more: gpurun --help)")
+    if job.words and not (setting("each_line") and "{}" in job.words[0]):
+        command.locate(job)
+    request = request._replace(command=redaction.shown(words), name=request.name and redaction.redacted(request.name))
+    ask = ask_for(request, job.environment, arrived)._replace(quiet=bool(setting("quiet")))
+    if setting("detach"):
+        ask = ask._replace(outer_mark=None, outer_job=None)  # It outlives any job around it, so it is no part of that.
+
+    if setting("each_line") is not None:
+        from gpurun.cli import sweep
+
+        return sweep.main(job, ask, keeper, settings, retype)
+    if setting("dry_run"):
+        return dry_run(job, ask, keeper, retype)
+    if setting("detach"):
+        from gpurun.launch.detach import detach
+
+        keeper.close()
+        body = partial(command.become, job, ids=request.ids)
+        return display.announce(ask, *detach(ask, body, setting("output"), retype))
+    return foreground.run(job, ask, keeper, bool(setting("verbose")), retype)
+
+
+def dry_run(job: Command, ask: Ask, keeper: Channel, retype: display.Retype) -> int:
+    news = foreground.preview(ask, keeper, retype)
+    if isinstance(news, Granted):
+        click.echo(f"Would start now on GPU {','.join(news.labels)}:")
+        mask = environment.mask(news, ask.request.ids)
+        click.echo(f"  {environment.MASK}={mask} {printable(quoted(job.words))}")
+    elif ask.request.wait:
+        click.echo("\n  ".join((f"Would wait, {display.standing(news._replace(summary=''))}.", *news.holders)))
+    else:
+        refused = Refused("Unavailable", "\n  ".join((f"{news.reason}.", *news.holders)), news.fits_within)
+        error = display.refusal(refused, ask, retype)
+        click.echo(f"Would exit {error.status}: {error}")
+        return error.status
+    return 0
+
+
+def _retyped(before: Sequence[str], words: Sequence[str], *added: str, instead: str | None = None) -> str:
+    """The user's command line with an option put in, in place of any earlier form of it."""
+    replaced = [option for name, option in options.OPTIONS.items() if name == instead or added[0] in _flags(option)]
+    kept, skip = [], False
+    for word in before:
+        match = next((option for option in replaced if _is_use_of(word, option)), None)
+        if not (skip or match or word == "--"):
+            kept.append(word)
+        skip = not skip and match is not None and match.metavar is not None and word in _flags(match)
+    return printable(quoted(["gpurun", *kept, *added, *["--"] * bool(words and words[0].startswith("-")), *words]))
+
+
+def _flags(option: options.Option) -> list[str]:
+    return option.flags.replace("/", " ").split()
+
+
+def _is_use_of(word: str, option: options.Option) -> bool:
+    glued = option.metavar is not None and not word.startswith("--") and word[:2] in _flags(option)
+    return glued or word.partition("=")[0] in _flags(option)
+
+
+def main(keeper: Channel, arrived: float) -> int:
+    return common.invoke(gpurun, "gpurun", (keeper, arrived))

@@ -1,0 +1,1 @@
+"""Drawing what gpuctl reports. Users' text goes in only through `cell`."""

@@ -1,0 +1,85 @@
+"""Finding the command, and becoming it."""
+
+import errno
+import os
+import re
+import resource
+import signal
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, NoReturn
+
+from gpurun.errors import NotFound, NotRunnable
+from gpurun.host import daemon, processes
+from gpurun.keeper.protocol import Granted
+from gpurun.launch import environment
+from gpurun.text import printable
+
+_LOCK_FD = 500  # Above the numbers that scripts redirect, and below what select() can take.
+_GPUCTL = ("status", "why", "cancel", "logs", "extend", "reserve", "release", "history", "doctor", "sandbox", "config")
+
+
+class Command(NamedTuple):
+    words: tuple[str, ...]
+    environment: Mapping[str, str]
+
+
+def split(words: Sequence[str], caller: Mapping[str, str]) -> Command:
+    """Leading VAR=value words go into the environment, as with env(1)."""
+    count = next((at for at, word in enumerate(words) if not re.match(r"[A-Za-z_][A-Za-z0-9_]*=", word)), len(words))
+    settings = (word.partition("=") for word in words[:count])
+    return Command(tuple(words[count:]), {**caller, **{name: value for name, _, value in settings}})
+
+
+def locate(command: Command) -> str:
+    """The file that execvp would run."""
+    name = command.words[0]
+    folders = command.environment.get("PATH", os.defpath).split(":")
+    paths = [name] if "/" in name else [os.path.join(folder or ".", name) for folder in folders if name]
+    for path in paths:
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return path
+    shown = printable(name)
+    if "/" in name and os.path.isdir(name):
+        raise NotRunnable(f"{shown} is a folder, not a program.")
+    if found := next(filter(os.path.isfile, paths), None):
+        raise NotRunnable(f"{shown} is not executable.\nName its interpreter first, or: chmod +x {printable(found)}")
+    raise NotFound(f"{shown or repr(name)}: command not found.{_guess(name)}")
+
+
+def _guess(name: str) -> str:
+    if name in _GPUCTL:
+        return f"\ngpurun only runs things. Did you mean: gpuctl {name}"
+    if os.path.isfile(name):
+        return f"\nFor the file here: gpurun {'python ' if name.endswith('.py') else './'}{printable(name)}"
+    if " " in name:
+        return "\nNo shell is involved. Leave out the quotes, or use: gpurun sh -c '...'"
+    return ""
+
+
+def become(command: Command, granted: Granted, lock: int | None, mark: int, ids: str | None) -> NoReturn:
+    path = locate(command)
+    settings = environment.for_job(command.environment, granted, ids)
+    processes.set_mark(mark)
+    if lock is not None:
+        room = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        os.set_inheritable(daemon.above_stdio(lock, _LOCK_FD) if room > 2 * _LOCK_FD else lock, True)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and keeps no record of what they were.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        try:
+            os.execve(path, list(command.words), settings)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC or _is_binary(path):
+                raise
+            os.execve("/bin/sh", ["sh", path, *command.words[1:]], settings)  # A script with no #! line.
+    except FileNotFoundError:
+        raise NotFound(
+            f"{printable(path)} needs an interpreter that was not found.\nCheck its #! line, and its line endings."
+        ) from None
+    except OSError as error:
+        raise NotRunnable(f"cannot run {printable(path)}: {error.strerror}.") from None
+
+
+def _is_binary(path: str) -> bool:
+    with open(path, "rb") as file:
+        return b"\0" in file.read(128).partition(b"\n")[0]

@@ -1,0 +1,52 @@
+"""Queueing a job in the background."""
+
+import os
+from contextlib import suppress
+
+from gpurun.errors import GpurunError
+from gpurun.host import daemon, processes
+from gpurun.keeper.protocol import Ask, Channel, Granted, Queued, Refused, ready
+from gpurun.launch import display, logs
+from gpurun.launch.supervised import POLL, Body, Supervised
+
+
+def detach(ask: Ask, body: Body, output: str | None, retype: display.Retype) -> tuple[Granted | Queued, str]:
+    """Returns once the job has its id, with its first news and the path of its log."""
+    path = os.path.abspath(output) if output else logs.new_name() + ".log"
+    if not output:
+        logs.make_folder(os.path.dirname(path))
+    existed = os.path.lexists(path)
+    log = logs.open_log(path)
+    ask = ask._replace(request=ask.request._replace(log=path))
+    ours, theirs = Channel.pair()
+    daemon.fork_away(lambda: _supervise(ask, body, log, theirs))
+    theirs.close()
+    try:
+        news = ours.receive(Granted, Queued, Refused)
+    except EOFError:
+        news = Refused.of(GpurunError("the background process died before the job was queued."))
+    if isinstance(news, Refused):
+        if not existed:
+            with suppress(OSError):
+                os.unlink(path)
+        raise display.refusal(news, ask, retype)
+    return news, path
+
+
+def _supervise(ask: Ask, body: Body, log: int, caller: Channel) -> None:
+    processes.set_mark(processes.NO_LEASE)
+    os.dup2(log, 2)
+    daemon.keep_only({2, caller.fileno()})
+    daemon.default_signals()
+    daemon.retitle("gpurun-detached")
+    job = Supervised(ask, body, 2)
+    told = False
+    while not job.done:
+        ready(job.fds(), None if len(job.fds()) > 1 else POLL)
+        job.advance()
+        if not told and (news := job.granted or job.news or job.refused):
+            caller.send(news)
+            caller.close()
+            told = True
+        elif job.done and job.refused and not job.granted:
+            display.say(job.refused.message)

@@ -1,0 +1,63 @@
+"""The job's environment: the caller's, plus the mask and what goes with it."""
+
+import os
+from collections.abc import Mapping
+
+from gpurun.keeper.protocol import Granted
+
+MASK = "CUDA_VISIBLE_DEVICES"
+_FRACTION = "GPURUN_MEMORY_FRACTION"
+
+
+def inherited() -> dict[str, str]:
+    """As it was before Python started, which adds LC_CTYPE in the C locale."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            entries = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")]
+    except OSError:
+        return dict(os.environ)
+    found: dict[str, str] = {}
+    for name, equals, value in entries:
+        if name and equals:
+            found.setdefault(name, value)
+    return found
+
+
+def mask(granted: Granted, ids: str | None) -> str:
+    by_uuid = ids == "uuid" or (ids is None and granted.index_risk is not None)
+    return ",".join(granted.uuids if by_uuid else granted.labels)
+
+
+def for_job(caller: Mapping[str, str], granted: Granted, ids: str | None) -> dict[str, str]:
+    environment = dict(caller)
+    if (outer := environment.pop(_FRACTION, None)) is not None:  # The hints of a job around us are not the caller's.
+        for name, value in _hints(outer).items():
+            if environment.get(name) == value:
+                del environment[name]
+    environment |= {
+        MASK: mask(granted, ids),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "GPURUN_JOB": str(granted.id),
+        "GPURUN_UUIDS": ",".join(granted.uuids),
+    }
+    if granted.memory_fraction is not None:
+        fraction = f"{max(int(granted.memory_fraction * 10_000 + 1e-6), 1) / 10_000:g}"
+        hints = _hints(fraction)
+        if "XLA_CLIENT_MEM_FRACTION" in environment:  # The new name. JAX refuses to start with both.
+            del hints["XLA_PYTHON_CLIENT_MEM_FRACTION"]
+        environment = hints | environment | {_FRACTION: fraction}
+    return environment
+
+
+def _hints(fraction: str) -> dict[str, str]:
+    """None for PyTorch: it grows on demand, and older versions fail on an allocator setting that they do not know."""
+    try:
+        percent = f"{float(fraction) * 100:g}%"
+    except ValueError:
+        return {}
+    return {
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": fraction,
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Or JAX takes the whole booking, and its CUDA context on top.
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "CUPY_GPU_MEMORY_LIMIT": percent,
+    }

@@ -1,0 +1,51 @@
+"""The plain case: wait for a grant, then become the command."""
+
+import os
+from typing import NoReturn
+
+from gpurun.host import system
+from gpurun.keeper.protocol import Ask, Channel, Granted, Queued, Refused
+from gpurun.launch import command, display, environment
+from gpurun.launch.command import Command
+from gpurun.launch.petition import Petition
+
+
+def run(job: Command, ask: Ask, keeper: Channel | None, verbose: bool, retype: display.Retype) -> NoReturn:
+    petition = Petition(ask._replace(live=os.isatty(2) and not ask.quiet), keeper)
+    line = display.WaitLine(ask)
+    try:
+        while not isinstance(news := petition.news(line.show()), Granted):
+            if isinstance(news, Refused):
+                raise display.refusal(news, ask, retype)
+            if isinstance(news, Queued):
+                line.news = news
+    finally:
+        line.clear()
+
+    ids = ask.request.ids
+    if not ask.quiet:
+        if verbose or line.news or os.isatty(2):
+            display.say(display.started(news, system.now() - ask.arrived if line.news else None))
+        for note in news.notes if verbose or os.isatty(2) else ():
+            display.say(note)
+        if ids == "index" and news.index_risk:
+            display.say(f"warning: {news.index_risk}, so CUDA may take this index for another GPU. --ids uuid is safe.")
+    if verbose:
+        for label, model, uuid in zip(news.labels, news.models, news.uuids, strict=False):
+            display.say(f"GPU {label} is {model}, {uuid}")
+        because = f", by UUID because {news.index_risk}" if news.index_risk and ids is None else ""
+        display.say(f"{environment.MASK}={environment.mask(news, ids)}{because}")
+    lock = petition.keeper.take_fd()
+    command.become(job, news, lock, ask.mark, ids)
+
+
+def preview(ask: Ask, keeper: Channel | None, retype: display.Retype) -> Granted | Queued:
+    """What the request would meet now. Raises if it could never be granted."""
+    petition = Petition(ask._replace(dry_run=True), keeper)
+    try:
+        while not isinstance(news := petition.news(), Granted | Queued):
+            if isinstance(news, Refused):
+                raise display.refusal(news, ask, retype)
+        return news
+    finally:
+        petition.keeper.close()

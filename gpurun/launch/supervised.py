@@ -1,0 +1,115 @@
+"""A job that runs as our child, so that its exit status is always known. Detached jobs and sweeps are made of these."""
+
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+
+from gpurun.errors import GpurunError
+from gpurun.host import daemon, processes
+from gpurun.host.processes import Pinned
+from gpurun.keeper.protocol import Ask, Channel, Ending, Exited, Granted, Queued, Refused
+from gpurun.launch import display
+from gpurun.launch.petition import Petition
+from gpurun.model.ticket import PREEMPTED
+
+Body = Callable[
+    [Granted, int | None, int], int
+]  # Given the grant, the job's lock and its mark: exec, or give a status.
+POLL = 0.5  # Call `advance` this often, in case the child cannot be pinned.
+
+
+class Supervised:
+    """The child is forked at once, so that the ticket can name it, and waits at a gate for the grant."""
+
+    def __init__(self, ask: Ask, body: Body, output: int) -> None:
+        self._body = body
+        self._output = output
+        self.id: int | None = None
+        self.news: Queued | None = None
+        self.granted: Granted | None = None
+        self.refused: Refused | None = None
+        self.cause: str | None = None  # Why gpurun ended it.
+        self.status: int | None = None
+        self.withdrawn = False
+        self._petition = Petition(self._fork(ask._replace(supervised=True)), stderr=output)
+
+    @property
+    def done(self) -> bool:
+        return self.status is not None
+
+    def fds(self) -> list[int]:
+        return [self._petition.keeper.fileno(), *([] if self._child.fd is None else [self._child.fd])]
+
+    def advance(self) -> None:
+        """Deal with whatever has happened. Never waits for more."""
+        alive = self._child.alive  # Before the news, as the keeper says why before it signals.
+        while self.refused is None and (news := self._petition.news(0, revive=alive)) is not None:
+            self._hear(news)
+        if not alive or (self.refused and not self.granted):
+            self._reap()
+
+    def withdraw(self) -> None:
+        """Leave the queue. Only before the grant."""
+        self.withdrawn = True
+        self._gate.close()
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._child.pid, signal.SIGKILL)  # Unreaped, so the number is still its own.
+
+    def _fork(self, ask: Ask) -> Ask:
+        mark = processes.new_mark()
+        self._gate, theirs = Channel.pair()
+        pid = daemon.fork(lambda: os._exit(self._live(theirs, mark)))
+        theirs.close()
+        self._child = Pinned(pid)
+        return ask._replace(pid=pid, mark=mark)
+
+    def _live(self, gate: Channel, mark: int) -> int:
+        os.setsid()
+        os.dup2(self._output, 1)
+        os.dup2(self._output, 2)
+        daemon.keep_only({1, 2, gate.fileno()})
+        daemon.default_signals()
+        try:
+            granted = gate.receive(Granted)
+            lock = gate.take_fd()
+            gate.close()
+            return self._body(granted, lock, mark)
+        except EOFError:
+            return GpurunError.status
+        except GpurunError as error:
+            display.say(str(error))
+            return error.status
+
+    def _hear(self, news: Queued | Granted | Refused | Ending) -> None:
+        if isinstance(news, Refused):
+            self.refused = news
+        elif isinstance(news, Ending):
+            self.cause = news.cause
+        elif isinstance(news, Queued):
+            self.id, self.news = news.id, news
+        else:
+            lock = self._petition.keeper.take_fd()
+            if self.granted is None:  # A keeper that replaces a killed one announces the grant again.
+                self.id, self.granted = news.id, news
+                with suppress(OSError):  # Withdrawn.
+                    self._gate.send(news, lock)
+            if lock is not None:
+                os.close(lock)
+
+    def _reap(self) -> None:
+        self._gate.close()
+        status = os.waitstatus_to_exitcode(os.waitpid(self._child.pid, 0)[1])
+        self._child.close()
+        petition = self._petition
+        if self.granted:
+            petition.keeper.send(Exited(status))
+        if self.cause == PREEMPTED and self.refused is None:
+            self.granted = self.cause = self.news = None
+            petition.ask = self._fork(petition.ask._replace(request=petition.ask.request.requeued()))
+            petition.keeper.send(petition.ask)
+            return
+        petition.keeper.close()
+        self.status = self.refused.error().status if self.refused and not self.granted else status

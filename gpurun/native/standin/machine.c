@@ -1,0 +1,147 @@
+#define _GNU_SOURCE
+#include "machine.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+struct field {
+    const char *key;
+    size_t offset, text_size; /* A size of 0 is a number. */
+};
+
+#define NUMBER(type, member) {#member, offsetof(struct type, member), 0}
+#define TEXT(type, member) {#member, offsetof(struct type, member), sizeof(((struct type *)0)->member)}
+
+static const struct field driver_fields[] = {
+    NUMBER(machine, init_error), NUMBER(machine, init_delay_ms), NUMBER(machine, hang),
+    NUMBER(machine, crash),      NUMBER(machine, old_driver),    {NULL, 0, 0},
+};
+static const struct field device_fields[] = {
+    TEXT(device, uuid),           TEXT(device, name),          TEXT(device, unsupported), NUMBER(device, memory),
+    NUMBER(device, reserved),     NUMBER(device, used),        NUMBER(device, utilization),
+    NUMBER(device, compute_mode), NUMBER(device, minor),       NUMBER(device, mig),       NUMBER(device, nvlink),
+    NUMBER(device, pcie_switch),  NUMBER(device, numa),        NUMBER(device, numa_memory),
+    NUMBER(device, lost),         NUMBER(device, hang),        NUMBER(device, instance),  {NULL, 0, 0},
+};
+static const struct field process_fields[] = {
+    NUMBER(process, pid), NUMBER(process, memory), NUMBER(process, kinds), {NULL, 0, 0},
+};
+
+bool sandbox_path(char *path, unsigned size, const char *name)
+{
+    const char *folder = getenv("GPURUN_SANDBOX");
+    return folder && (unsigned)snprintf(path, size, "%s/%s", folder, name) < size;
+}
+
+int64_t now_ms(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_BOOTTIME, &now);
+    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+/* The rest of a line is tab-separated key=value pairs. */
+static void fill(void *target, const struct field *fields, char *pairs)
+{
+    for (char *pair; (pair = strsep(&pairs, "\t\n"));) {
+        const char *key = strsep(&pair, "=");
+        for (const struct field *field = fields; pair && field->key; field++) {
+            char *place = (char *)target + field->offset;
+            if (strcmp(key, field->key) != 0)
+                continue;
+            if (field->text_size)
+                snprintf(place, field->text_size, "%s", pair);
+            else
+                *(long long *)(void *)place = strtoll(pair, NULL, 10);
+        }
+    }
+}
+
+/* A MIG instance follows its parent, and a process its device. */
+static void read_description(struct machine *machine, FILE *file)
+{
+    char line[1024];
+    int gpus = 0;
+    memset(machine, 0, sizeof *machine);
+    while (fgets(line, sizeof line, file)) {
+        char *rest = line;
+        const char *kind = strsep(&rest, "\t\n");
+        if (strcmp(kind, "driver") == 0) {
+            fill(machine, driver_fields, rest);
+        } else if (strcmp(kind, "device") == 0 && machine->devices < MAX_DEVICES) {
+            struct device *device = &machine->device[machine->devices++];
+            fill(device, device_fields, rest);
+            device->index = device->instance < 0 ? gpus++ : gpus - 1;
+        } else if (strcmp(kind, "process") == 0 && machine->devices && machine->processes < MAX_PROCESSES) {
+            struct process *process = &machine->process[machine->processes++];
+            fill(process, process_fields, rest);
+            process->device = machine->devices - 1;
+        }
+    }
+    machine->scripted = machine->processes;
+}
+
+static void read_context(struct machine *machine, int folder, const char *name)
+{
+    struct context_record record;
+    /* Asking as an open file description also finds a lock of this very process. The kernel gives the holder's pid
+     * in our PID namespace, or 0 if it is outside, as the real driver does. */
+    struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
+    int fd = openat(folder, name, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return;
+    if (fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK) {
+        unlinkat(folder, name, 0);
+    } else if (pread(fd, &record, sizeof record, 0) == sizeof record) {
+        for (int at = 0; at < machine->devices && machine->processes < MAX_PROCESSES; at++)
+            if (strncmp(record.uuid, machine->device[at].uuid, sizeof record.uuid) == 0)
+                machine->process[machine->processes++] =
+                    (struct process){at, COMPUTE, lock.l_pid, record.memory, record.busy_until_ms > now_ms()};
+    }
+    /* Closing any descriptor of a file drops the process's own lock on it, so one of our own is kept open. */
+    if (lock.l_type == F_UNLCK || lock.l_pid != getpid())
+        close(fd);
+}
+
+bool machine_refresh(struct machine *machine, bool with_contexts)
+{
+    char path[PATH_MAX];
+    struct stat status;
+    if (!sandbox_path(path, sizeof path, "machine") || stat(path, &status) != 0)
+        return false;
+    int64_t stamp = status.st_ctim.tv_sec * 1000000000LL + status.st_ctim.tv_nsec + (int64_t)status.st_ino;
+    if (stamp != machine->stamp) {
+        FILE *file = fopen(path, "re");
+        if (!file)
+            return false;
+        read_description(machine, file);
+        fclose(file);
+        machine->stamp = stamp;
+    }
+    DIR *contexts = with_contexts && sandbox_path(path, sizeof path, "contexts") ? opendir(path) : NULL;
+    if (contexts) {
+        machine->processes = machine->scripted;
+        for (struct dirent *entry; (entry = readdir(contexts));)
+            if (entry->d_name[0] != '.')
+                read_context(machine, dirfd(contexts), entry->d_name);
+        closedir(contexts);
+    }
+    return true;
+}
+
+long long machine_used(const struct machine *machine, int device)
+{
+    long long used = machine->device[device].used;
+    for (int at = 0; at < machine->processes; at++)
+        if (machine->process[at].device == device && machine->process[at].memory > 0)
+            used += machine->process[at].memory;
+    return used;
+}

@@ -1,0 +1,53 @@
+/* The state behind the stand-in driver, shared by its libnvidia-ml.so.1 and libcuda.so.1.
+ *
+ * $GPURUN_SANDBOX/machine describes the hardware and its faults; gpurun.admin.standin writes it.
+ * $GPURUN_SANDBOX/contexts holds one file for each CUDA context, locked by its process for as long as that lives.
+ */
+#ifndef STANDIN_MACHINE_H
+#define STANDIN_MACHINE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define MAX_DEVICES 128
+#define MAX_PROCESSES 256
+
+enum { COMPUTE = 1, GRAPHICS = 2, MPS = 4 };
+
+struct device {
+    char uuid[48], name[96], unsupported[128];
+    int index;          /* As NVML counts. A MIG instance has its parent's. */
+    long long instance; /* -1 for a whole GPU. */
+    long long memory, reserved, used, utilization, compute_mode, minor, mig;
+    long long nvlink, pcie_switch, numa, numa_memory; /* Devices with the same positive number are joined. */
+    long long lost, hang;
+};
+
+struct process {
+    int device;
+    long long kinds, pid, memory; /* A pid of 0 is outside our PID namespace. A memory of -1 is unknown. */
+    bool busy;
+};
+
+struct machine {
+    long long init_error, init_delay_ms, hang, crash, old_driver;
+    int64_t stamp;
+    int devices, processes, scripted; /* The first `scripted` processes come from the description. */
+    struct device device[MAX_DEVICES];
+    struct process process[MAX_PROCESSES];
+};
+
+/* What a context's file holds. */
+struct context_record {
+    char uuid[48];
+    int64_t memory, busy_until_ms;
+};
+
+/* Bring `machine` up to date with the description and, if asked, the live contexts. False if there is no sandbox. */
+bool machine_refresh(struct machine *machine, bool with_contexts);
+long long machine_used(const struct machine *machine, int device);
+bool sandbox_path(char *path, unsigned size, const char *name);
+int64_t now_ms(void);
+
+#endif

@@ -1,0 +1,363 @@
+/* A stand-in libnvidia-ml.so.1, with NVML's symbols, structure layouts and error codes. */
+#define _GNU_SOURCE
+#include "machine.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    OK = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6,
+    INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, FUNCTION_NOT_FOUND = 13, GPU_IS_LOST = 15, VERSION_MISMATCH = 18,
+    ARGUMENT_VERSION_MISMATCH = 25,
+};
+
+typedef void *handle; /* The device's position, plus 1. */
+struct memory_v1 { unsigned long long total, free, used; };
+struct memory_v2 { unsigned version; unsigned long long total, reserved, free, used; };
+struct process_info { unsigned pid; unsigned long long memory; unsigned gpu_instance, compute_instance; };
+struct utilization { unsigned gpu, memory; };
+struct pci_info { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; };
+
+static struct machine machine;
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static int users;
+static pid_t started_in;
+
+/* One call's private copy of what it needs, so that a call that hangs blocks no other. */
+struct view {
+    struct device device;
+    long long used, old_driver;
+    unsigned utilization, count;
+    struct process process[MAX_PROCESSES];
+};
+
+static int position(handle gpu)
+{
+    return (int)(intptr_t)gpu - 1;
+}
+
+static int look(handle gpu, const char *field, bool with_processes, struct view *view)
+{
+    int at = position(gpu);
+    for (;;) {
+        int result = OK;
+        pthread_mutex_lock(&mutex);
+        if (users == 0 || started_in != getpid())
+            result = UNINITIALIZED;
+        else if (!machine_refresh(&machine, with_processes))
+            result = DRIVER_NOT_LOADED;
+        else if (at < 0 || at >= machine.devices)
+            result = INVALID_ARGUMENT;
+        if (result == OK) {
+            view->device = machine.device[at];
+            view->device.hang |= machine.hang;
+            view->used = machine_used(&machine, at);
+            view->old_driver = machine.old_driver;
+            view->utilization = (unsigned)view->device.utilization;
+            view->count = 0;
+            for (int each = 0; with_processes && each < machine.processes; each++)
+                if (machine.process[each].device == at) {
+                    view->process[view->count++] = machine.process[each];
+                    view->utilization = machine.process[each].busy ? 100 : view->utilization;
+                }
+        }
+        pthread_mutex_unlock(&mutex);
+        if (result != OK)
+            return result;
+        if (!view->device.hang)
+            return view->device.lost ? GPU_IS_LOST : field && strstr(view->device.unsupported, field) ? NOT_SUPPORTED : OK;
+        usleep(50000);
+    }
+}
+
+#define LOOK(gpu, field, with_processes)                                                                               \
+    struct view view;                                                                                                  \
+    do {                                                                                                               \
+        int failure = look(gpu, field, with_processes, &view);                                                         \
+        if (failure != OK)                                                                                             \
+            return failure;                                                                                            \
+    } while (0)
+
+/* A call that returns one number. */
+#define SCALAR(name, field, with_processes, expression)                                                                \
+    EXPORT int nvmlDeviceGet##name(handle gpu, unsigned *value)                                                        \
+    {                                                                                                                  \
+        LOOK(gpu, field, with_processes);                                                                              \
+        *value = (unsigned)(expression);                                                                               \
+        return OK;                                                                                                     \
+    }
+
+static int copy_text(char *buffer, unsigned size, const char *text)
+{
+    return (unsigned)snprintf(buffer, size, "%s", text) < size ? OK : INSUFFICIENT_SIZE;
+}
+
+EXPORT int nvmlInitWithFlags(unsigned flags)
+{
+    (void)flags;
+    char path[4096];
+    FILE *log = sandbox_path(path, sizeof path, "inits") ? fopen(path, "ae") : NULL;
+    if (log) { /* One byte for each start, for tests and benchmarks to count. */
+        fputc('.', log);
+        fclose(log);
+    }
+    pthread_mutex_lock(&mutex);
+    bool loaded;
+    while ((loaded = machine_refresh(&machine, false)) && machine.hang)
+        usleep(50000);
+    if (machine.crash)
+        raise(SIGSEGV);
+    int result = loaded ? (int)machine.init_error : DRIVER_NOT_LOADED;
+    if (result == OK && started_in != getpid()) { /* A forked child must start NVML again. */
+        for (long long left = machine.init_delay_ms; left > 0; left -= 100)
+            usleep((useconds_t)(left < 100 ? left : 100) * 1000);
+        started_in = getpid();
+        users = 0;
+    }
+    users += result == OK;
+    pthread_mutex_unlock(&mutex);
+    return result;
+}
+
+EXPORT int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+EXPORT int nvmlInit(void) { return nvmlInitWithFlags(0); }
+
+EXPORT int nvmlShutdown(void)
+{
+    pthread_mutex_lock(&mutex);
+    int result = users > 0 ? OK : UNINITIALIZED;
+    users -= users > 0;
+    pthread_mutex_unlock(&mutex);
+    return result;
+}
+
+EXPORT const char *nvmlErrorString(int code)
+{
+    switch (code) {
+    case OK: return "Success";
+    case NOT_SUPPORTED: return "Not Supported";
+    case DRIVER_NOT_LOADED: return "Driver Not Loaded";
+    case GPU_IS_LOST: return "GPU is lost";
+    case VERSION_MISMATCH: return "Driver/library version mismatch";
+    default: return "Unknown Error";
+    }
+}
+
+EXPORT int nvmlSystemGetDriverVersion(char *text, unsigned size) { return copy_text(text, size, "580.00"); }
+EXPORT int nvmlSystemGetNVMLVersion(char *text, unsigned size) { return copy_text(text, size, "13.580.00"); }
+EXPORT int nvmlSystemGetCudaDriverVersion(int *version) { return *version = 13000, OK; }
+EXPORT int nvmlSystemGetCudaDriverVersion_v2(int *version) { return *version = 13000, OK; }
+
+/* The device with this index and instance, or with this UUID. `count` gets the number of whole GPUs. */
+static int find(long long index, long long instance, const char *uuid, handle *found, unsigned *count)
+{
+    pthread_mutex_lock(&mutex);
+    int result = users == 0 || started_in != getpid() ? UNINITIALIZED
+                 : machine_refresh(&machine, false)   ? NOT_FOUND
+                                                      : DRIVER_NOT_LOADED;
+    *count = 0;
+    for (int at = 0; (result == NOT_FOUND || result == OK) && at < machine.devices; at++) {
+        const struct device *device = &machine.device[at];
+        *count += device->instance < 0;
+        if (uuid ? strcmp(uuid, device->uuid) == 0 : device->index == index && device->instance == instance) {
+            *found = (handle)(intptr_t)(at + 1);
+            result = OK;
+        }
+    }
+    pthread_mutex_unlock(&mutex);
+    return result;
+}
+
+EXPORT int nvmlDeviceGetCount_v2(unsigned *count)
+{
+    handle none;
+    int result = find(-1, -1, NULL, &none, count);
+    return result == NOT_FOUND ? OK : result;
+}
+
+EXPORT int nvmlDeviceGetHandleByIndex_v2(unsigned index, handle *gpu)
+{
+    unsigned count;
+    int result = find(index, -1, NULL, gpu, &count);
+    if (result != OK)
+        return result == NOT_FOUND ? INVALID_ARGUMENT : result;
+    LOOK(*gpu, NULL, false);
+    return OK;
+}
+
+EXPORT int nvmlDeviceGetHandleByUUID(const char *uuid, handle *gpu)
+{
+    unsigned count;
+    return find(-1, -1, uuid, gpu, &count);
+}
+
+EXPORT int nvmlDeviceGetUUID(handle gpu, char *text, unsigned size)
+{
+    LOOK(gpu, NULL, false);
+    return copy_text(text, size, view.device.uuid);
+}
+
+EXPORT int nvmlDeviceGetName(handle gpu, char *text, unsigned size)
+{
+    LOOK(gpu, "name", false);
+    return copy_text(text, size, view.device.name);
+}
+
+SCALAR(Index, NULL, false, view.device.index)
+SCALAR(MinorNumber, "minor", false, view.device.minor)
+SCALAR(ComputeMode, "compute_mode", false, view.device.compute_mode)
+SCALAR(PersistenceMode, "persistence", false, machine.init_delay_ms == 0)
+SCALAR(FanSpeed, "fan", true, 30 + view.utilization / 2)
+SCALAR(PowerUsage, "power", true, 25000 + 2500 * view.utilization)
+SCALAR(EnforcedPowerLimit, "power", false, 300000)
+SCALAR(PowerManagementLimit, "power", false, 300000)
+SCALAR(MaxMigDeviceCount, NULL, false, view.device.mig ? 7 : 0)
+
+EXPORT int nvmlDeviceGetTemperature(handle gpu, int sensor, unsigned *value)
+{
+    LOOK(gpu, "temperature", true);
+    *value = 32 + view.utilization * 2 / 5;
+    return sensor == 0 ? OK : INVALID_ARGUMENT;
+}
+
+EXPORT int nvmlDeviceGetEncoderUtilization(handle gpu, unsigned *value, unsigned *period)
+{
+    LOOK(gpu, "utilization", false);
+    return *value = 0, *period = 167000, OK;
+}
+
+EXPORT int nvmlDeviceGetDecoderUtilization(handle gpu, unsigned *value, unsigned *period)
+{
+    return nvmlDeviceGetEncoderUtilization(gpu, value, period);
+}
+
+EXPORT int nvmlDeviceGetUtilizationRates(handle gpu, struct utilization *rates)
+{
+    LOOK(gpu, "utilization", true);
+    *rates = (struct utilization){view.utilization, view.utilization / 2};
+    return view.device.mig || view.device.instance >= 0 ? NOT_SUPPORTED : OK;
+}
+
+EXPORT int nvmlDeviceGetNumaNodeId(handle gpu, unsigned *node)
+{
+    LOOK(gpu, NULL, false);
+    *node = (unsigned)view.device.numa_memory;
+    return view.device.numa_memory ? OK : NOT_SUPPORTED;
+}
+
+EXPORT int nvmlDeviceGetPciInfo_v3(handle gpu, struct pci_info *info)
+{
+    LOOK(gpu, NULL, false);
+    *info = (struct pci_info){.bus = (0x10u + (unsigned)view.device.index) & 0xff, .id = 0x10de};
+    snprintf(info->legacy, sizeof info->legacy, "0000:%02X:00.0", info->bus);
+    snprintf(info->bus_id, sizeof info->bus_id, "00000000:%02X:00.0", info->bus);
+    return OK;
+}
+
+static int read_memory(handle gpu, bool new_call, struct memory_v2 *memory)
+{
+    LOOK(gpu, "memory", true);
+    if (new_call && view.old_driver)
+        return FUNCTION_NOT_FOUND;
+    long long left = view.device.memory - view.device.reserved - view.used;
+    memory->total = (unsigned long long)view.device.memory;
+    memory->reserved = (unsigned long long)view.device.reserved;
+    memory->used = (unsigned long long)view.used;
+    memory->free = left > 0 ? (unsigned long long)left : 0;
+    return view.device.mig ? NO_PERMISSION : OK;
+}
+
+EXPORT int nvmlDeviceGetMemoryInfo_v2(handle gpu, struct memory_v2 *memory)
+{
+    return memory->version == (2u << 24 | sizeof *memory) ? read_memory(gpu, true, memory) : ARGUMENT_VERSION_MISMATCH;
+}
+
+EXPORT int nvmlDeviceGetMemoryInfo(handle gpu, struct memory_v1 *memory)
+{
+    struct memory_v2 full = {0};
+    int result = read_memory(gpu, false, &full);
+    *memory = (struct memory_v1){full.total, full.free, full.used + full.reserved}; /* The reserve counts as used. */
+    return result;
+}
+
+static int list_processes(handle gpu, int kind, bool new_call, unsigned *count, struct process_info *list)
+{
+    LOOK(gpu, "processes", true);
+    if (new_call && view.old_driver)
+        return FUNCTION_NOT_FOUND;
+    if (view.device.mig)
+        return NO_PERMISSION;
+    unsigned room = *count, instance = (unsigned)view.device.instance;
+    *count = 0;
+    for (unsigned at = 0; at < view.count; at++) {
+        const struct process *process = &view.process[at];
+        if (process->pid > 0 && process->kinds & kind && (*count)++ < room)
+            list[*count - 1] = (struct process_info){(unsigned)process->pid, (unsigned long long)process->memory,
+                                                     instance, view.device.instance < 0 ? instance : 0};
+    }
+    return *count > room ? INSUFFICIENT_SIZE : OK;
+}
+
+#define PROCESSES(name, kind, new_call)                                                                                \
+    EXPORT int nvmlDeviceGet##name(handle gpu, unsigned *count, struct process_info *list)                             \
+    {                                                                                                                  \
+        return list_processes(gpu, kind, new_call, count, list);                                                       \
+    }
+
+PROCESSES(ComputeRunningProcesses_v3, COMPUTE, true)
+PROCESSES(ComputeRunningProcesses_v2, COMPUTE, false)
+PROCESSES(GraphicsRunningProcesses_v3, GRAPHICS, true)
+PROCESSES(GraphicsRunningProcesses_v2, GRAPHICS, false)
+PROCESSES(MPSComputeRunningProcesses_v3, MPS, true)
+PROCESSES(MPSComputeRunningProcesses_v2, MPS, false)
+
+EXPORT int nvmlDeviceGetMigMode(handle gpu, unsigned *current, unsigned *pending)
+{
+    LOOK(gpu, NULL, false);
+    *current = *pending = 1;
+    return view.device.mig ? OK : NOT_SUPPORTED;
+}
+
+EXPORT int nvmlDeviceIsMigDeviceHandle(handle gpu, unsigned *answer)
+{
+    LOOK(gpu, NULL, false);
+    return *answer = view.device.instance >= 0, OK;
+}
+
+EXPORT int nvmlDeviceGetMigDeviceHandleByIndex(handle gpu, unsigned slot, handle *instance)
+{
+    unsigned count;
+    LOOK(gpu, NULL, false);
+    return view.device.mig ? find(view.device.index, slot, NULL, instance, &count) : NOT_SUPPORTED;
+}
+
+static bool joined(long long one, long long other)
+{
+    return one > 0 && one == other;
+}
+
+EXPORT int nvmlDeviceGetTopologyCommonAncestor(handle gpu, handle peer, unsigned *level)
+{
+    struct view other;
+    LOOK(gpu, "topology", false);
+    int result = look(peer, "topology", false, &other);
+    if (result == OK)
+        *level = joined(view.device.pcie_switch, other.device.pcie_switch) ? 10
+                 : view.device.numa == other.device.numa                   ? 40
+                                                                           : 50;
+    return result;
+}
+
+EXPORT int nvmlDeviceGetP2PStatus(handle gpu, handle peer, int capability, unsigned *status)
+{
+    enum { NVLINK = 2, STATUS_NOT_SUPPORTED = 5 };
+    struct view other;
+    LOOK(gpu, "topology", false);
+    int result = look(peer, "topology", false, &other);
+    if (result == OK)
+        *status = capability != NVLINK || joined(view.device.nvlink, other.device.nvlink) ? 0 : STATUS_NOT_SUPPORTED;
+    return result;
+}
