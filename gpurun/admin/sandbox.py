@@ -46,7 +46,7 @@ def _prepare(folder: Path, gpus: int) -> None:
     os.environ.update(standin.Hardware.create(folder, gpus).environment(folder))
     os.environ["GPURUN_STATE_DIR"] = str(folder / "ledger")
     if not os.environ.get("GPURUN_CONFIG"):  # The real machine's pools name other GPUs.
-        (folder / "config.toml").write_text("# The sandbox's policy.\n")
+        (folder / "config.toml").touch()
         (folder / "config.toml").chmod(0o644)
         os.environ["GPURUN_CONFIG"] = str(folder / "config.toml")
     for name in _OF_THE_REAL_MACHINE:

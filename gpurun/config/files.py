@@ -60,21 +60,17 @@ def personal() -> Config:
 
 
 def load(path: str | None, *, personal: bool = False) -> Config:
-    if path is None:
-        return Config()
-    from gpurun.config import schema  # Most machines have no file, and need not pay for a TOML parser.
+    data = _read(path) if path else b""
+    if not (path and data):  # Most machines have no settings, and need not pay for a TOML parser.
+        return Config(path)
+    from gpurun.config import schema
 
-    tables = _parse(path)
+    tables = _parse(path, data)
     policy = schema.policy(path, tables, personal=personal)
     return Config(path, policy, frozenset(tables.get("policy", ())), tuple(tables.get("defaults", {}).items()))
 
 
-def _parse(path: str) -> dict[str, Any]:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
+def _read(path: str) -> bytes:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             if stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
@@ -84,6 +80,15 @@ def _parse(path: str) -> dict[str, Any]:
         raise ConfigError(f"cannot read {path}: {error.strerror}.\nIt must be a file that everyone can read.") from None
     if len(data) > SIZE_LIMIT:
         raise ConfigError(f"{path} is larger than the limit of {SIZE_LIMIT >> 10} KiB. Is it the right file?")
+    return data
+
+
+def _parse(path: str, data: bytes) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
     try:
         return tomllib.loads(decoded(data, errors="strict"))
     except UnicodeDecodeError:

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 _NOT_OFFERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _P2P_NVLINK = 2
+_QUICK = 0.02
 _AT_INIT = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "no NVIDIA driver is installed here: libnvidia-ml.so.1 was not found.\n"
     "In a container, start it with --gpus. To try gpurun without a GPU: gpuctl sandbox",
@@ -34,7 +35,7 @@ class Driver:
         self._versions: tuple[str | None, str | None] = (None, None)
 
     def read(self, timeout: float, earlier: Reading | None) -> Reading:
-        """Every GPU, in parallel, so that one that hangs costs only itself. `earlier` supplies what cannot change."""
+        """Every GPU. One that hangs costs only itself. `earlier` supplies what cannot change."""
         begun = system.now()
         (count,) = _within(timeout, [self._count])
         if count is None:
@@ -75,20 +76,31 @@ class Driver:
 
 
 def _within(timeout: float, tasks: Sequence[Callable[[], T]]) -> list[T | None]:
-    """Each task's result, or None for one that is not done in time. Its thread is abandoned."""
+    """Each task's result, or None for one that is not done in time. Its thread is abandoned.
+
+    One thread is fastest while the driver is quick. Once it is not, each remaining task gets a thread of its own.
+    """
     results: list[T | None] = [None] * len(tasks)
     errors: list[Exception] = []
+    todo = iter(range(len(tasks)))
 
-    def run(at: int) -> None:
+    def work() -> None:
         try:
-            results[at] = tasks[at]()
+            for at in todo:
+                results[at] = tasks[at]()
         except Exception as error:
             errors.append(error)
 
-    threads = [threading.Thread(target=run, args=(at,), daemon=True) for at in range(len(tasks))]
-    deadline = system.now() + timeout
-    for thread in threads:
+    def start() -> threading.Thread:
+        thread = threading.Thread(target=work, daemon=True)
         thread.start()
+        return thread
+
+    deadline = system.now() + timeout
+    threads = [start()]
+    threads[0].join(min(_QUICK, timeout))
+    if threads[0].is_alive():
+        threads += [start() for _ in tasks[1:]]
     for thread in threads:
         thread.join(max(deadline - system.now(), 0))
     if errors:

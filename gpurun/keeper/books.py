@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Iterable
 
 from gpurun.host import system
 from gpurun.keeper.machine import Census, Machine, reserved_usage
@@ -55,12 +54,13 @@ def reservation_record(held: Reservation, end: float) -> Record:
     return record._replace(gpus=held.gpus, labels=held.labels, weight=len(held.gpus))
 
 
-def settle(machine: Machine, record: Record) -> None:
-    """Charge a job to its owner, and note that its GPUs were released. Hold the mutex."""
+def settle(machine: Machine, record: Record, released: float | None = None) -> None:
+    """Charge a job to its owner, and note when its GPUs were released: by default, now. Hold the mutex."""
     if record.started is not None and record.gpus:
         weight = record.weight if record.parent is None else 0.0
         usage = order.accrued(weight, record.ended - record.started, machine.policy)
-        _charge(machine, order.decayed(usage, time.time() - record.ended, machine.policy), record.gpus)
+        stamps = dict.fromkeys(record.gpus, released or system.now())
+        _charge(machine, order.decayed(usage, time.time() - record.ended, machine.policy), stamps)
 
 
 def end_reservation(machine: Machine, held: Reservation, end: float) -> None:
@@ -68,7 +68,7 @@ def end_reservation(machine: Machine, held: Reservation, end: float) -> None:
     history.append(machine.folder, reservation_record(held, end))
     holds.unreserve(machine.folder, held.id)
     if held.holder is None:
-        _charge(machine, reserved_usage(held, end, time.time(), machine.policy), ())
+        _charge(machine, reserved_usage(held, end, time.time(), machine.policy), {})
 
 
 def tidy(machine: Machine, census: Census) -> None:
@@ -94,10 +94,10 @@ def tidy(machine: Machine, census: Census) -> None:
                 end_reservation(machine, held, end)
 
 
-def _charge(machine: Machine, usage: float, released: Iterable[str]) -> None:
+def _charge(machine: Machine, usage: float, released: dict[str, float]) -> None:
     account, today = machine.accounts.own(), time.time()
     stamps = dict(account.released if account.boot == system.boot_id() else ())
-    stamps.update(dict.fromkeys(released, system.now()))
+    stamps.update((uuid, max(when, stamps.get(uuid, 0))) for uuid, when in released.items())
     total = order.decayed(account.usage, today - account.usage_at, machine.policy) + usage
     machine.accounts.save(
         account._replace(usage=total, usage_at=today, boot=system.boot_id(), released=tuple(stamps.items()))

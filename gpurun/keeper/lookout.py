@@ -4,6 +4,7 @@ The front of the queue watches the holders; everyone else watches the waiter jus
 keeper, which plans for all and pokes those that the plan concerns.
 """
 
+import os
 import socket
 from collections.abc import Iterable
 
@@ -14,6 +15,9 @@ from gpurun.model.plan import Plan
 from gpurun.model.ticket import TROUBLE, Ticket
 
 TAKE_WITHIN = 3.0  # A waiter that leaves a planned grant untaken for this long is passed over.
+_POLL = 2.0  # For what wakes nobody: unmanaged memory, a GPU's return, a time that passes.
+_FRONT_POLL = 15.0
+_SLOWEST_POLL = 300.0
 
 
 class Lookout:
@@ -23,7 +27,6 @@ class Lookout:
         self._pinned: list[Pinned] = []
         self._planned: dict[int, float] = {}
         self._poked: set[tuple[int, object]] = set()
-        self.blind = False  # Something that we should be watching cannot be watched, so we must poll.
 
     def plan(self, survey: Survey, ticket: Ticket) -> Plan:
         """The plan, passing over waiters whose keepers do not take what they are granted."""
@@ -51,9 +54,24 @@ class Lookout:
             doors.poke(self._machine.folder, number)
         self._poked = due
 
-    def watch(self, survey: Survey, ids: Iterable[int], pids: Iterable[int] = ()) -> None:
-        """Replace what is watched. Hold the mutex, or a change between the plan and now would be missed."""
-        wanted = set(ids)
+    def keep_watch(self, ticket: Ticket, survey: Survey, plan: Plan, after: Iterable[int]) -> float:
+        """Choose what wakes us, and return how soon to look anyway. Hold the mutex, or a change could be missed."""
+        wait, ids, pids = plan.waits[ticket.id], set(after), []
+        if wait.front or not ticket.request.wait:
+            holders = [other for other in survey.tickets.values() if other.gpus]
+            ids.update(plan.grants, (other.id for other in holders))
+            on_gpus = (process for gpu in survey.gpus for process in gpu.processes)
+            pids = [each.pid for each in on_gpus if each.job is None and each.compute and each.uid is not None]
+            taken = {uuid for other in holders if other.request.exclusive for uuid in other.gpus}
+            interval = _FRONT_POLL if taken.issuperset(ticket.eligible) and not plan.grants else _POLL
+        else:
+            ids.update([wait.ahead] if wait.ahead and not ticket.paused else ())
+            jitter = 1 + os.urandom(1)[0] / 1024
+            interval = TAKE_WITHIN if plan.grants else min(_POLL * wait.place**2, _SLOWEST_POLL) * jitter
+        self._watch(survey, ids, pids)
+        return interval if len(self._lines) == len(ids) else min(interval, _POLL)
+
+    def _watch(self, survey: Survey, wanted: set[int], pids: Iterable[int]) -> None:
         for number in set(self._lines) - wanted:
             self._lines.pop(number).close()
         for pinned in self._pinned:
@@ -64,7 +82,6 @@ class Lookout:
         unreachable = [survey.tickets[number] for number in wanted - set(self._lines) if number in survey.tickets]
         self._pinned = [Pinned(pid) for pid in pids]
         self._pinned += [Pinned(ticket.job.pid, ticket.job.start) for ticket in unreachable if not ticket.hidden]
-        self.blind = len(self._lines) < len(wanted)
 
     def fds(self) -> list[int]:
         return [line.fileno() for line in self._lines.values()] + [p.fd for p in self._pinned if p.fd is not None]

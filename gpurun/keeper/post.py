@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from gpurun import codec
 from gpurun.errors import GpurunError, LedgerError
+from gpurun.host import system
 from gpurun.keeper import books
 from gpurun.keeper.machine import Machine
 from gpurun.keeper.protocol import Command, Refused, Reply
@@ -95,10 +96,12 @@ class Post:
 
     def leave(self, record: Record) -> None:
         """Release. The record goes first, so that a job is always either in the ledger or in the history."""
+        released = system.now()
+        self.door.ring()  # The next in line reads the driver while we do the books.
         history.append(self.machine.folder, record)
         try:
             with locks.mutex(self.machine.folder):
-                books.settle(self.machine, record)
+                books.settle(self.machine, record, released)
                 tickets.remove(self.machine.folder, self.ticket.id)
         except LedgerError:  # A stuck mutex must not keep a GPU.
             tickets.remove(self.machine.folder, self.ticket.id)

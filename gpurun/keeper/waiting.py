@@ -2,6 +2,8 @@
 
 import os
 import time
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from gpurun.errors import Cancelled, DriverError, GpurunError, LedgerError, Unavailable, UsageError
 from gpurun.host import processes, system, users
@@ -20,10 +22,8 @@ from gpurun.model.plan import Plan, Wait
 from gpurun.model.ticket import Record, Ticket
 from gpurun.units import format_duration
 
-_POLL = 2.0  # For what wakes nobody: unmanaged work, a GPU's return, a time that passes.
-_FRONT_POLL = 15.0
 _LIVE_POLL = 5.0
-_SLOWEST_POLL = 300.0
+_EXEC_WITHIN = 0.02
 _FRESH = 1.0  # How old a finished reading may be for a grant.
 _SETTLE = TAKE_WITHIN + 2  # How long a request that will not wait lets the machine settle before it is refused.
 
@@ -45,10 +45,11 @@ class Waiting:
         self._needed: float | None = ask.arrived  # A look is due, on a reading begun at this time or later.
         self._urgent = False
         self._next_look = 0.0
-        self._first_look: float | None = None
+        self._refusable_since: float | None = None
         self._rereads = 0
         self._told: Queued | None = None
         self._granted: Granted | None = None
+        self._wake_others: Callable[[], None] = lambda: None
         self._after = set(ask.request.after)
 
     def run(self) -> Post:
@@ -56,9 +57,12 @@ class Waiting:
         try:
             while True:
                 self._try_look()
-                if self._granted and self._post:
+                if self._granted:
                     break
                 self._sleep()
+            if self._post is None:  # A dry run.
+                self._client.send(self._granted)
+                raise Done
             self._hand_over(self._post, self._granted)
             return self._post
         except GpurunError as error:
@@ -86,57 +90,54 @@ class Waiting:
             self._tell(Queued(self._ticket.id, place, str(error).partition("\n")[0].rstrip("."), ""))
 
     def _look(self, reading: Reading) -> None:
-        machine = self._machine
         fresh = system.now() - reading.finished <= _FRESH
         if self._post:
             self._post.mend()
             self._ticket = self._post.ticket
         else:
-            machine.folder.refresh()
+            self._machine.folder.refresh()
         self._check_dependencies()
-        with locks.mutex(machine.folder):
-            survey = machine.survey(reading)
-            if self._first_look is None:
-                self._first_look = survey.now
-                if self._resume(survey):
-                    return
+        was_paused = self._ticket.paused
+        with locks.mutex(self._machine.folder):
+            survey = self._machine.survey(reading)
+            if self._resume(survey):
+                return
             if survey.census.dead or self._post is None:
-                books.tidy(machine, survey.census)
+                books.tidy(self._machine, survey.census)
             ticket = self._redraft(survey)
             plan = self._lookout.plan(survey, ticket)
             grant = plan.grants.get(ticket.id)
-            released = max(
-                (survey.released.get(uuid, 0) for uuid in (grant.gpus if grant else ticket.eligible)), default=0
-            )
-            # An older reading can miss what a job left on its GPU, or show the job itself as unmanaged work.
-            if (grant and not fresh) or (released > reading.begun and (grant or self._rereads < 2)):
-                self._rereads += 1
-                self._needed = max(released, 0 if fresh else survey.now - _FRESH / 2)
+            if self._must_reread(reading, fresh, survey, grant.gpus if grant else ticket.eligible, bool(grant)):
                 return
-            self._rereads = 0
             if grant:
                 self._enter(drafting.granted(ticket, grant, survey))
                 self._granted = drafting.announcement(self._ticket, self._ask, survey)
-                self._lookout.wake_others(survey, plan, ticket.id)
-                if self._ask.dry_run:
-                    self._client.send(self._granted)
-                    raise Done
+                self._wake_others = partial(self._lookout.wake_others, survey, plan, ticket.id)
                 return
             wait = plan.waits[ticket.id]
-            queued = self._ask.request.wait or wait.cause == why.EVICTING
-            before = self._ticket
-            if queued:
+            if self._ask.request.wait or wait.cause == why.EVICTING:
                 self._enter(ticket._replace(claim=plan.claims.get(ticket.id)))
-            if not self._ask.dry_run:
-                self._watch(ticket, wait, survey, plan)
+            self._next_look = survey.now + self._lookout.keep_watch(ticket, survey, plan, self._after)
+            if self._ask.live:
+                self._next_look = min(self._next_look, survey.now + _LIVE_POLL)
         self._lookout.wake_others(survey, plan, ticket.id)
-        if self._post and before.paused != ticket.paused:
+        if self._post and was_paused != ticket.paused:
             self._post.door.ring()
         self._report(ticket, wait, survey, plan)
         if wait.front or not self._ask.request.wait:
             self._sensor.warm()
         else:
             self._sensor.dismiss()
+
+    def _must_reread(self, reading: Reading, fresh: bool, survey: Survey, gpus: Sequence[str], granted: bool) -> bool:
+        """A reading from before a release can miss what the job left on the GPU, or show the job as unmanaged work."""
+        released = max((survey.released.get(uuid, 0) for uuid in gpus), default=0)
+        if (granted and not fresh) or (released > reading.begun and (granted or self._rereads < 2)):
+            self._rereads += 1
+            self._needed = max(released, 0 if fresh else survey.now - _FRESH / 2)
+            return True
+        self._rereads = 0
+        return False
 
     def _resume(self, survey: Survey) -> bool:
         """Take over the ticket of an earlier keeper of this request. True if that had been granted already."""
@@ -172,6 +173,9 @@ class Waiting:
         self._client.send(granted, lock)
         if lock is not None:
             os.close(lock)
+        if not self._ask.supervised:  # The exec hangs up. Until then, those whom we wake would compete with it.
+            ready([self._client.fileno()], _EXEC_WITHIN)
+        self._wake_others()
         post.door.ring()
         self._sensor.dismiss()
 
@@ -187,27 +191,6 @@ class Waiting:
                     detail = f"job {number} did not succeed ({explain.outcome(fate)})"
                     raise self._give_up(causes.DEPENDENCY, detail, Refused.of(GpurunError(f"cancelled: {detail}.")))
                 self._after.remove(number)
-
-    def _watch(self, ticket: Ticket, wait: Wait, survey: Survey, plan: Plan) -> None:
-        """Choose what wakes us, and when we look anyway."""
-        pending = [number for number in plan.grants if number != ticket.id]
-        front = wait.front or not self._ask.request.wait
-        ids, pids = [*self._after, *pending] if front or self._after else [], []
-        interval = min(_POLL * wait.place**2, _SLOWEST_POLL) * (1 + os.urandom(1)[0] / 1024)
-        if front:
-            holders = [other for other in survey.tickets.values() if other.gpus]
-            ids += [other.id for other in holders]
-            pids = [
-                p.pid for gpu in survey.gpus for p in gpu.processes if p.job is None and p.compute and p.uid is not None
-            ]
-            taken = {uuid for other in holders if other.request.exclusive for uuid in other.gpus}
-            interval = _FRONT_POLL if taken.issuperset(ticket.eligible) else _POLL
-        elif wait.ahead is not None and not ticket.paused:
-            ids.append(wait.ahead)
-        self._lookout.watch(survey, ids, pids)
-        for applies, limit in ((self._lookout.blind, _POLL), (pending, TAKE_WITHIN), (self._ask.live, _LIVE_POLL)):
-            interval = min(interval, limit) if applies else interval
-        self._next_look = survey.now + interval
 
     def _report(self, ticket: Ticket, wait: Wait, survey: Survey, plan: Plan) -> None:
         """Tell the client how things stand, or refuse it if it will not wait."""
@@ -232,7 +215,8 @@ class Waiting:
         patience = _SETTLE + survey.policy.grace if wait.cause == why.EVICTING else _SETTLE if unsettled else 0
         if self._post and wait.cause == why.EVICTING:
             self._tell(news)
-        if survey.now - (self._first_look or 0) >= patience and ticket.paused != causes.STOPPED:
+        self._refusable_since = self._refusable_since or survey.now
+        if survey.now - self._refusable_since >= patience and ticket.paused != causes.STOPPED:
             raise self._refuse(news, "")
 
     def _tell(self, news: Queued) -> None:
