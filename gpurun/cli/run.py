@@ -94,7 +94,7 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
     if setting("each_line") is not None:
         from gpurun.cli import sweep
 
-        return sweep.main(job, ask, keeper, settings, retype)
+        return sweep.main(job._replace(words=words) if job.words else job, ask, keeper, settings, retype)
     if setting("dry_run"):
         return dry_run(job, ask, keeper, retype)
     if setting("detach"):

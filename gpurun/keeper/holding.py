@@ -28,7 +28,7 @@ _REPORT_WITHIN = 5.0
 
 
 class Holding:
-    def __init__(self, post: Post, sensor: Sensor, client: Channel, ask: Ask) -> None:
+    def __init__(self, post: Post, sensor: Sensor, client: Channel, ask: Ask, launched: Pinned) -> None:
         ticket = post.ticket
         self._post = post
         self._machine = post.machine
@@ -36,7 +36,7 @@ class Holding:
         self._client = client
         self._ask = ask
         self._started = ticket.started or system.now()
-        self._launched = Pinned(ticket.job.pid, ticket.job.start)
+        self._launched = launched
         self._leftovers: list[Pinned] = []
         self._signaller = Signaller(ticket)
         self._notices = Notices(ask.quiet)

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from gpurun.errors import Cancelled, GpurunError
 from gpurun.host import daemon, processes
+from gpurun.host.processes import Pinned
 from gpurun.keeper import books, drafting
 from gpurun.keeper.holding import Holding
 from gpurun.keeper.machine import Machine
@@ -37,10 +38,12 @@ def serve(client: Channel, reader: Reader | None) -> None:
 def _keep(client: Channel, ask: Ask, machine: Machine, sensor: Sensor) -> None:
     post = None
     while True:
-        post = Waiting(machine, sensor, client, ask, post).run()
+        process = Pinned(ask.pid)  # From the start, or a short job's exit status would be gone before we asked.
+        post = Waiting(machine, sensor, client, ask, process, post).run()
         if parent := post.ticket.parent and machine.tickets.entry(post.ticket.parent):
             processes.set_mark(parent.ticket.job.mark)  # So the job around this one lasts as long as we do.
-        record = Holding(post, sensor, client, ask).run()
+        record = Holding(post, sensor, client, ask, process).run()
+        process.close()
         again = _asked_again(client) if record.cause == PREEMPTED and ask.supervised else None
         if again is None:
             post.leave(record)

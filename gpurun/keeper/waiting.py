@@ -33,14 +33,16 @@ class Done(Exception):
 
 
 class Waiting:
-    def __init__(self, machine: Machine, sensor: Sensor, client: Channel, ask: Ask, post: Post | None = None) -> None:
+    def __init__(
+        self, machine: Machine, sensor: Sensor, client: Channel, ask: Ask, process: Pinned, post: Post | None
+    ) -> None:
         self._machine = machine
         self._sensor = sensor
         self._client = client
         self._ask = ask
         self._post = post
         self._ticket = post.ticket if post else drafting.first_draft(ask)
-        self._process = Pinned(ask.pid, self._ticket.job.start)
+        self._process = process
         self._lookout = Lookout(machine)
         self._needed: float | None = ask.arrived  # A look is due, on a reading begun at this time or later.
         self._urgent = False
@@ -69,7 +71,6 @@ class Waiting:
             raise self._give_up(causes.LEFT, str(error).partition("\n")[0], Refused.of(error)) from None
         finally:
             self._lookout.close()
-            self._process.close()
 
     def _try_look(self) -> None:
         try:

@@ -32,7 +32,7 @@ def split(words: Sequence[str], caller: Mapping[str, str]) -> Command:
 
 def locate(command: Command) -> str:
     """The file that execvp would run."""
-    name = command.words[0]
+    name = command.words[0] if command.words else ""
     folders = command.environment.get("PATH", os.defpath).split(":")
     paths = [name] if "/" in name else [os.path.join(folder or ".", name) for folder in folders if name]
     for path in paths:

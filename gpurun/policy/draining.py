@@ -7,7 +7,7 @@ from gpurun.model import plan as why
 from gpurun.model.request import Request
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import Claim, Ticket
-from gpurun.policy.seats import UNKNOWN, Seat, span
+from gpurun.policy.seats import UNKNOWN, Seat, Tenant, span
 
 _PATIENCE_GROWTH = 4
 
@@ -16,6 +16,7 @@ class _Option(NamedTuple):
     when: float
     blockers: frozenset[int]  # Those that must go first and have no known end.
     seat: Seat
+    going: list[Tenant]
 
 
 def longest_run(seat: Seat, ticket: Ticket, now: float) -> float:
@@ -70,12 +71,16 @@ def drain_for(
         blockers = set(resting.resting_on).union(*(option.blockers for option in options))
         return why.RESTING, Claim(rests=old.rests + 1, resting_on=tuple(sorted(blockers)))
 
+    # Limits are mostly overestimates. If backfilled jobs could justify more backfill, they would use up all the slack.
+    since = now if old.since is None else old.since
+    if len(mine) == count:
+        ready = max([now, *(each.end for option in usable[:count] for each in option.going if each.started <= since)])
     for seat in mine:
         seat.claimant, seat.claimed_for = ticket, ready
     if not mine or not (old.gpus or any(map(_has_spare, mine))):
         return why.BUSY, _worth_keeping(resting)
     gpus = tuple(sorted(seat.gpu.uuid for seat in mine))
-    return why.BUSY, resting._replace(gpus=gpus, since=now if old.since is None else old.since, idle_since=idle_since)
+    return why.BUSY, resting._replace(gpus=gpus, since=since, idle_since=idle_since)
 
 
 def _option(ticket: Ticket, seat: Seat, now: float) -> _Option | None:
@@ -93,7 +98,7 @@ def _option(ticket: Ticket, seat: Seat, now: float) -> _Option | None:
         when = max(when, seat.claimed_for)
     if seat.closed_by(ticket, now if when == UNKNOWN else when):
         return None
-    return _Option(when, frozenset(blockers), seat)
+    return _Option(when, frozenset(blockers), seat, ready[1])
 
 
 def _fit_together(seat: Seat, claimant: Ticket, request: Request) -> bool:

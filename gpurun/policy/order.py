@@ -10,6 +10,9 @@ from gpurun.model.ticket import Ticket
 # Each GPU that a user holds, or is ahead in line for, counts as this many seconds of use to come. Without it, the user
 # with the least past use would take every free GPU at once.
 _COMMITMENT = 1800.0
+# A request that needs several jobs to end at once never slips into a gap, as narrow ones do. So for each job that it
+# needs beyond the first, every this many seconds of waiting add 1 to what its user's usage is divided by.
+_WIDTH_AGEING = 1800.0
 
 
 def decayed(usage: float, age: float, policy: Policy) -> float:
@@ -23,7 +26,7 @@ def accrued(weight: float, duration: float, policy: Policy) -> float:
 
 def in_order(
     waiting: Iterable[Ticket],
-    running: Iterable[Ticket],
+    running: Sequence[Ticket],
     usage: Mapping[int, float],
     policy: Policy,
     now: float,
@@ -44,9 +47,11 @@ def in_order(
             return 1, 0, ticket.arrived
         return 2, -request.priority, (request.deadline or 0.0) if ticket.id in urgent else math.inf
 
+    usual = (sum(ticket.weight for ticket in running) / len(running) if running else 0) or 1.0
     keyed = []
     for rank, arrived, number, ticket in sorted((standing(t), t.arrived, t.id, t) for t in waiting):
-        keyed.append((rank, spent[ticket.uid] / ticket.share, arrived, number, ticket))
+        aged = 1 + max(ticket.weight / usual - 1, 0) * max(now - arrived, 0) / _WIDTH_AGEING
+        keyed.append((rank, spent[ticket.uid] / (ticket.share * aged), arrived, number, ticket))
         if not ticket.paused:
             spent[ticket.uid] += ticket.weight * _COMMITMENT
     return [entry[-1] for entry in sorted(keyed)]

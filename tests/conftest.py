@@ -1,0 +1,118 @@
+import ctypes
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+from harness import Box
+from hypothesis import HealthCheck, settings
+
+from gpurun.admin import standin
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+_PR_SET_CHILD_SUBREAPER = 36
+_PACKAGES = ("gpurun", "click", "pynvml", "psutil", "rich", "markdown_it", "mdurl", "pygments", "tomli")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("root"):
+        if os.geteuid() != 0:
+            pytest.skip("needs root, to act as other users or to make namespaces")
+        if not _can_unshare():
+            pytest.skip("needs a root that may make namespaces")
+
+
+@cache
+def _can_unshare():
+    return subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode == 0
+
+
+def _public_folder():
+    """pytest's own temporary folders are closed to other users."""
+    folder = Path(tempfile.mkdtemp(prefix="gpurun-test-"))
+    folder.chmod(0o755)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shared_folder():
+    assert ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+    os.umask(0o022)
+    folder = _public_folder()
+    standin.build(folder)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def public(shared_folder):
+    """A copy of gpurun that other users can run, wherever the checkout and its Python are."""
+
+    @cache
+    def install():
+        check = "import sys; sys.exit(sys.version_info < (3, 10))"
+        for python in (os.path.realpath(sys.executable), "/usr/bin/python3"):
+            as_nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "env", python, "-c", check]
+            if subprocess.run(as_nobody, capture_output=True, cwd="/").returncode == 0:
+                break
+        else:
+            pytest.skip("needs a Python 3.10 or later that other users can run")
+        site, programs = shared_folder / "site", shared_folder / "bin"
+        site.mkdir()
+        programs.mkdir()
+        for origin in (Path(importlib.util.find_spec(name).origin) for name in _PACKAGES):
+            if origin.name == "__init__.py":
+                shutil.copytree(origin.parent, site / origin.parent.name)
+            else:
+                shutil.copy2(origin, site)
+        subprocess.run(
+            [python, "-m", "compileall", "-q", site / "gpurun", site / "click", site / "pynvml.py"], check=True
+        )
+        for name in ("gpurun", "gpuctl"):
+            start = f"import sys; sys.path.insert(0, '{site}'); from gpurun.cli.entry import {name}; {name}()"
+            (programs / name).write_text(f"#!{python} -I\n{start}\n")
+            (programs / name).chmod(0o755)
+        return programs
+
+    return install
+
+
+@pytest.fixture
+def machine(shared_folder, public):
+    """`machine(n)` is a Box with n stand-in GPUs; `machine(None)` has the real driver, if there is one."""
+    boxes = []
+
+    def make(gpus):
+        folder = _public_folder()
+        hardware = None if gpus is None else standin.Hardware.create(folder, gpus)
+        boxes.append(Box(folder, hardware, shared_folder, public))
+        return boxes[-1]
+
+    yield make
+    for box in boxes:
+        box.close()
+        shutil.rmtree(box.folder)
+
+
+@pytest.fixture
+def one(machine):
+    return machine(1)
+
+
+@pytest.fixture
+def two(machine):
+    return machine(2)
+
+
+@pytest.fixture
+def four(machine):
+    return machine(4)

@@ -1,0 +1,193 @@
+"""Options, their environment forms, and the configuration files."""
+
+import os
+import re
+import time
+
+import pytest
+from harness import ROOT
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpurun import __version__, units
+from gpurun.config import files
+from gpurun.errors import BadValue
+
+
+@pytest.mark.parametrize(
+    ("parse", "forms", "value"),
+    [
+        (units.parse_size, ["10G", "10GB", "10GiB", "10g", "10 gb", "10240m", " 10Gi"], 10 << 30),
+        (units.parse_duration, ["90m", "1h30m", "1.5h", "1:30:00", "5400s", "1H 30M"], 5400),
+        (units.parse_fraction, ["1/4", "0.25", ".25", "25%", "2/8", "25.0 %"], (1, 4)),
+    ],
+)
+def test_the_forms_that_people_type(parse, forms, value):
+    assert [parse(form) for form in forms] == [value] * len(forms)
+
+
+def test_a_time_of_day_is_the_next_one_or_the_last_one():
+    noon = time.mktime((2030, 1, 15, 12, 0, 0, 0, 0, -1))
+    hours = [(units.parse_when(text, noon) - noon) / 3600 for text in ("18:00", "9:00", "24h", "2030-01-16T00:00")]
+    assert hours == [6, 21, 24, 12]
+    assert units.parse_when("18:00", noon, past=True) == noon - 18 * 3600
+    assert units.parse_when("2030-01-01T00:00:00Z", noon) == 1893456000
+
+
+@given(st.text("0123456789.:/%-+ eGgmhsdTZ²٣\0", max_size=24))
+def test_any_text_is_read_or_refused_with_an_example(text):
+    for parse in (
+        units.parse_size,
+        units.parse_duration,
+        units.parse_fraction,
+        lambda when: units.parse_when(when, 2e9),
+    ):
+        try:
+            assert parse(text) is not None
+        except BadValue as bad:
+            assert bad.example
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        (["-m", "10"], "gpurun -m 10G echo ran"),
+        (["-w", "--time=30"], "gpurun -w -t 30m echo ran"),
+        (["-t1:30"], "gpurun -t 1h30m echo ran"),
+        (["-g", "0"], "gpurun --devices 0 echo ran"),
+        (["-g", "0,1"], "gpurun --devices 0,1 echo ran"),
+        (["-f", "25"], "gpurun -f 25% echo ran"),
+        (["-x", "-f", "1/2"], "contradict"),
+        (["-f", "1/2", "-m", "1G"], "contradict"),
+        (["--no-wait", "--wait-timeout", "1s"], "means waiting"),
+        (["--deadline", "24h"], "needs --time"),
+        (["--deadline", "2001-01-01", "-t", "1h"], "in the past"),
+        (["-o", "log"], "Add -d"),
+        (["--wiat"], "--wait"),
+        (["-n", "x" * 201], "longer than 200"),
+        (["--ids", "\x1b[2J"], "\\x1b[2J"),
+    ],
+)
+def test_bad_usage_names_the_cause_and_the_cure(one, flags, says):
+    assert says in one.refusal(*flags)
+
+
+def test_help_opens_with_examples_and_version_and_no_command(one):
+    lines = one.run("gpurun", "--help").stdout.splitlines()
+    assert (lines[2], max(map(len, lines)) <= 80) == ("Examples:", True)
+    assert one.run("gpurun", "--version").stdout == f"gpurun {__version__}\n"
+    assert "no command" in one.run("gpurun", "A=1", status=125).stderr
+    assert "Did you mean status?" in one.run("gpuctl", "stats", status=125).stderr
+    assert not one.ledger.exists()
+
+
+def test_the_command_line_beats_the_environment_which_beats_the_users_file_which_beats_the_machines(four):
+    def count(*flags, **env):
+        return len(four.mask(*flags, env=env).split(","))
+
+    four.configure("[defaults]\ngpus = 4\nfraction = '1/4'")
+    assert count() == 4
+    (four.home() / ".config/gpurun").mkdir(parents=True)
+    (four.home() / ".config/gpurun/config.toml").write_text("[defaults]\ngpus = 3")
+    assert (count(), count(GPURUN_GPUS="2"), count("-g1", GPURUN_GPUS="2"), count("--devices", "0")) == (3, 2, 1, 1)
+    four.hold("-x", "-g", "2")
+    four.hold("-g", "2", env={"GPURUN_SHARED": "yes"})
+    assert [(job["mode"], job["memory_booked"]) for job in four.jobs().values()] == [
+        ("exclusive", None),
+        ("shared", None),
+    ]
+    assert "GPURUN_WAIT=maybe" in four.refusal(env={"GPURUN_WAIT": "maybe"})
+    four.refusal("--no-wait", env={"GPURUN_WAIT": "1", "GPURUN_WAIT_TIMEOUT": "1h"}, status=75)
+    assert "gave up" in four.refusal(env={"GPURUN_WAIT_TIMEOUT": "0s"}, status=75)
+
+
+def test_config_shows_each_value_and_its_source(one):
+    one.configure('[policy]\ngrace = "5s"\n[pools.all]\ngpus = [0]\n[defaults]\nwait = true')
+    settings = one.json("config", env={"GPURUN_TIME": "1h"})["settings"]
+    shown = {key: (each["value"], each["source"]) for key, each in settings.items()}
+    path = one.env["GPURUN_CONFIG"]
+    assert shown["policy.grace"] == (5, path)
+    assert shown["policy.linger"] == (600, "default")
+    assert (shown["defaults.wait"], shown["defaults.time"]) == ((True, path), (3600, "GPURUN_TIME"))
+    assert re.search(rf"pools.all.gpus +0 +{path}", one.run("gpuctl", "config").stdout)
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ('[policy]\ngrase = "5s"', "Did you mean grace?"),
+        ("[polcy]", "Did you mean policy?"),
+        ("[defaults]\nwiat = true", "Did you mean wait?"),
+        ("[policy]\ngrace = 30", "[policy] grace = 30 has no unit"),
+        ("[defaults]\ngpu-memory = 10", 'gpu-memory = "10G"'),
+        ("[policy]\nmax_shared = true", "max_shared = 4"),
+        ('[policy]\noperators = "@staff"', "list of names"),
+        ("[policy]\nshares = { a = 0 }", "above 0"),
+        ('grace = "5s"', "under the heading [policy]"),
+        ("[policy]\ngrace = 30s", "line 2"),
+        ("[pools.a]\nmode = 'shared'", "list of GPUs"),
+        ("[pools]\ngpus = [0]", "must be a table"),
+        (b"# caf\xe9", "UTF-8"),
+        ("#" * (files.SIZE_LIMIT + 1), "limit of 256 KiB"),
+    ],
+    ids=range(14),
+)
+def test_a_wrong_file_is_named_with_its_key(one, text, says):
+    one.configure(text)
+    said = one.refusal()
+    assert one.env["GPURUN_CONFIG"] in said
+    assert says in said
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
+def test_files_as_editors_save_them(tmp_path, encoding, newline):
+    text = '\n[policy]\n\ngrace = "5s"  # naïve\n'.ljust(files.SIZE_LIMIT // 2 - 10)
+    (tmp_path / "c").write_bytes(text.replace("\n", newline).encode(encoding))
+    assert files.load(str(tmp_path / "c")).policy.grace == 5
+
+
+def test_a_users_own_file_may_not_set_policy(one):
+    (one.home() / ".config/gpurun").mkdir(parents=True)
+    (one.home() / ".config/gpurun/config.toml").write_text("[policy]\nmax_shared = 99")
+    assert "only [defaults]" in one.refusal()
+
+
+def test_a_broken_policy_ends_no_job_and_an_edit_reaches_those_that_wait(two):
+    two.policy(max_jobs_per_user=1)
+    holder, first, second = two.hold(), two.queue(), two.queue()
+    two.configure("[policy")
+    two.refusal()
+    holder.finish()
+    first.started()
+    assert not second.has_output  # The last good policy still holds.
+    two.policy(max_jobs_per_user=2)
+    second.started()
+    two.configure("[policy")
+    two.run("gpuctl", "cancel", second.id)
+    assert first.finish() == 0
+
+
+@pytest.mark.root
+def test_the_policy_in_the_ledger_counts_if_its_owner_may_set_it_and_etc_has_none(one):
+    def grace(before=""):
+        script = f"mount -t tmpfs tmpfs /etc; {before} gpuctl config --json | grep -A1 policy.grace"
+        return float(one.run("unshare", "-m", "sh", "-c", script, env={"GPURUN_CONFIG": None}).stdout.split()[-1][:-1])
+
+    one.run("gpuctl")
+    path = one.ledger / "config.toml"
+    path.write_text('[policy]\ngrace = "5s"')
+    os.chown(path, 61001, 61001)
+    assert grace() == 30
+    os.chown(one.ledger, 61001, 61001)
+    assert grace() == 5
+    assert grace("""mkdir /etc/gpurun; echo 'policy.grace = "7s"' >/etc/gpurun/config.toml;""") == 7
+
+
+@pytest.mark.parametrize(
+    "page", sorted(path.name for path in (ROOT / "docs").glob("*.md") if "```toml" in path.read_text())
+)
+def test_every_configuration_in_the_docs_loads(four, page):
+    for text in re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
+        four.configure(text)
+        assert any(each["source"] == four.env["GPURUN_CONFIG"] for each in four.json("config")["settings"].values())
+        assert four.mask()

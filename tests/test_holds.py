@@ -1,0 +1,106 @@
+"""Reservations and drains."""
+
+import pytest
+
+A, B, C = 61001, 61002, 61003
+pytestmark = pytest.mark.root
+
+
+@pytest.fixture
+def box(two):
+    two.run("gpuctl")  # The ledger's folder is root's, so none of the users is the administrator.
+    return two
+
+
+def reserve(box, *flags, **options):
+    return int(box.run("gpuctl", "reserve", *flags, **options).stdout)
+
+
+def test_a_reservation_is_for_its_holder_alone_across_reboots_until_released(box):
+    number = reserve(box, "-t", "1h", "--devices", "1", uid=A)
+    box.power_cut()
+    assert (box.states(), box.jobs()[number]["state"]) == (["idle", "reserved"], "reserved")
+    assert box.mask(uid=A) == "1"
+    box.hold(uid=B)
+    assert f"reserved for {A}" in box.refusal("-t", "1m", uid=B, status=75)
+    waiter = box.queue(uid=B)
+    box.run("gpuctl", "release", number, uid=B, status=125)
+    box.run("gpuctl", "release", uid=A)
+    assert waiter.started().mask == "1"
+    assert box.record(number)["cause"] == "released"
+    assert {row["user"]: row["reserved_hours"] > 0 for row in box.json("report")["users"]} == {
+        str(A): True,
+        str(B): False,
+    }
+
+
+def test_a_reservation_expires_by_itself(box):
+    number = reserve(box, "-g", "all", "-t", "2s", uid=A)
+    box.mask("-w", uid=B)
+    first, job = box.record(number), box.record(number + 1)
+    assert (first["cause"], job["started"] >= first["ended"]) == ("expired", True)
+
+
+def test_reserving_obeys_the_policy_and_the_queue(box):
+    box.policy(max_reservation="2h", max_gpus_per_user=1)
+
+    def refused(*flags, status=125, uid=A):
+        return box.run("gpuctl", "reserve", *flags, uid=uid, status=status).stderr
+
+    assert "at most 2h" in refused("-t", "3h")
+    assert "max_gpus_per_user" in refused("-t", "1h", "-g", "2")
+    assert "only an administrator" in refused("-t", "1h", "--at", "1h")
+    assert "only an administrator" in refused("-t", "1h", "--for", B)
+    reserve(box, "-t", "1h", uid=A)
+    assert "may hold 1 GPU" in refused("-t", "1h", status=75)
+    assert box.hold(uid=A).mask == "0"  # On the reservation, so it does not count twice.
+    box.hold(uid=B)
+    assert "no GPU is free" in refused("-t", "1h", uid=C, status=75)
+
+
+def test_before_a_class_only_jobs_that_will_be_over_start(box):
+    box.policy(operators=[str(C)])
+    assert "no such group" in box.run("gpuctl", "reserve", "-t", "1h", "--for", "@nonesuch", status=125).stderr
+    number = reserve(box, "-g", "2", "-t", "24h", "--at", "2h", "--for", "@7000", uid=C)
+    assert "gpurun -t 1h5" in box.refusal(uid=B, status=75)
+    assert box.mask("-t", "1h", uid=B) == "0"
+    box.run("gpuctl", "reserve", "-t", "1h", "--at", "3h", status=75)
+    box.run("gpuctl", "release", number)
+    assert box.mask(uid=B) == "0"
+
+
+def test_a_class_gets_its_gpus_whatever_their_pool_and_preemptible_jobs_give_way(box):
+    box.configure('[pools.staff]\ngpus = [0, 1]\nallow = ["root"]')
+    box.hold("--devices", "0")
+    filler = box.hold("--preemptible")
+    warned = box.run("gpuctl", "reserve", "-g", "2", "-t", "1h", "--for", "@7000").stderr
+    assert ("GPU 0 may still be in use" in warned, "GPU 1 may" in warned) == (True, False)
+    assert box.mask(uid=A, groups=[7000]) == "1"
+    assert filler.wait(30) < 0
+    box.refusal(uid=B)
+
+
+def test_a_drained_gpu_finishes_its_job_and_takes_no_more_across_reboots(box):
+    box.policy(operators=["61003"])
+    job = box.hold(uid=A)
+    assert "only an administrator" in box.run("gpuctl", "drain", "0", uid=A, status=125).stderr
+    box.run("gpuctl", "drain", "0", "--reason", "ECC errors", uid=C)
+    assert job.finish() == 0
+    box.power_cut()
+    box.gpus.reverse()  # Indices can change at a reboot.
+    box.hardware.save()
+    assert box.states() == ["idle", "drained"]
+    box.hold(uid=A)
+    assert "ECC errors" in box.refusal(uid=B, status=75)
+    waiter = box.queue(uid=B)
+    box.run("gpuctl", "resume", "all")  # Another administrator.
+    assert waiter.started().mask == "1"
+
+
+def test_a_card_that_has_just_been_lost_can_be_drained_by_index(box):
+    box.gpus[1].lost = True
+    box.hardware.save()
+    box.run("gpuctl", "drain", "1")
+    box.gpus[1].lost = False
+    box.hardware.save()
+    assert box.states() == ["idle", "drained"]
