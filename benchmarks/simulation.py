@@ -12,13 +12,12 @@ from gpurun.model.plan import Grant, Plan
 from gpurun.model.request import Request
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import RUNNING, WAITING, Ticket
-from gpurun.policy import order, placement
+from gpurun.policy import draining, order, placement
 from gpurun.policy.plan import plan
 from gpurun.policy.seats import seat_all
 from gpurun.units import GIB
 
 SWEEP_IN_QUEUE = 3
-TICK = 300.0  # The front of the real queue looks far more often, but only patience and max_wait need a clock.
 
 
 @dataclass(eq=False)
@@ -117,10 +116,10 @@ def replay(
         if planned.grants and any(backlogs.values()):
             continue
 
-        next_event = min(ends[0][0] if ends else math.inf, arrivals[0].submitted if arrivals else math.inf)
-        patient = any(claim and claim.idle_since is not None for claim in planned.claims.values())
-        if next_event == math.inf and not (patient and len(tickets) > len(planned.waits)):
+        events = [ends[0][0] if ends else math.inf, arrivals[0].submitted if arrivals else math.inf]
+        claims = (claim for claim in planned.claims.values() if claim and claim.idle_since is not None)
+        later = min(*events, *(draining.rests_at(claim, policy) + 1 for claim in claims))
+        if later == math.inf:
             return
-        later = min(next_event, now + TICK) if patient else next_event
         usage = {uid: order.decayed(spent, later - now, policy) for uid, spent in usage.items()}
         now = later

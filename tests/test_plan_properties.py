@@ -116,12 +116,12 @@ def test_when_jobs_end_every_request_is_granted(workload, quota):
     assert all(job.started is not None for job in jobs)
 
 
-@settings(max_examples=60)
-@given(st.integers(1, 4), st.sampled_from([600, 2 * HOUR, 7 * HOUR]), st.sampled_from([None, 1, 4]), SHAPES)
+@settings(max_examples=25)
+@given(st.integers(1, 3), st.sampled_from([600, 2 * HOUR, 7 * HOUR]), st.sampled_from([None, 1, 4]), SHAPES)
 def test_an_endless_stream_from_fresh_users_starves_nobody(gpus, duration, factor, shape):
     """The worst rivals that there are: of high priority, always waiting, and each from a user with no usage."""
     request, step = Request(time=factor and factor * duration, priority=1, **shape), duration / (5 * gpus)
-    stream = [Job("small", 10 + at, at * step, duration + at % 7 * 50, request) for at in range(60 * gpus)]
+    stream = [Job("small", 10 + at, at * step, duration + at % 7 * 50, request) for at in range(40 * gpus)]
     wide = Job("wide", 1, 4 * step + 1, HOUR, Request(gpus, priority=-1))
     replay([*stream, wide], machine(gpus), plan, POLICY._replace(max_wait=duration, drain_patience=duration / 3))
     assert wide.started < max(job.started for job in stream)

@@ -1,5 +1,6 @@
 """Keeping GPUs for a waiter that does not fit yet, without idling them for longer than is reasonable."""
 
+import math
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from gpurun.model.settings import Policy
 from gpurun.model.ticket import Claim, Ticket
 from gpurun.policy.seats import UNKNOWN, Seat, Tenant, span
 
-_PATIENCE_GROWTH = 4
+_PATIENCE_GROWTH = 4.0
 
 
 class _Option(NamedTuple):
@@ -67,7 +68,7 @@ def drain_for(
     idle_since = old.idle_since if ready == UNKNOWN else None
     if ready == UNKNOWN and idle_since is None and any(seat.idle for seat in mine):
         idle_since = now
-    if idle_since is not None and now - idle_since >= seats[0].policy.drain_patience * _PATIENCE_GROWTH**old.rests:
+    if now >= rests_at(old._replace(idle_since=idle_since), seats[0].policy):
         blockers = set(resting.resting_on).union(*(option.blockers for option in options))
         return why.RESTING, Claim(rests=old.rests + 1, resting_on=tuple(sorted(blockers)))
 
@@ -81,6 +82,13 @@ def drain_for(
         return why.BUSY, _worth_keeping(resting)
     gpus = tuple(sorted(seat.gpu.uuid for seat in mine))
     return why.BUSY, resting._replace(gpus=gpus, since=since, idle_since=idle_since)
+
+
+def rests_at(claim: Claim, policy: Policy) -> float:
+    """When the others' patience with `claim` runs out."""
+    if claim.idle_since is None:
+        return UNKNOWN
+    return claim.idle_since + policy.drain_patience * math.pow(_PATIENCE_GROWTH, claim.rests)
 
 
 def _option(ticket: Ticket, seat: Seat, now: float) -> _Option | None:
