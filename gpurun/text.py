@@ -59,3 +59,10 @@ def quoted(words: Iterable[str]) -> str:
         else "'" + word.replace("'", "'\\''") + "'"
         for word in words
     )
+
+
+def gpu_range(labels: list[str]) -> str:
+    """`0-3` for a run of three or more."""
+    if len(labels) > 2 and labels[0].isdecimal() and labels == [str(int(labels[0]) + at) for at in range(len(labels))]:
+        return f"{labels[0]}-{labels[-1]}"
+    return ",".join(labels) or "-"

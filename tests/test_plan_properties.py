@@ -1,6 +1,7 @@
 """plan() on drawn cases. The judges here use none of its code."""
 
 from fractions import Fraction
+from random import Random
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -80,7 +81,7 @@ def test_capacity_is_never_exceeded_and_grants_are_all_or_nothing(scene):
 
 
 @settings(max_examples=150)
-@given(scenes(), st.randoms(use_true_random=False))
+@given(scenes(), st.integers(0, 9).map(Random))
 def test_the_order_of_the_inputs_changes_nothing(scene, random):
     gpus, tickets, usage = scene
 

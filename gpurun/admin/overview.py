@@ -41,7 +41,7 @@ def overview(machine: Machine, reading: Reading) -> Json:
         "driver": reading.driver,
         "cuda": reading.cuda,
         "time": round(survey.now + system.epoch(), 3),
-        "gpus": [_gpu(gpu, seats.get(gpu.uuid), survey) for gpu in survey.gpus],
+        "gpus": [_gpu(gpu, seats.get(gpu.uuid), survey, plan) for gpu in survey.gpus],
         "jobs": [
             *(_reservation(held, survey) for held in survey.reservations),
             *(_job(ticket, survey, plan) for ticket in tickets),
@@ -64,7 +64,7 @@ def why(machine: Machine, number: int) -> Json | None:
     return _job(ticket, survey, plan) | extra
 
 
-def _gpu(gpu: Gpu, seat: Seat | None, survey: Survey) -> Json:
+def _gpu(gpu: Gpu, seat: Seat | None, survey: Survey, plan: Plan) -> Json:
     holders = [
         ticket for ticket in survey.tickets.values() if gpu.uuid in ticket.gpus and ticket.parent not in survey.tickets
     ]
@@ -95,6 +95,7 @@ def _gpu(gpu: Gpu, seat: Seat | None, survey: Survey) -> Json:
         "temperature": gpu.temperature,
         "power": gpu.power,
         "jobs": [ticket.id for ticket in holders],
+        "kept_for": plan.draining[gpu.uuid][0] if gpu.uuid in plan.draining else None,
         "unmanaged": [
             {
                 "pid": process.pid,

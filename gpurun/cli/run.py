@@ -39,7 +39,8 @@ class _Gpurun(click.Command):
     def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write(EXAMPLES + "\n")
         formatter.write_usage(ctx.command_path, "[OPTIONS] [--] [VAR=value ...] COMMAND [ARG ...]")
-        records = {param.name: record for param in self.get_params(ctx) if (record := param.get_help_record(ctx))}
+        flags = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
+        records = {flag.name: record for flag in flags if (record := flag.get_help_record(ctx))}
         sections = {title: [records.pop(each.name) for each in group] for title, group in options.SECTIONS.items()}
         sections["How"] += records.values()
         for title, rows in sections.items():
@@ -102,7 +103,7 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
 
         keeper.close()
         body = partial(command.become, job, ids=request.ids)
-        return display.announce(ask, *detach(ask, body, setting("output"), retype))
+        return display.announce(ask, detach(ask, body, setting("output"), retype))
     return foreground.run(job, ask, keeper, bool(setting("verbose")), retype)
 
 

@@ -53,7 +53,7 @@ def main(job: Command, ask: Ask, keeper: Channel, settings: options.Layer, retyp
         f"sweep of {counted(len(todo), 'line')}: {request.command or redaction.redacted(os.path.basename(source))}"
     )
     whole = Request(gpus=0, wait=True, after=request.after, name=request.name, command=summary)
-    return display.announce(ask, *detach(ask._replace(request=whole), body, output, retype))
+    return display.announce(ask, detach(ask._replace(request=whole), body, output, retype))
 
 
 def _conclude(sweep: Sweep, quiet: bool, retype: display.Retype) -> int:

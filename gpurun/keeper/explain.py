@@ -10,7 +10,7 @@ from gpurun.model import ticket as cause
 from gpurun.model.plan import Plan, Wait
 from gpurun.model.ticket import LINGERING, ORPHANED, Record, Reservation, Ticket
 from gpurun.policy.seats import Seat, seat_all, seat_within
-from gpurun.text import counted, printable, shorten
+from gpurun.text import counted, gpu_range, printable, shorten
 from gpurun.units import format_duration, format_size
 
 _SHOWN_PER_GPU = 3
@@ -36,8 +36,8 @@ def seats_for(ticket: Ticket, survey: Survey) -> list[Seat]:
 
 
 def holders(ticket: Ticket, seats: Sequence[Seat], survey: Survey, plan: Plan) -> tuple[str, ...]:
-    """A line for each GPU."""
-    lines = []
+    """A line for each GPU, or for several that are alike."""
+    alike: dict[str, list[str]] = {}
     for seat in seats:
         parts = [_tenant(survey.tickets[tenant.id], seat, survey) for tenant in seat.tenants]
         for process in seat.strangers:
@@ -54,8 +54,8 @@ def holders(ticket: Ticket, seats: Sequence[Seat], survey: Survey, plan: Plan) -
         claimant = plan.draining.get(seat.gpu.uuid, (ticket.id,))[0]
         kept = claimant != ticket.id and claimant in survey.tickets
         idle = f"idle, kept for {job(survey.tickets[claimant])}" if kept else "idle"
-        lines.append(f"GPU {seat.gpu.label}: {'; '.join(parts) or idle}")
-    return tuple(lines)
+        alike.setdefault("; ".join(parts) or idle, []).append(seat.gpu.label)
+    return tuple(f"GPU {gpu_range(labels)}: {text}" for text, labels in alike.items())
 
 
 def summary(seats: Sequence[Seat], survey: Survey) -> str:
@@ -65,7 +65,7 @@ def summary(seats: Sequence[Seat], survey: Survey) -> str:
         names = [users.name_of(survey.tickets[tenant.id].uid) for tenant in seat.tenants]
         for name in names + ["unmanaged work"] * seat.unmanaged:
             where.setdefault(name, {})[seat.gpu.label] = None
-    return "; ".join(f"{name} on GPU {','.join(labels)}" for name, labels in where.items())
+    return "; ".join(f"{name} on GPU {gpu_range(list(labels))}" for name, labels in where.items())
 
 
 def reservation(held: Reservation, now: float) -> str:

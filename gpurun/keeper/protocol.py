@@ -40,6 +40,7 @@ class Queued(NamedTuple):
     holders: tuple[str, ...] = ()  # The same, with a line for each GPU.
     start: float | None = None
     fits_within: float | None = None
+    plain: bool = False  # The summary says all that the reason does.
 
 
 class Granted(NamedTuple):

@@ -204,6 +204,7 @@ class Waiting:
             explain.holders(ticket, seats, survey, plan),
             wait.start,
             wait.fits_within,
+            plain=wait.cause == why.BUSY and ticket.request.mask is None,
         )
         if self._ask.request.wait or self._ask.dry_run:
             self._tell(news)

@@ -10,8 +10,8 @@ from gpurun.launch import display, logs
 from gpurun.launch.supervised import POLL, Body, Supervised
 
 
-def detach(ask: Ask, body: Body, output: str | None, retype: display.Retype) -> tuple[Granted | Queued, str]:
-    """Returns once the job has its id, with its first news and the path of its log."""
+def detach(ask: Ask, body: Body, output: str | None, retype: display.Retype) -> Granted | Queued:
+    """Returns once the job has its id, with its first news."""
     path = os.path.abspath(output) if output else logs.new_name() + ".log"
     if not output:
         logs.make_folder(os.path.dirname(path))
@@ -22,7 +22,7 @@ def detach(ask: Ask, body: Body, output: str | None, retype: display.Retype) -> 
     daemon.fork_away(lambda: _supervise(ask, body, log, theirs))
     theirs.close()
     try:
-        news = ours.receive(Granted, Queued, Refused)
+        news: Granted | Queued | Refused = ours.receive(Granted, Queued, Refused)
     except EOFError:
         news = Refused.of(GpurunError("the background process died before the job was queued."))
     if isinstance(news, Refused):
@@ -30,7 +30,7 @@ def detach(ask: Ask, body: Body, output: str | None, retype: display.Retype) -> 
             with suppress(OSError):
                 os.unlink(path)
         raise display.refusal(news, ask, retype)
-    return news, path
+    return news
 
 
 def _supervise(ask: Ask, body: Body, log: int, caller: Channel) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from gpurun.errors import GpurunError, Unavailable
 from gpurun.host import system
 from gpurun.keeper.protocol import Ask, Granted, Queued, Refused
-from gpurun.text import ordinal, printable, shorten
+from gpurun.text import ordinal, shorten
 from gpurun.units import format_duration
 
 Retype = Callable[..., str]  # The user's own command line, with these options put in.
@@ -75,14 +75,14 @@ def started(granted: Granted, waited: float | None) -> str:
     return "".join(parts) + "."
 
 
-def announce(ask: Ask, news: Granted | Queued, log: str) -> int:
+def announce(ask: Ask, news: Granted | Queued) -> int:
     """A detached job's id is all that goes to stdout."""
     if not ask.quiet and os.isatty(2):
         if isinstance(news, Queued):
             say(f"job {news.id} is queued, {standing(news)}.")
         else:
             say(started(news, None) if news.uuids else f"job {news.id} has started.")
-        say(f"to follow it: gpuctl logs -f {news.id}   (the file is {printable(log)})")
+        say(f"to follow it: gpuctl logs -f {news.id}")
     print(news.id)
     return 0
 
@@ -104,7 +104,7 @@ class WaitLine:
             return None
         waited = now - self._ask.arrived
         if is_watched():
-            if news.reason != self._reason:  # It would crowd out of one line what changes.
+            if news.reason != self._reason and not news.plain:  # It would crowd out of one line what changes.
                 self.clear()
                 limit = safe_limit(news.fits_within)
                 say(f"job {news.id} waits: {news.reason}." + (f" With -t {limit} it would start now." if limit else ""))

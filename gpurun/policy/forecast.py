@@ -28,7 +28,7 @@ def forecast(queue: Iterable[Ticket], seats: Mapping[str, Seat], now: float) -> 
         count = ticket.request.gpus
         if ticket.paused or not count:
             continue
-        eligible = (seats[uuid] for uuid in ticket.eligible if uuid in seats)
+        eligible = (seat for uuid, seat in seats.items() if uuid in ticket.eligible)
         options = {seat: when for seat in eligible if (when := earliest(ticket, seat)) is not None}
         if len(options) < count:
             continue

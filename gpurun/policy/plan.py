@@ -97,9 +97,10 @@ class _Round:
         if ticket.claim is None and shape in self.answers:
             return self.answers[shape]
         wait = self._decide(ticket, request.gpus, quota)
-        if wait is None or wait.cause == why.EVICTING or any(seat.claimant is ticket for seat in self.seats.values()):
+        claimed = ticket.claim is not None or any(seat.claimant is ticket for seat in self.seats.values())
+        if wait is None or wait.cause == why.EVICTING or claimed:
             self.answers.clear()
-        elif ticket.claim is None:
+        else:
             self.answers[shape] = wait
         return wait
 

@@ -67,10 +67,3 @@ def moment(when: float) -> str:
     except (OverflowError, OSError, ValueError):
         return "?"
     return time.strftime("%H:%M" if local[:3] == time.localtime()[:3] else "%b %d %H:%M", local)
-
-
-def indices(labels: list[str]) -> str:
-    """`0-3` for a run of three or more."""
-    if len(labels) > 2 and labels[0].isdecimal() and labels == [str(int(labels[0]) + at) for at in range(len(labels))]:
-        return f"{labels[0]}-{labels[-1]}"
-    return ",".join(labels) or "-"

@@ -4,7 +4,8 @@ from rich.console import Console
 from rich.text import Text
 
 from gpurun.admin.overview import Json
-from gpurun.cli.views.parts import cell, column, indices, moment, percent, size, span, table, wrapping
+from gpurun.cli.views.parts import cell, column, moment, percent, size, span, table, wrapping
+from gpurun.text import gpu_range
 
 
 def history(console: Console, records: list[Json]) -> None:
@@ -29,7 +30,7 @@ def history(console: Console, records: list[Json]) -> None:
         rows.add_row(
             str(record["id"]),
             cell(record["user"]),
-            cell(indices(record["labels"])),
+            cell(gpu_range(record["labels"])),
             moment(record["ended"]),
             span(record["ran"]),
             percent(None if record["busy"] is None else 100 * record["busy"]),

@@ -5,7 +5,8 @@ from rich.table import Table
 from rich.text import Text
 
 from gpurun.admin.overview import Json
-from gpurun.cli.views.parts import STATE_STYLES, cell, column, indices, percent, size, span, table, wrapping
+from gpurun.cli.views.parts import STATE_STYLES, cell, column, percent, size, span, table, wrapping
+from gpurun.text import gpu_range
 
 
 def show(console: Console, overview: Json) -> None:
@@ -35,6 +36,8 @@ def memory(gpu: Json) -> str:
 
 def holders(gpu: Json, jobs: list[Json]) -> list[Text]:
     parts = [cell(gpu["reason"].removeprefix("is "), "dim")] if gpu["reason"] else []
+    if gpu["state"] == "idle" and gpu["kept_for"]:
+        parts.append(cell(f"kept for job {gpu['kept_for']}", "dim"))
     for job in jobs:
         if job["id"] in gpu["jobs"]:
             parts.append(cell(f"{job['user']} ({job['id']})"))
@@ -59,7 +62,7 @@ def title(job: Json) -> str:
 
 def outlook(job: Json, now: float) -> str:
     start = job["estimated_start"]
-    return str(job["reason"]) + ("" if start is None else f"; should start within {span(max(start - now, 1))}")
+    return str(job["reason"]) + ("" if start is None else f" (about {span(max(start - now, 1))})")
 
 
 def _gpus(overview: Json, width: int) -> Table:
@@ -95,7 +98,7 @@ def _holding(jobs: list[Json], now: float, width: int) -> Table:
         if job["reason"]:
             name = Text("\n").join(filter(None, (name, cell(job["reason"], "dim" if job["holder"] else "yellow"))))
         state = cell(job["state"], STATE_STYLES.get(job["state"], ""))
-        gpus = cell(indices(job["labels"]))
+        gpus = cell(gpu_range(job["labels"]))
         rows.add_row(
             str(job["id"]), cell(job["user"]), gpus, state, elapsed(job, now), size(job["memory_used"]) + booked, name
         )

@@ -8,7 +8,8 @@ from rich.text import Text
 
 from gpurun.admin.overview import Json
 from gpurun.cli.views import status
-from gpurun.cli.views.parts import STATE_STYLES, cell, indices, percent, size, span
+from gpurun.cli.views.parts import STATE_STYLES, cell, percent, size, span
+from gpurun.text import gpu_range
 
 _LEVELS = "▁▂▃▄▅▆▇█"
 _PLAIN_LEVELS = "_.-:=+*#"
@@ -49,14 +50,14 @@ class Frames:
     def _gpus(self, gpus: Sequence[Json], width: int) -> list[Text]:
         label = max([3, *(len(gpu["label"]) for gpu in gpus)])
         model = min(max([5, *(len(status.model(gpu)) for gpu in gpus)]), width // 6)
-        graph = min(max((width - label - model - 41) // 2, 4), _KEPT)
-        titles = ("GPU", label), ("Model", model), ("State", 11), ("Load", graph + 5), ("Memory", graph + 12)
-        lines = [_heading(*titles, ("Temp", -3 - 1), ("Watt", -4))]
+        graph = min(max((width - label - model - 40) // 2, 4), _KEPT)
+        titles = ("GPU", label), ("Model", model), ("State", 9), ("Load", graph + 5), ("Memory", graph + 12)
+        lines = [_heading(*titles, ("Temp", -4), ("Watt", -4))]
         for gpu in gpus:
             start = (
                 (gpu["label"], label, "bold"),
                 (status.model(gpu), model, ""),
-                (gpu["state"], 11, STATE_STYLES[gpu["state"]]),
+                (gpu["state"], max(len(gpu["state"]), 9), STATE_STYLES[gpu["state"]]),
             )
             if gpu["reason"] and gpu["state"] != "unmanaged":
                 lines.append(_line(*start, (gpu["reason"].removeprefix("is "), 0, "dim")))
@@ -96,7 +97,7 @@ def _holding(overview: Json, now: float) -> list[Text]:
             row = (
                 job["id"],
                 job["user"],
-                indices(job["labels"]),
+                gpu_range(job["labels"]),
                 state,
                 status.elapsed(job, now),
                 size(job["memory_used"]),
