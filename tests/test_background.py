@@ -190,3 +190,8 @@ def test_why_says_what_behind_whom_and_until_when(one):
     holder.finish()
     one.record(holder.id)
     assert "has ended" in one.run("gpuctl", "why", holder.id).stdout
+
+
+def test_wait_does_not_call_it_success_when_a_job_exits_0_at_its_time_limit(one):
+    number = one.detach("-t", "1s", "sh", "-c", "trap 'exit 0' TERM; sleep 600 & wait")
+    assert "time limit" in one.run("gpuctl", "wait", number, status=128 + signal.SIGTERM).stderr

@@ -104,3 +104,10 @@ def test_a_card_that_has_just_been_lost_can_be_drained_by_index(box):
     box.gpus[1].lost = False
     box.hardware.save()
     assert box.states() == ["idle", "drained"]
+
+
+def test_ones_own_reservation_is_drawn_on_first_and_keeps_its_pools_terms(box):
+    box.configure('[pools.short]\ngpus = ["1-7"]\nmode = "exclusive"\nmax_time = "1h"')
+    reserve(box, "-t", "1h", "--pool", "short", uid=A)
+    job = box.hold(uid=A)
+    assert (job.mask, box.jobs()[job.id]["time_limit"]) == ("1", 3600)

@@ -195,3 +195,27 @@ def test_a_reservation_admits_its_holder_and_jobs_that_end_before_it():
     assert [starts(waiter(8, uid=2, time=time), 0) for time in (None, HOUR, HOUR - 30)] == [False, False, True]
     assert [starts(waiter(8, uid=2, time=1), now * HOUR) for now in (1.5, 2)] == [False, True]
     assert starts(waiter(8)._replace(reservations=(7,)), 1.5 * HOUR)
+
+
+def test_a_claim_that_moves_backfills_up_to_its_new_blockers():
+    wide = waiter(5, gpus=2, arrived=-1)
+    wide = wide._replace(claim=run(3, [holder(1, [0]), holder(2, [2]), wide]).claims[5])
+    holders = [holder(1, [0]), holder(3, [2], started=10, ends=10 * HOUR)]
+    wide = wide._replace(claim=run(3, [*holders, wide], now=20).claims[5])
+    assert list(run(3, [*holders, wide, waiter(6, time=HOUR)], now=30).grants) == [6]
+
+
+@pytest.mark.parametrize(("end", "drains"), [(60, True), (5 * HOUR, False)])
+def test_gpus_drain_for_the_end_of_a_reservation_once_it_is_near(end, drains):
+    held = [Reservation(7, 3, ("GPU-1",), -1, end)]
+    holders_job = waiter(3, uid=3)._replace(reservations=(7,))
+    result = run(2, [waiter(1, gpus=2, arrived=-1), waiter(2), holders_job], reservations=held)
+    assert sorted(result.grants) == ([3] if drains else [2, 3])
+
+
+def test_a_users_small_jobs_do_not_keep_their_overdue_wide_one_over_quota():
+    def grants(waited):
+        tickets = [holder(1, [0], uid=1), waiter(2, gpus=2, arrived=-waited), waiter(3), waiter(4, uid=2)]
+        return sorted(run(4, tickets, policy=Policy(max_gpus_per_user=2)).grants)
+
+    assert (grants(HOUR), grants(13 * HOUR)) == ([3, 4], [4])

@@ -8,8 +8,6 @@ from harness import Terminal, is_alive
 
 from gpurun.errors import UsageError
 from gpurun.launch import lines
-from gpurun.launch.lines import Line
-from gpurun.launch.suspects import Suspects
 
 SHOW = ("sh", "-c", 'printf "<%s>" "$@"; echo', "-")
 CLEAN = 'a 1\n"b c" é\n'
@@ -48,6 +46,7 @@ def test_with_no_command_each_line_is_a_shell_command(one):
         CLEAN.encode("utf-16-le"),
         CLEAN.encode("utf-16-be"),
         CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace("\n", "  # don't\n").encode(),
         ("\n  # it's a comment\n\t\n" + CLEAN.replace("\n", "  \n\n")).rstrip().encode(),
     ],
 )
@@ -114,20 +113,25 @@ def test_a_gpu_on_which_jobs_fail_at_once_is_dropped_and_its_lines_run_elsewhere
     assert done.stderr.count("GPU 1 is dropped") == 1
 
 
-def test_when_every_line_fails_no_gpu_is_blamed_and_nothing_runs_twice(two):
-    done = sweep(two, numbers(10), "sh", "-c", 'echo "$0"; exit 1', "{}", status=1)
-    assert (len(done.stdout.splitlines()), "dropped" in done.stderr) == (10, False)
+def test_a_bad_card_is_found_even_if_it_is_the_only_one_that_has_been_tried(machine):
+    box = machine(3)
+    job = '[ $CUDA_VISIBLE_DEVICES = 2 ] && echo "$0"'
+    done = sweep(box, numbers(9), "--max-parallel", "1", "sh", "-c", job, "{}")
+    assert sorted(int(line.split()[1]) for line in done.stdout.splitlines()) == list(range(1, 10))
 
 
-def test_a_gpu_is_dropped_without_waiting_for_a_success_and_cleared_if_its_lines_fail_elsewhere_too():
-    suspects, bad = Suspects(), [Line(number, "typo") for number in (1, 2, 3)]
-    for line in bad:
-        suspects.failed(line, ("A",), 10)
-    assert suspects.verdict([(("B",), 20)]) is None
-    assert suspects.verdict([(("B",), 40)]) == (("A",), bad)
-    suspects.succeeded(("B",))
-    assert [suspects.failed(line, ("B",), 10) for line in bad] == [(False, []), (False, []), (False, [("A",)])]
-    assert (suspects.dropped, suspects.verdict([])) == ((), None)
+def test_bad_lines_cost_no_gpu_and_at_most_one_more_run_for_each_other_gpu(four):
+    done = sweep(four, "echo; false\n" * 12 + "true\n", "--max-parallel", "1", status=1)
+    assert (len(done.stdout.splitlines()) <= 12 + 3, "dropped" in done.stderr) == (True, False)
+    assert "1 of 13 lines done, 12 failed" in done.stderr
+
+
+def test_a_sweep_outlasts_a_slip_in_the_policy_file(one):
+    (one.work / "lines").write_text(f"echo [ >{one.env['GPURUN_CONFIG']}\ntrue\n")
+    running = one.spawn("gpurun", "--each-line", "lines", "--max-parallel", "1")
+    one.until_said(running, "will go on when this is mended")
+    one.configure("")
+    assert running.wait(60) == 0
 
 
 def test_a_long_sweep_keeps_few_requests_in_the_queue_and_one_cancel_ends_it(two):

@@ -142,6 +142,11 @@ def test_secrets_in_a_command_reach_the_job_but_not_the_ledger(one):
         ["-H", "Authorization: Bearer s3cret"],
         ['{"api_key": "s3cret"}'],
         ["https://example.org/?token=s3cret&page=2"],
+        ["Authorization: Token s3cret"],
+        ["login", "s3cret" * 6],
+        ["-u", "me:s3cret"],
+        ["WANDBKEY=s3cret", "TOKEN2=s3cret", "API_KEYS=s3cret", "postgres://me:s3cret/x@host"],
+        ["""x --token -s3cret '--token' 's3cret' {\\"api_key\\": \\"s3cret\\"} --password "s3cret """],
         ["hf_s3cretabcdefghijklmnopqrstuv"],
     ],
 )

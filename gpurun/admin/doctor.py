@@ -145,6 +145,11 @@ def _policy(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         if absent := [word for word in pool.gpus if not devices.named([word], gpus, strict=False)]:
             message = f"pool {pool.name} names GPU {','.join(absent)}, which is not here"
             yield Finding("config", WARNING, message, "Use the indices or UUIDs of gpuctl status --json.")
+    for one, other in combinations(policy.pools, 2):
+        inside = devices.named(other.gpus, gpus, strict=False)
+        if both := [gpu for gpu in devices.named(one.gpus, gpus, strict=False) if gpu in inside]:
+            message = f"GPU {devices.labels(both)} is in pools {one.name} and {other.name}, so either gives access"
+            yield Finding("config", WARNING, message, "Unless you mean that, list each GPU in one pool.")
     for one, other in combinations([pool for pool in policy.pools if pool.default and pool.allow is None], 2):
         yield Finding(
             "config", WARNING, f"pools {one.name} and {other.name} are both everyone's default", "Keep one default."

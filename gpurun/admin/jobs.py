@@ -1,6 +1,7 @@
 """Acting on one job: cancelling, extending, awaiting it, and reading its log."""
 
 import os
+import signal
 import stat
 import time
 from collections.abc import Iterator
@@ -101,6 +102,8 @@ def exit_status(record: Record) -> int:
     """As a shell would report it."""
     if record.status is None:
         return Unavailable.status if record.cause == WAIT_TIMEOUT else GpurunError.status
+    if record.status == 0 and not record.succeeded:  # It saved its work on TERM, but it did not finish.
+        return 128 + signal.SIGTERM
     return record.status if record.status >= 0 else 128 - record.status
 
 

@@ -15,6 +15,7 @@ from gpurun.launch import command, display, environment, foreground, redaction
 from gpurun.launch.command import Command
 from gpurun.launch.petition import ask_for
 from gpurun.text import printable, quoted
+from gpurun.units import format_duration
 
 EXAMPLES = """\
 Run a command on a free GPU.
@@ -110,7 +111,8 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
 def dry_run(job: Command, ask: Ask, keeper: Channel, retype: display.Retype) -> int:
     news = foreground.preview(ask, keeper, retype)
     if isinstance(news, Granted):
-        click.echo(f"Would start now on GPU {','.join(news.labels)}:")
+        limit = "" if news.time is None else f", for at most {format_duration(news.time)}"
+        click.echo(f"Would start now on GPU {','.join(news.labels)}{limit}:")
         mask = environment.mask(news, ask.request.ids)
         click.echo(f"  {environment.MASK}={mask} {printable(quoted(job.words))}")
     elif ask.request.wait:

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from contextlib import suppress
 
 import click
 
@@ -93,7 +92,7 @@ class _Audience:
     def __init__(self, out: int, quiet: bool) -> None:
         self._out = out
         self._quiet = quiet
-        self._drawn = False
+        self._drawn = self._complained = False
         self._next = system.now() + 5
 
     def __enter__(self) -> "_Audience":
@@ -105,9 +104,13 @@ class _Audience:
     def output(self, line: Line, text: bytes) -> None:
         self._clear()
         data = b"[%d] %s\n" % (line.number, text)
-        with suppress(OSError):  # The reader has gone, but each job has its own log.
+        try:
             while data:
                 data = data[os.write(self._out, data) :]
+        except OSError as error:
+            if not self._complained:
+                display.say(f"cannot write the sweep's output: {error.strerror}. Each line still has its own log.")
+            self._complained = True
 
     def event(self, text: str) -> None:
         self._clear()

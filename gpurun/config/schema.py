@@ -44,7 +44,7 @@ def _names(value: Any) -> tuple[str, ...]:
 
 
 def _gpus(value: Any) -> tuple[str, ...]:
-    word = r"[0-9]{1,4}([-:][0-9]{1,4})?|(GPU|MIG)-[0-9a-fA-F-]+"
+    word = r"[0-9]{1,3}([-:][0-9]{1,3})?|(GPU|MIG)-[0-9a-fA-F-]+"
     if not isinstance(value, list) or not value or not all(re.fullmatch(word, str(gpu)) for gpu in value):
         raise BadValue("is not a list of GPU indices or UUIDs", "[0, 1]")
     return tuple(map(str, value))
@@ -90,6 +90,7 @@ POOL_KEYS: dict[str, Callable[[Any], Any]] = {
     "allow": _names,
     "default": _switch,
 }
+_OPTIONAL = ("idle_reclaim", "max_gpus_per_user", "max_jobs_per_user", "max_time")
 _TABLES = ("defaults", "policy", "pools")
 
 
@@ -119,8 +120,10 @@ def _values(path: str, heading: str, table: Mapping[str, Any], keys: Mapping[str
     for key, value in table.items():
         check_key(path, heading, key, keys)
         try:
-            values[key] = keys[key](value)
+            values[key] = None if value == "off" and key in _OPTIONAL else keys[key](value)
         except BadValue as bad:
+            if key == "grace" and type(value) is int:  # Unlike the other durations, it is usually seconds.
+                bad.example = f"{value}s"
             raise wrong_value(path, heading, key, value, bad) from None
     return values
 

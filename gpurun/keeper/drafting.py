@@ -36,8 +36,7 @@ def admitted(ticket: Ticket, ask: Ask, survey: Survey) -> Ticket:
         for held in survey.reservations
         if (held.uid == user.uid if held.holder is None else user.is_among((held.holder,)))
     ]
-    reserved = {uuid for held in mine if held.start <= survey.now for uuid in held.gpus}
-    admission = admit(request, survey.gpus, policy, user, parent, reserved)
+    admission = admit(request, survey.gpus, policy, user, parent, [held for held in mine if held.start <= survey.now])
     if request.ids == "index" and (gpus := [gpu for gpu in admission.gpus if gpu.instance is not None]):
         raise UsageError(f"MIG instances ({devices.labels(gpus)}) have no index for CUDA. Leave out --ids index.")
     return ticket._replace(

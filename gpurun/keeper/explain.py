@@ -98,7 +98,8 @@ def reason(ticket: Ticket, wait: Wait, survey: Survey) -> str:
     if wait.cause == why.JOB_QUOTA:
         return f"each user may run {counted(policy.max_jobs_per_user or 0, 'job')} at once"
     if wait.cause == why.GPU_QUOTA:
-        return f"each user may hold {counted(policy.max_gpus_per_user or 0, 'GPU')} at once"
+        kept = f", and job {wait.behind} has waited long for them" if wait.behind else ""
+        return f"each user may hold {counted(policy.max_gpus_per_user or 0, 'GPU')} at once{kept}"
     if wait.cause == why.EVICTING:
         return "jobs that give way to it are being ended"
     if wait.cause == why.CLAIMED:
@@ -109,7 +110,7 @@ def reason(ticket: Ticket, wait: Wait, survey: Survey) -> str:
         return f"the free room is {reservation(held, survey.now)}"
     why_not = {
         why.RESTING: ", and others go past while jobs with no end in sight hold the rest",
-        why.OUT_OF_REACH: ", as some are unavailable, reserved or used outside gpurun",
+        why.OUT_OF_REACH: ", as some are out of service, reserved or used outside gpurun",
     }
     return _shortage(ticket) + why_not.get(wait.cause, "")
 

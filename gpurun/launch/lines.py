@@ -1,5 +1,6 @@
 """The lines of a sweep, and the command that each stands for."""
 
+import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ def read(source: str, template: Sequence[str]) -> list[Line]:
         raise UsageError(f"{name} is not text. Save it as UTF-8.") from None
 
     numbered = (Line(number, line.strip().lstrip("\ufeff")) for number, line in enumerate(text.split("\n"), 1))
-    lines = [line for line in numbered if line.text and not line.text.startswith("#")]
+    lines = [_uncommented(line) if template else line for line in numbered if line.text[:1] not in ("", "#")]
     if not lines:
         raise UsageError(f"{name} has no lines to run.")
     for line in lines:
@@ -42,6 +43,15 @@ def read(source: str, template: Sequence[str]) -> list[Line]:
                 f"{name}, line {line.number} {problem}: {shorten(printable(line.text[:80]), 60)}\nNo job was started."
             )
     return lines
+
+
+def _uncommented(line: Line) -> Line:
+    """As in a shell, an unquoted # that begins a word begins a comment."""
+    if "#" in line.text and len(line.text) <= LINE_LIMIT:
+        for match in re.finditer(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(\s#)|(['"])""", line.text):
+            if match[1] or match[2]:  # After an unbalanced quote, there is no telling.
+                return line._replace(text=line.text[: match.start()].rstrip()) if match[1] else line
+    return line
 
 
 def _problem(text: str, template: Sequence[str]) -> str | None:

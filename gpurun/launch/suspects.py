@@ -1,59 +1,79 @@
-"""Telling a bad GPU from bad lines, so that one card that fails at once cannot eat a whole sweep."""
+"""Telling a bad GPU from bad lines, so that one card that fails at once cannot eat a whole sweep.
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+When lines keep failing at once in one place, one of them is tried elsewhere. That settles which is to blame.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
 
 from gpurun.launch.lines import Line
 
 Gpus = tuple[str, ...]
 AT_ONCE = 60.0  # Long enough to import a framework and meet a dead card.
 _IN_A_ROW = 3
-_MOST_RETRIES = 2
+_IN_A_ROW_IF_PROVEN = (
+    10  # Before a GPU on which lines have worked stands idle during its trial, which may have to queue.
+)
+_MOST_RETRIES = 3
+
+
+class Trial(NamedTuple):
+    gpus: Gpus
+    line: Line
+    avoid: Gpus
 
 
 class Suspects:
     def __init__(self) -> None:
-        self._streaks: defaultdict[Gpus, dict[Line, float]] = defaultdict(dict)
+        self._streaks: dict[Gpus, list[Line]] = {}
         self._proven: set[Gpus] = set()
+        self._dropped: list[str] = []
         self._retries: Counter[Line] = Counter()
-        self._doubts: dict[Gpus, set[Line]] = {}  # For each dropped GPU, its lines that have not also failed elsewhere.
+        self.trial: Trial | None = None
 
-    @property
-    def dropped(self) -> Gpus:
-        return tuple(uuid for gpus in self._doubts for uuid in gpus)
+    def avoid(self, line: Line | None = None) -> Gpus:
+        trial = self.trial
+        if trial and line == trial.line:
+            return trial.avoid
+        if trial and (trial.gpus not in self._proven or len(self._streaks.get(trial.gpus, ())) >= _IN_A_ROW_IF_PROVEN):
+            return (*self._dropped, *trial.gpus)
+        return tuple(self._dropped)
 
-    def succeeded(self, gpus: Gpus) -> None:
+    def worked(self, line: Line, gpus: Gpus) -> tuple[Gpus, list[Line]] | None:
+        """`line` succeeded, or has run too long to fail at once. Returns GPUs that this convicts, and their lines."""
         self._proven.add(gpus)
         self._streaks.pop(gpus, None)
+        if self.trial is None or self.trial.line != line:
+            return None
+        guilty, self.trial = self.trial.gpus, None
+        if guilty not in self._streaks:  # It has worked in the meantime.
+            return None
+        self._dropped += guilty
+        return guilty, [other for other in self._streaks.pop(guilty) if self._retry(other)]
 
-    def failed(self, line: Line, gpus: Gpus, ran: float) -> tuple[bool, list[Gpus]]:
-        """Whether to run the line again, and the dropped GPUs that this failure clears of blame."""
-        if ran > AT_ONCE:
-            self._streaks.pop(gpus, None)
-            return False, []
-        if set(gpus) & set(self.dropped):  # It was granted just before the drop.
-            return self._retry(line), []
-        if not (self._retries[line] and gpus in self._proven):
-            self._streaks[gpus][line] = ran
-            return False, []
-        for lines in self._doubts.values():
-            lines.discard(line)
-        cleared = [suspect for suspect, lines in self._doubts.items() if not lines]
-        for suspect in cleared:
-            del self._doubts[suspect]
-        return False, cleared
+    def failed_at_once(self, line: Line, gpus: Gpus) -> bool:
+        """Whether to run it again: it may have been granted just before its GPU was dropped."""
+        self.withdrawn(line)
+        if set(gpus) & set(self._dropped):
+            return self._retry(line)
+        self._streaks.setdefault(gpus, []).append(line)
+        return False
 
-    def verdict(self, running: Iterable[tuple[Gpus, float]]) -> tuple[Gpus, list[Line]] | None:
-        """GPUs to drop now, and the lines to run again. `running` is where each job is, and how long it has run."""
-        ages = list(running)
-        for gpus, streak in self._streaks.items():
-            if len(streak) >= _IN_A_ROW:
-                # Waiting for a success elsewhere could take hours, so outlasting these failures well counts too.
-                well = self._proven | {other for other, age in ages if age > 3 * max(streak.values()) + 1}
-                if any(set(other).isdisjoint((*gpus, *self.dropped)) for other in well):
-                    self._doubts[gpus] = set(self._streaks.pop(gpus))
-                    self._proven.discard(gpus)
-                    return gpus, [line for line in streak if self._retry(line)]
+    def withdrawn(self, line: Line) -> None:
+        if self.trial and self.trial.line == line:
+            self.trial = None
+
+    def open_trial(self, can_avoid: Callable[[Gpus], bool]) -> Trial | None:
+        """None, too, if lines fail on every GPU that there is to try: then it is the lines."""
+        for gpus, streak in self._streaks.items() if self.trial is None else ():
+            if len(streak) >= _IN_A_ROW and self._retries[streak[-1]] < _MOST_RETRIES:
+                avoid = (*self._dropped, *(uuid for failing in self._streaks for uuid in failing))
+                if not can_avoid(avoid):
+                    return None
+                self.trial = Trial(gpus, streak.pop(), avoid)
+                self._retry(self.trial.line)
+                return self.trial
         return None
 
     def _retry(self, line: Line) -> bool:

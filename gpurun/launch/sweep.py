@@ -10,21 +10,22 @@ from typing import Protocol
 
 import gpurun.host.nvml  # Loaded once here, this and the next are inherited by every keeper that we fork.
 import gpurun.keeper.life  # noqa: F401
-from gpurun.errors import Cancelled, GpurunError
+from gpurun.errors import Cancelled, ConfigError, DriverError, GpurunError, LedgerError
 from gpurun.host import system
 from gpurun.keeper import explain, remote
 from gpurun.keeper.machine import Machine
 from gpurun.keeper.protocol import CANCEL, Ask, Granted, ready
 from gpurun.keeper.protocol import Command as Order
-from gpurun.launch import command, lines, logs, redaction
+from gpurun.launch import command, foreground, lines, logs, redaction
 from gpurun.launch.command import Command
 from gpurun.launch.lines import Line
 from gpurun.launch.supervised import Supervised
-from gpurun.launch.suspects import Gpus, Suspects
+from gpurun.launch.suspects import AT_ONCE, Gpus, Suspects
 from gpurun.text import counted
 
 _IN_QUEUE = 3  # Enough to leave no GPU idle, and few enough to take turns with other users.
 _TICK = 0.25
+_RETRY = 5.0
 _CHUNK = 1 << 20
 
 
@@ -40,6 +41,7 @@ class Run:
     def __init__(self, line: Line, job: Command, ask: Ask, path: str) -> None:
         self.line = line
         self.started: float | None = None
+        self.outlasted = False
         self._log = logs.open_log(path)
         self._tail = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
         os.lseek(self._tail, 0, os.SEEK_END)
@@ -81,6 +83,9 @@ class Sweep:
         self._suspects = Suspects()
         self._labels: dict[Gpus, str] = {}
         self._signals: list[int] = []
+        self._avoidable: dict[frozenset[str], bool] = {}
+        self._trouble: str | None = None
+        self._resume_at = 0.0
 
     @property
     def running(self) -> list[Run]:
@@ -98,7 +103,6 @@ class Sweep:
                 self._interrupt(self._signals.pop(0), audience)
             for run in list(self.runs):
                 self._advance(run, audience)
-            self._judge_gpus(audience)
             audience.progress(self)
 
     @property
@@ -106,6 +110,8 @@ class Sweep:
         return self.error is not None or self.signal is not None
 
     def _feed(self) -> None:
+        if system.now() < self._resume_at:
+            return
         queued = _IN_QUEUE if self._labels else 1  # The first line finds out whether the request makes sense at all.
         while self.pending and not self._stopping and len(self.runs) < min(self._most, len(self.running) + queued):
             line = self.pending[0]
@@ -116,7 +122,7 @@ class Sweep:
                 command=redaction.shown(words)
                 if self._template.words
                 else redaction.redacted(line.text)[: redaction.LONGEST],
-                avoid=self._suspects.dropped,
+                avoid=self._suspects.avoid(line),
                 log=os.path.join(self.folder, f"{line.number}.log"),
             )
             ask = self._ask._replace(request=request, arrived=system.now())
@@ -135,6 +141,10 @@ class Sweep:
         elif run.started is None:
             run.started = system.now()
             self._labels[job.granted.uuids] = ",".join(job.granted.labels)
+            self._trouble = None
+        elif not run.outlasted and system.now() - run.started >= AT_ONCE:
+            run.outlasted = True
+            self._worked(run.line, job.granted.uuids, audience)
         for _ in range(64 if job.done else 1):  # Bounded, as a leftover process may write for ever.
             for text in run.new_output():
                 audience.output(run.line, text)
@@ -151,38 +161,61 @@ class Sweep:
         if job.withdrawn:
             self.pending.appendleft(line)
         elif granted is None:
-            error = job.refused.error() if job.refused else Cancelled("it was killed before it started")
-            if isinstance(error, Cancelled):
-                self.failed[line] = "cancelled"
-            else:
-                self.pending.appendleft(line)
-                self.error = self.error or error
-                self._withdraw_waiting()
+            self._refused(line, job.refused.error() if job.refused else Cancelled("killed"), audience)
         elif job.status == 0 and job.cause is None:
             self.succeeded += 1
             self.time_spent += ran
-            self._suspects.succeeded(granted.uuids)
+            self._worked(line, granted.uuids, audience)
         else:
             self.failed[line] = job.cause.replace("-", " ") if job.cause else explain.status_words(job.status)
             if self.signal is None:
                 audience.event(f"line {line.number} failed on GPU {','.join(granted.labels)}: {self.failed[line]}.")
-            if job.cause is None and not self._stopping:
-                again, cleared = self._suspects.failed(line, granted.uuids, ran)
-                self._again([line] * again)
-                for gpus in cleared:
-                    audience.event(f"GPU {self._labels[gpus]} is back in the sweep: those lines fail elsewhere too.")
-
-    def _judge_gpus(self, audience: Audience) -> None:
-        now = system.now()
-        ages = ((run.job.granted.uuids, now - (run.started or now)) for run in self.runs if run.job.granted)
-        if not self._stopping and (verdict := self._suspects.verdict(ages)):
-            gpus, again = verdict
+            if job.cause is None and ran < AT_ONCE:
+                self._again([line] * self._suspects.failed_at_once(line, granted.uuids))
+            self._suspects.withdrawn(line)
+        if not self._stopping and (trial := self._suspects.open_trial(self._can_avoid)):
             audience.event(
-                f"GPU {self._labels[gpus]} is dropped from the sweep: lines keep failing there at once, but not on "
-                f"others. {counted(len(again), 'line')} will run again elsewhere."
+                f"trying line {trial.line.number} elsewhere, in case GPU {self._labels[trial.gpus]} is at fault."
+            )
+            self._withdraw_waiting()
+            self._again([trial.line])
+
+    def _refused(self, line: Line, error: GpurunError, audience: Audience) -> None:
+        if isinstance(error, Cancelled):
+            self.failed[line] = "cancelled"
+            self._suspects.withdrawn(line)
+            return
+        self.pending.appendleft(line)
+        if self._labels and isinstance(error, ConfigError | DriverError | LedgerError):
+            # A night's work is not given up for a slip in the policy file, or a disk that is full for a minute.
+            if self._trouble != str(error):
+                audience.event(f"the sweep will go on when this is mended: {error}")
+            self._trouble, self._resume_at = str(error), system.now() + _RETRY
+        else:
+            self.error = self.error or error
+            self._withdraw_waiting()
+
+    def _worked(self, line: Line, gpus: Gpus, audience: Audience) -> None:
+        if verdict := self._suspects.worked(line, gpus):
+            guilty, again = verdict
+            audience.event(
+                f"GPU {self._labels[guilty]} is dropped from the sweep: line {line.number} failed there at once, but "
+                f"works elsewhere. {counted(len(again), 'more line')} will run again."
             )
             self._withdraw_waiting()
             self._again(again)
+
+    def _can_avoid(self, gpus: Gpus) -> bool:
+        """Whether the request could ever be granted without these GPUs. Asked once for each set."""
+        key = frozenset(gpus)
+        if key not in self._avoidable:
+            request = self._ask.request.requeued()._replace(avoid=gpus)
+            try:
+                foreground.preview(self._ask._replace(request=request), None, lambda *_: "")
+                self._avoidable[key] = request.gpus is not None
+            except GpurunError:
+                self._avoidable[key] = False
+        return self._avoidable[key]
 
     def _again(self, again: list[Line]) -> None:
         for line in reversed(again):

@@ -48,6 +48,7 @@ class Claim(NamedTuple):
 
     gpus: tuple[str, ...] = ()
     since: float | None = None
+    moved: float | None = None  # When `gpus` last changed. Jobs that started on them after that are backfill.
     idle_since: float | None = None  # When a whole GPU first stood idle for it with no end in sight.
     rests: int = 0
     resting_on: tuple[int, ...] = ()  # The jobs that outlasted its patience.

@@ -1,14 +1,14 @@
 """Which GPUs a request may have, and on what terms. One that can never be granted is refused here."""
 
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpurun.errors import UsageError
 from gpurun.model.gpu import Gpu
 from gpurun.model.request import Request
 from gpurun.model.settings import Policy, Pool, User
-from gpurun.model.ticket import Ticket
+from gpurun.model.ticket import Reservation, Ticket
 from gpurun.policy import devices
 from gpurun.text import counted, did_you_mean, printable
 from gpurun.units import GIB, format_duration, format_size
@@ -26,9 +26,9 @@ def admit(
     policy: Policy,
     user: User,
     parent: Ticket | None = None,
-    reserved: Set[str] = frozenset(),
+    reservations: Sequence[Reservation] = (),
 ) -> Admission:
-    """`reserved` are the GPUs reserved for this user, which are open to them whatever their pool."""
+    """`reservations` are those that the user can draw on now."""
     if request.priority > 0 and not parent and user.uid != 0 and not user.is_among(policy.high_priority):
         raise UsageError(
             "--priority high is only for those that the policy lists under high_priority.\n"
@@ -40,10 +40,11 @@ def admit(
     if parent:
         return _fit(request._replace(pool=None), wanted, f"job {parent.id}, which this runs inside,", parent)
 
-    admission = _through_pools(request, wanted, gpus, policy, user, reserved)
+    _fit(request, wanted, "this machine", None)  # If no pool could help, say that rather than one pool's rules.
+    admission = _through_pools(request, wanted, gpus, policy, user, reservations)
     needed = admission.weight if admission.request.booked else admission.request.gpus or 0
     limit = policy.max_gpus_per_user
-    if limit is not None and needed > max(limit, len(reserved)):
+    if limit is not None and needed > max(limit, sum(len(held.gpus) for held in reservations)):
         raise UsageError(f"each user may hold {counted(limit, 'GPU')} here (max_gpus_per_user). Ask for -g {limit}.")
     return admission
 
@@ -101,11 +102,18 @@ def _wanted(request: Request, gpus: Sequence[Gpu], parent: Ticket | None) -> lis
 
 
 def _through_pools(
-    request: Request, wanted: list[Gpu], gpus: Sequence[Gpu], policy: Policy, user: User, reserved: Set[str]
+    request: Request,
+    wanted: list[Gpu],
+    gpus: Sequence[Gpu],
+    policy: Policy,
+    user: User,
+    reservations: Sequence[Reservation],
 ) -> Admission:
     """Admit to the first pool that can serve the request. GPUs in no pool go with any, unless a pool was named."""
     members = {pool: {gpu.uuid for gpu in devices.named(pool.gpus, gpus, strict=False)} for pool in policy.pools}
-    pooled = set().union(*members.values()) - reserved
+    reserved = {uuid for held in reservations for uuid in held.gpus}
+    # What an administrator has reserved for somebody is open to them, whatever its pool.
+    pooled = set().union(*members.values()).difference(*(held.gpus for held in reservations if held.holder))
     if request.pool is not None:
         pools = [pool for pool in policy.pools if pool.name == request.pool]
         if not pools:
@@ -114,6 +122,7 @@ def _through_pools(
     else:
         pools = sorted(policy.pools, key=lambda pool: (not _is_open(pool, user), not pool.default))
         pools.insert(sum(_is_open(pool, user) for pool in pools) if any(p.default for p in pools) else 0, Pool(""))
+        pools.sort(key=lambda pool: not (members[pool] & pooled & reserved if pool.name else reserved - pooled))
 
     refusals = []
     for pool in pools:
@@ -142,7 +151,9 @@ def _on_terms_of(pool: Pool, request: Request, user: User) -> Request:
         raise UsageError(f"pool {pool.name} is open only to {allowed}.\nTo see the pools: gpuctl config")
     if pool.mode not in (None, request.mode):
         if request.mode_chosen:
-            raise UsageError(f"pool {pool.name} takes only {pool.mode} jobs. Use --{pool.mode}, or another --pool.")
+            raise UsageError(
+                f"pool {pool.name} takes only {pool.mode} jobs. Run with --{pool.mode}, or name another --pool."
+            )
         request = request._replace(mode=pool.mode or request.mode, fraction=None, memory=None)
     if pool.max_time is not None:
         if request.time is not None and request.time > pool.max_time:

@@ -14,7 +14,7 @@ def named(words: Iterable[str], gpus: Sequence[Gpu], *, strict: bool = True) -> 
     A GPU in MIG mode brings its instances with it. Words that name nothing are refused if `strict`, else skipped.
     """
     found: dict[str, Gpu] = {}
-    for word in words:
+    for word in (each for word in words for each in _spelled_out(word)):
         try:
             found.update((gpu.uuid, gpu) for gpu in _named(word, gpus))
         except UsageError:
@@ -23,11 +23,15 @@ def named(words: Iterable[str], gpus: Sequence[Gpu], *, strict: bool = True) -> 
     return list(found.values())
 
 
+def _spelled_out(word: str) -> list[str]:
+    span = re.fullmatch(r"([0-9]{1,3})-([0-9]{1,3})", word)
+    if span is None:
+        return [word]
+    first, last = sorted(map(int, span.groups()))
+    return list(map(str, range(first, last + 1)))
+
+
 def _named(word: str, gpus: Sequence[Gpu]) -> list[Gpu]:
-    if span := re.fullmatch(r"([0-9]{1,4})-([0-9]{1,4})", word):
-        if int(span[1]) > int(span[2]):
-            raise UsageError(f"the range {word} runs backwards. Write it like {span[2]}-{span[1]}.")
-        return [gpu for index in range(int(span[1]), int(span[2]) + 1) for gpu in _named(str(index), gpus)]
     if re.fullmatch(r"[0-9]{1,4}", word):
         matches = [gpu for gpu in gpus if gpu.index == int(word)]
     else:

@@ -18,6 +18,7 @@ class _Option(NamedTuple):
     blockers: frozenset[int]  # Those that must go first and have no known end.
     seat: Seat
     going: list[Tenant]
+    reserved_until: float
 
 
 def longest_run(seat: Seat, ticket: Ticket, now: float) -> float:
@@ -28,9 +29,8 @@ def longest_run(seat: Seat, ticket: Ticket, now: float) -> float:
     if ticket.request.preemptible:
         return UNKNOWN
     reserved = min((held.start for held in seat.reservations if held.id not in ticket.reservations), default=UNKNOWN)
-    return min(
-        reserved - now - policy.grace, backfill_limit(seat.claimed_for, policy, now) if seat.claimant else UNKNOWN
-    )
+    claimed = seat.claimant is not None and not seat.reserved_for(ticket, now)
+    return min(reserved - now - policy.grace, backfill_limit(seat.claimed_for, policy, now) if claimed else UNKNOWN)
 
 
 def may_use(seat: Seat, ticket: Ticket, now: float) -> bool:
@@ -73,15 +73,17 @@ def drain_for(
         return why.RESTING, Claim(rests=old.rests + 1, resting_on=tuple(sorted(blockers)))
 
     # Limits are mostly overestimates. If backfilled jobs could justify more backfill, they would use up all the slack.
-    since = now if old.since is None else old.since
+    gpus = tuple(sorted(seat.gpu.uuid for seat in mine))
+    moved = old.moved if gpus == old.gpus and old.moved is not None else now
     if len(mine) == count:
-        ready = max([now, *(each.end for option in usable[:count] for each in option.going if each.started <= since)])
+        blocking = (each.end for option in usable[:count] for each in option.going if each.started <= moved)
+        ready = max([*blocking, *(option.reserved_until for option in usable[:count])])
     for seat in mine:
         seat.claimant, seat.claimed_for = ticket, ready
     if not mine or not (old.gpus or any(map(_has_spare, mine))):
         return why.BUSY, _worth_keeping(resting)
-    gpus = tuple(sorted(seat.gpu.uuid for seat in mine))
-    return why.BUSY, resting._replace(gpus=gpus, since=since, idle_since=idle_since)
+    since = now if old.since is None else old.since
+    return why.BUSY, resting._replace(gpus=gpus, since=since, moved=moved, idle_since=idle_since)
 
 
 def rests_at(claim: Claim, policy: Policy) -> float:
@@ -104,9 +106,12 @@ def _option(ticket: Ticket, seat: Seat, now: float) -> _Option | None:
             blockers.add(seat.claimant.id)
     elif seat.claimant is not None:
         when = max(when, seat.claimed_for)
-    if seat.closed_by(ticket, now if when == UNKNOWN else when):
-        return None
-    return _Option(when, frozenset(blockers), seat, ready[1])
+    opens = now
+    while held := seat.closed_by(ticket, opens if when == UNKNOWN else max(when, opens)):
+        if held.end > now + seat.policy.drain_patience:  # Too far off to keep other GPUs idle for.
+            return None
+        opens = held.end
+    return _Option(max(when, opens), frozenset(blockers), seat, ready[1], opens)
 
 
 def _fit_together(seat: Seat, claimant: Ticket, request: Request) -> bool:

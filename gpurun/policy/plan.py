@@ -68,6 +68,7 @@ class _Round:
         self.quotas = Quotas(policy, self.running, reservations)
         self.urgent: set[int] = set()
         self.stubborn: set[int] = set()
+        self.saving_up: dict[int, int] = {}  # By uid: the overdue waiter that the user's quota is kept for.
         # Long queues are mostly alike requests, which get alike answers until the seats change.
         self.answers: dict[tuple[object, ...], Wait] = {}
 
@@ -90,6 +91,10 @@ class _Round:
             return None
         self.result.claims[ticket.id] = None
         quota = self.quotas.holds_back(ticket)
+        if quota is None and ticket.uid in self.saving_up:
+            return Wait(why.GPU_QUOTA, behind=self.saving_up[ticket.uid])
+        if quota == why.GPU_QUOTA and self.now - ticket.arrived >= self.policy.max_wait:
+            self.saving_up.setdefault(ticket.uid, ticket.id)  # Or the user's own small jobs would refill it for ever.
         shape = (
             (request.gpus, request.mode, request.fraction, request.memory, request.time, request.preemptible),
             (ticket.eligible, ticket.reservations, quota),
