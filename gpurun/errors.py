@@ -5,6 +5,7 @@ class GpurunError(Exception):
     """The first line of the message names the cause; later lines give the cure."""
 
     status = 125
+    passing = False  # The fault is the machine's, so the same request may work once it is mended.
 
 
 class UsageError(GpurunError):
@@ -23,9 +24,13 @@ class BadValue(UsageError):
 class ConfigError(GpurunError):
     """A configuration file is wrong."""
 
+    passing = True
+
 
 class DriverError(GpurunError):
     """The NVIDIA driver cannot be read."""
+
+    passing = True
 
     @classmethod
     def hung(cls, seconds: float) -> "DriverError":
@@ -37,6 +42,8 @@ class DriverError(GpurunError):
 
 class LedgerError(GpurunError):
     """The shared folder cannot be used."""
+
+    passing = True
 
 
 class Unavailable(GpurunError):

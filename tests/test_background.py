@@ -195,3 +195,16 @@ def test_why_says_what_behind_whom_and_until_when(one):
 def test_wait_does_not_call_it_success_when_a_job_exits_0_at_its_time_limit(one):
     number = one.detach("-t", "1s", "sh", "-c", "trap 'exit 0' TERM; sleep 600 & wait")
     assert "time limit" in one.run("gpuctl", "wait", number, status=128 + signal.SIGTERM).stderr
+
+
+def test_a_keeper_that_is_replaced_while_the_policy_is_broken_comes_back_when_it_is_mended(one):
+    running, waiter = one.detach("sleep", "600"), one.queue()
+    one.configure("[")
+    keepers = {number: one.ticket(number)["keeper"] for number in (running, waiter.id)}
+    for number in keepers:
+        one.kill_keeper(number)
+    one.refusal()
+    one.configure("")
+    one.until(lambda: all(one.ticket(number)["keeper"] != pid for number, pid in keepers.items()), "new keepers")
+    one.run("gpuctl", "cancel", running)
+    assert waiter.started().id == 2

@@ -7,7 +7,7 @@ import signal
 import sys
 
 import pytest
-from harness import CUDA_JOB, HOLD
+from harness import CUDA_JOB, HOLD, is_alive
 
 A, B, C = 61001, 61002, 61003  # No passwd entry has these.
 
@@ -205,3 +205,24 @@ def test_under_hidepid_another_users_orphan_still_holds(one):
     one.run("unshare", "-m", "sh", "-c", script, status=75)
     holder.finish()
     one.run("unshare", "-m", "sh", "-c", script)
+
+
+def test_a_keeper_whose_id_was_reused_after_a_wipe_leaves_the_new_ticket_alone(two):
+    old = two.hold()
+    two.until_state(1, "running")
+    keeper = two.ticket(1)["keeper"]
+    two.signal(keeper, signal.SIGSTOP)
+    for path in two.ledger.iterdir():
+        path.unlink()
+    assert two.hold("--devices", "1").id == 1
+    old.finish()
+    two.signal(keeper, signal.SIGCONT)
+    two.until(lambda: not is_alive(keeper), "the old keeper to leave")
+    two.refusal("--devices", "1", status=75)
+
+
+def test_a_door_that_cannot_be_put_back_costs_no_time_limit(one):
+    job = one.hold("-t", "3s")
+    (one.ledger / "1.sock").unlink()
+    (one.ledger / "1.sock").mkdir()
+    assert job.wait(30) == -signal.SIGTERM

@@ -34,12 +34,25 @@ def test_nobody_overtakes_a_waiter_on_a_gpu_that_it_could_use(machine):
     assert not late.has_output
 
 
-def test_the_end_of_a_job_wakes_the_next_with_no_timer(one):
-    """Polling is switched off in the waiters' keepers, so only an event can start them."""
-    (one.work / "sitecustomize.py").write_text(
+def without_polling(box):
+    """An environment in which only an event can start a waiter."""
+    (box.work / "sitecustomize.py").write_text(
         "from gpurun.keeper import lookout\nlookout._POLL = lookout._FRONT_POLL = lookout._SLOWEST_POLL = 1e6\n"
     )
-    env = {"PYTHONPATH": str(one.work)}
+    return {"PYTHONPATH": str(box.work)}
+
+
+def test_a_waiter_that_leaves_wakes_those_that_it_kept_off_a_gpu(machine):
+    box = machine(3)
+    env = without_polling(box)
+    box.hold("--devices", "0,2")
+    leaver, _, last = (box.queue("--devices", devices, env=env) for devices in ("0,1", "2", "1"))
+    leaver.kill()
+    last.started()
+
+
+def test_the_end_of_a_job_wakes_the_next_with_no_timer(one):
+    env = without_polling(one)
     holder, first, second, third = one.hold(), one.queue(env=env), one.queue(env=env), one.queue(env=env)
     holder.finish()
     first.started()

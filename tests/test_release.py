@@ -1,5 +1,6 @@
 """Which processes are the job, and what happens when any of ours is killed."""
 
+import os
 import random
 import resource
 import signal
@@ -96,10 +97,26 @@ def test_kill_leftovers_ends_the_rest_of_the_job(one):
     assert not is_alive(worker)
 
 
+def daemonize(box, flags, script, *words):
+    """Start a job that runs `script` as a daemon, while its keeper is not looking. A file `end` ends it."""
+    daemon = (
+        'exec 7<&0; echo; read; (setsid sh -c "$0" - "$@" <&7 &); echo >&2 loose; until [ -e end ]; do sleep 0.05; done'
+    )
+    job = box.spawn("gpurun", *flags, "bash", "-c", daemon, script, *words)
+    job.line()
+    box.until_state(1, "running")
+    keeper = box.ticket(1)["keeper"]
+    box.signal(keeper, signal.SIGSTOP)
+    os.write(job.stdin.fileno(), b"\n")
+    box.until_said(job, "loose")
+    box.signal(keeper, signal.SIGCONT)
+    return job
+
+
 def test_a_process_known_only_by_its_mark_is_never_signalled_unless_it_uses_the_gpu(one):
-    script = 'exec 7<&0; setsid sleep 600 >&- 2>&- & echo $!; (setsid "$@" <&7 &) | head -1'
-    job = one.spawn("gpurun", "--kill-leftovers", "bash", "-c", f"({script})", "-", *CUDA_JOB)
+    job = daemonize(one, ["--kill-leftovers"], 'echo $$; "$@"; exec sleep 600', *CUDA_JOB)
     innocent, user = int(job.line()), int(job.line().split()[0])
+    (one.work / "end").touch()
     one.until(lambda: not is_alive(user), "the GPU's user to be ended")
     assert is_alive(innocent)
 
@@ -186,3 +203,31 @@ def test_killing_anything_at_any_moment_neither_frees_a_gpu_in_use_nor_leaks_one
     assert not (two.work / "collision").exists()
     two.until(lambda: two.states() == ["idle", "idle"], "every lease to end")
     assert two.mask("-g", "2") == "0,1"
+
+
+def test_a_worker_that_escaped_a_cancel_keeps_the_gpu_through_grace_and_is_killed_if_it_uses_it(one):
+    one.policy(grace="5s")
+    job = daemonize(one, [], 'until [ -e go ]; do sleep 0.05; done; exec "$@"', *CUDA_JOB)
+    one.run("gpuctl", "cancel", 1)
+    assert job.wait(30) == -signal.SIGTERM
+    (one.work / "go").touch()
+    worker = int(job.line().split()[0])
+    one.hold("-w")
+    assert not is_alive(worker)
+
+
+def test_a_job_started_from_a_server_that_an_old_job_left_is_not_ended_with_that_job(one):
+    one.policy(grace="0.5s")
+    inner = daemonize(one, [], 'gpurun "$@"', *HOLD).started()
+    one.run("gpuctl", "cancel", 1)
+    one.record(1)
+    assert one.jobs()[inner.id]["state"] == "running"
+    one.refusal(status=75)
+
+
+@pytest.mark.root
+def test_a_keeper_that_cannot_fork_still_keeps_the_time_limit(one):
+    one.run("gpuctl")
+    job = one.hold("-t", "4s", uid=61009)
+    one.run("prlimit", "--pid", one.ticket(1)["keeper"], "--nproc=1", uid=61009)
+    assert job.wait(30) == -signal.SIGTERM

@@ -135,8 +135,8 @@ def test_a_preemptible_job_uses_a_gap_and_gives_way_even_to_a_request_that_will_
     assert (old.poll(), young.wait(30)) == (None, -signal.SIGTERM)
 
 
-def test_an_idle_lease_is_marked_then_warned_and_reclaimed_only_for_somebody(two):
-    two.policy(idle_warn="1s", idle_reclaim="2s")
+def test_an_idle_lease_is_marked_but_ended_only_while_somebody_waits_for_that_gpu(two):
+    two.policy(idle_warn="2s", idle_reclaim="2s")
     busy = two.spawn("gpurun", *CUDA_JOB, 16, "busy")
     busy.line()
     idle = two.hold()
@@ -145,8 +145,16 @@ def test_an_idle_lease_is_marked_then_warned_and_reclaimed_only_for_somebody(two
     assert [job["idle"] for job in two.jobs().values()][:2] == [False, True]
     assert (idle.poll(), idle.said) == (None, "")
     assert two.mask("-w") == "1"
-    assert idle.said.index("has done no GPU work") < idle.said.index("ending job 2: no GPU work")
+    assert "ending job 2: no GPU work" in idle.said
     assert (two.record(idle.id)["cause"], busy.poll()) == ("idle", None)
+
+
+def test_without_idle_reclaim_an_idle_lease_is_only_told_that_others_wait(one):
+    one.policy(idle_warn="1s")
+    idle, waiter = one.hold(), one.queue()
+    one.until_said(idle, "has done no GPU work")
+    assert "idle for" in one.run("gpuctl").stdout
+    assert (idle.poll(), waiter.has_output) == (None, False)
 
 
 def test_quotas_hold_back_a_users_own_jobs(four):

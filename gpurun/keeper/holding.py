@@ -48,6 +48,7 @@ class Holding:
         self._kill_at: float | None = None
         self._detail = ""
         self._released = False
+        self._last_read = 0.0
 
     @property
     def _ticket(self) -> Ticket:
@@ -61,11 +62,13 @@ class Holding:
     def run(self) -> Record:
         self._signaller.members.scan()  # Now, so that the scan at the end has little to read.
         while self._job_lives():
+            last_read = self._last_read
             self._keep_time()
             self._try_sample()
             if self._released:
                 break
-            self._sleep()
+            if self._last_read == last_read:  # Otherwise the job may be over by what we have just read.
+                self._sleep()
         self._sensor.dismiss()
         record = books.record_of(self._ticket, self._ticket.ending or causes.EXITED, time.time(), system.epoch())
         meter = self._meter
@@ -84,8 +87,9 @@ class Holding:
             return False
         if self._ticket.request.kill_leftovers and self._kill_at is None:
             self._terminate()
-        # Once we have ended all that we may, what merely carries the mark does not keep the lease.
-        return not (self._ticket.ending and self._needed is None and not self._signaller.targets())
+        # What merely carries the mark has until the KILL to show itself on the GPU. After that it keeps no ended lease.
+        overdue = self._ticket.ending and self._kill_at is not None and self._last_read >= self._kill_at
+        return not overdue or bool(self._signaller.targets())
 
     def _note_exit(self) -> None:
         self._exited = system.now()
@@ -110,6 +114,10 @@ class Holding:
             )
         if self._kill_at is not None and now >= self._kill_at:
             self._signaller.kill()
+            if self._last_read < self._kill_at and self._ticket.gpus:
+                self._needed = self._kill_at
+        elif self._exited is None and self._ticket.request.kill_leftovers:
+            self._signaller.members.scan()  # A worker that we see while its parent lives is one that we may end.
         if self._exited is not None and now >= self._exited + _STRAGGLERS and self._ticket.state == causes.RUNNING:
             self._post.update(self._ticket._replace(state=causes.LINGERING))
             self._next_sample = min(self._next_sample, self._exited + self._machine.policy.linger)
@@ -125,19 +133,21 @@ class Holding:
             if self._exited is not None and now < self._exited + policy.linger:
                 self._next_sample = min(self._next_sample, self._exited + policy.linger)
             self._post.lock.touch()
-            self._publish_members()
-            with suppress(GpurunError):
+            with suppress(GpurunError, OSError):
                 self._post.mend()
+            self._publish_members()
             if self._ticket.gpus and self._needed is None:
                 self._needed = max(now - interval / 2, self._started)  # Other keepers' readings will often do.
-        if self._needed is not None:
+        if (needed := self._needed) is not None:
+            self._needed = None
             try:
-                if (reading := self._sensor.fetch(self._needed)) is None:
+                if (reading := self._sensor.fetch(needed)) is None:
+                    self._needed = needed
                     return
-                self._needed = None
                 self._sample(reading)
-            except GpurunError:  # Trouble with the driver or the ledger never ends a running job.
-                self._needed = None
+            except (GpurunError, OSError):  # Trouble with the driver or the ledger never ends a running job.
+                pass
+            self._last_read = needed
             self._sensor.dismiss()
 
     def _publish_members(self) -> None:
@@ -202,14 +212,16 @@ class Holding:
         now, limit = system.now(), self._limit
         watched = self._leftovers if self._exited is not None else [self._launched]
         pinned = [each.fd for each in watched if each.fd is not None]
-        alarms = [self._next_sample, self._sensor.deadline, limit, self._kill_at]
-        alarms += [self._notice_at(limit)] if limit is not None and now < self._notice_at(limit) else []
-        alarms += [self._exited + _STRAGGLERS] if self._exited and self._ticket.state == causes.RUNNING else []
-        if self._kill_at is not None and now >= self._kill_at:
-            alarms[3] = now + _POLL
+        alarms = [self._next_sample, self._sensor.deadline, limit]
+        if limit is not None and now < self._notice_at(limit):
+            alarms.append(self._notice_at(limit))
+        if self._kill_at is not None:
+            alarms.append(self._kill_at if now < self._kill_at else now + _POLL)
+        if self._exited is not None and self._ticket.state == causes.RUNNING:
+            alarms.append(self._exited + _STRAGGLERS)
+        if self._exited is None and self._ticket.request.kill_leftovers:
+            alarms.append(now + min(max((now - self._started) / 10, 0.05), 2.0))
         if len(pinned) < len(watched) or not watched:
-            alarms.append(now + _POLL)
-        if self._ticket.ending and self._exited is not None:
             alarms.append(now + _POLL)
         timeout = min(alarm for alarm in alarms if alarm is not None) - now
         if ready([*pinned, *self._sensor.fds(), *self._post.door.fds()], timeout) - set(pinned):

@@ -1,6 +1,6 @@
 """What a waiter sleeps on, and whom it wakes.
 
-The front of the queue watches the holders; everyone else watches the waiter just ahead. So the end of a job wakes one
+The front of the queue watches the holders; everyone watches the waiter just ahead. So the end of a job wakes one
 keeper, which plans for all and pokes those that the plan concerns.
 """
 
@@ -57,6 +57,7 @@ class Lookout:
     def keep_watch(self, ticket: Ticket, survey: Survey, plan: Plan, after: Iterable[int]) -> float:
         """Choose what wakes us, and return how soon to look anyway. Hold the mutex, or a change could be missed."""
         wait, ids, pids = plan.waits[ticket.id], set(after), []
+        ids.update([wait.ahead] if wait.ahead and not ticket.paused else ())
         if wait.front or not ticket.request.wait:
             holders = [other for other in survey.tickets.values() if other.gpus]
             ids.update(plan.grants, (other.id for other in holders))
@@ -65,7 +66,6 @@ class Lookout:
             taken = {uuid for other in holders if other.request.exclusive for uuid in other.gpus}
             interval = _FRONT_POLL if taken.issuperset(ticket.eligible) and not plan.grants else _POLL
         else:
-            ids.update([wait.ahead] if wait.ahead and not ticket.paused else ())
             jitter = 1 + os.urandom(1)[0] / 1024
             interval = TAKE_WITHIN if plan.grants else min(_POLL * wait.place**2, _SLOWEST_POLL) * jitter
         self._watch(survey, ids, pids)

@@ -44,7 +44,8 @@ class Post:
         if ticket != self.ticket:
             before, self.ticket = self.ticket, ticket
             with suppress(LedgerError):
-                self.lock.write(ticket)
+                if self.lock.in_place:  # Otherwise the name may be another job's by now, and `mend` will see to it.
+                    self.lock.write(ticket)
             if before._replace(busy=ticket.busy, job=ticket.job) != ticket:  # No plan depends on those two.
                 self.door.ring()
 
@@ -60,8 +61,8 @@ class Post:
                 self._reopen()
             return
         if not self.door.in_place:
-            self.door.close()
-            self.door = Door(machine.folder, self.ticket.id)
+            old, self.door = self.door, Door(machine.folder, self.ticket.id)
+            old.close()
         if entry is None or entry.ticket.opaque:
             self.lock.write(self.ticket)
 
@@ -102,10 +103,14 @@ class Post:
         try:
             with locks.mutex(self.machine.folder):
                 books.settle(self.machine, record, released)
-                tickets.remove(self.machine.folder, self.ticket.id)
+                self._remove()
         except LedgerError:  # A stuck mutex must not keep a GPU.
-            tickets.remove(self.machine.folder, self.ticket.id)
+            self._remove()
         self.door.close()
+
+    def _remove(self) -> None:
+        if self.lock.in_place or self.machine.folder.status(f"{self.ticket.id}.lock") is None:
+            tickets.remove(self.machine.folder, self.ticket.id)
 
 
 def answer(call: Call, outcome: str | GpurunError) -> None:

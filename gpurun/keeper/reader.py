@@ -26,13 +26,16 @@ class Reader(NamedTuple):
 
 def start_reader() -> Reader:
     ours, theirs = Channel.pair()
-    pid = daemon.fork(lambda: _serve(theirs))
-    theirs.close()
+    try:
+        pid = daemon.fork(lambda: _serve(theirs))
+    finally:
+        theirs.close()
     return Reader(pid, ours)
 
 
 def _serve(channel: Channel) -> None:
     daemon.keep_only({channel.fileno()})  # A forked child would keep its parent's locks held.
+    os.setsid()  # Ctrl-Z on gpuctl must not stop us while others wait for their turn.
     daemon.default_signals()
     from gpurun.host.nvml import Driver
     from gpurun.ledger import locks, readings

@@ -101,7 +101,12 @@ class Sensor:
             timeout = self._machine.policy.driver_timeout
             if self._reader and ready([self._reader.channel.fileno()], 0):  # Somebody killed it while it was idle.
                 self.dismiss()
-            self._reader = self._reader or start_reader()
+            try:
+                self._reader = self._reader or start_reader()
+            except OSError as error:
+                raise DriverError(
+                    f"cannot start a process to read the driver: {error.strerror}.\nCheck ulimit -u, and free memory."
+                ) from None
             self._reader.channel.send(Read(self._machine.folder.path, not_before, timeout))
             self.deadline = system.now() + timeout * SLOWEST_ANSWER
 

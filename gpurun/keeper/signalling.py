@@ -13,12 +13,17 @@ class Signaller:
 
     def __init__(self, ticket: Ticket) -> None:
         self.members = Members(ticket.job, ticket.uid)
+        self._session = ticket.job.session
         self._followed = {ticket.id: self.members}
         self._warned: set[tuple[int, int]] = set()
 
     def follow(self, nested: Iterable[Ticket]) -> None:
+        """Nesting too can rest on the mark alone, so it takes a pid that is certain, or the job's session."""
         for ticket in nested:
-            if ticket.gpus and not ticket.hidden and ticket.id not in self._followed:
+            job = ticket.job
+            if ticket.hidden or ticket.id in self._followed:
+                continue
+            if job.session == self._session or (job.pid, job.start) in self.targets():
                 self._followed[ticket.id] = Members(ticket.job, ticket.uid)
 
     def vouch(self, pids: Collection[int]) -> None:

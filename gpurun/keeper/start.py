@@ -18,7 +18,9 @@ def start_keeper(stderr: int = 2) -> Channel:
         daemon.default_signals()
         from gpurun.keeper.reader import start_reader
 
-        reader = start_reader()
+        reader = None
+        with suppress(OSError):  # It will be tried again, when there is somebody to tell.
+            reader = start_reader()
         from gpurun.keeper.life import serve
 
         serve(theirs, reader)

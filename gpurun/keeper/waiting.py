@@ -23,6 +23,7 @@ from gpurun.model.ticket import Record, Ticket
 from gpurun.units import format_duration
 
 _LIVE_POLL = 5.0
+_FIRST_LOOK = 10.0  # However short the timeout, the driver gets this long to say whether a GPU is free.
 _EXEC_WITHIN = 0.02
 _FRESH = 1.0  # How old a finished reading may be for a grant.
 _SETTLE = TAKE_WITHIN + 2  # How long a request that will not wait lets the machine settle before it is refused.
@@ -244,7 +245,7 @@ class Waiting:
 
     def _sleep(self) -> None:
         timeout = self._ask.request.wait_timeout
-        limit = None if timeout is None or self._told is None else self._ask.arrived + timeout
+        limit = None if timeout is None else self._ask.arrived + max(timeout, 0 if self._told else _FIRST_LOOK)
         stopped = self._ticket.paused == causes.STOPPED
         alarms = (
             self._next_look if self._needed is None else None,
@@ -266,8 +267,9 @@ class Waiting:
             self._needed = max(self._needed or 0, now if self._urgent else now - _FRESH)
         elif self._needed is None and (poked or now >= self._next_look or (stopped and not self._stopped())):
             self._needed = max(now - (_FRESH if self._sensor.is_warm else _LIVE_POLL), self._ask.arrived)
-        if limit is not None and now >= limit and self._told:
-            raise self._refuse(self._told, f"gave up after {format_duration(timeout or 0)}: ")
+        if limit is not None and now >= limit:
+            news = self._told or Queued(0, 0, "the NVIDIA driver has not answered yet", "")
+            raise self._refuse(news, f"gave up after {format_duration(round(limit - self._ask.arrived, 3))}: ")
 
     def _obey(self) -> bool:
         if self._post is None:

@@ -4,12 +4,14 @@ import os
 from collections.abc import Mapping
 
 from gpurun.errors import GpurunError
-from gpurun.host import processes
-from gpurun.keeper.protocol import Ask, Channel, Ending, Granted, Queued, Refused
+from gpurun.host import processes, system
+from gpurun.keeper.protocol import Ask, Channel, Ending, Granted, Queued, Refused, ready
 from gpurun.keeper.start import start_keeper
 from gpurun.model.request import Request
 
 _MOST_DEATHS = 8  # In a row, with no word from any of them.
+_PAUSE = 2.0
+News = Queued | Granted | Refused | Ending
 
 
 def ask_for(request: Request, environment: Mapping[str, str], arrived: float) -> Ask:
@@ -31,26 +33,42 @@ class Petition:
         self.ask = ask
         self._stderr = stderr
         self._deaths = 0
+        self._has_ticket = False
+        self._revive_at: float | None = None
         self.keeper = keeper or start_keeper(stderr)
         self.keeper.send(ask)
 
-    def news(self, timeout: float | None = None, *, revive: bool = True) -> Queued | Granted | Refused | Ending | None:
-        try:
-            message: Queued | Granted | Refused | Ending | None = self.keeper.receive(
-                Queued, Granted, Refused, Ending, timeout=timeout
-            )
-        except EOFError:
-            if revive:
+    def fds(self) -> list[int]:
+        """Empty while there is no keeper, when `news` must be called by the clock."""
+        return [self.keeper.fileno()] if self._revive_at is None else []
+
+    def news(self, timeout: float | None = None, *, revive: bool = True) -> News | None:
+        if self._revive_at is not None:
+            ready([], min(self._revive_at - system.now(), _PAUSE if timeout is None else timeout))
+            if revive and system.now() >= self._revive_at:
                 self._revive()
             return None
+        try:
+            message: News | None = self.keeper.receive(Queued, Granted, Refused, Ending, timeout=timeout)
+        except EOFError:
+            self._deaths += 1
+            if self._deaths > _MOST_DEATHS and not self._has_ticket:
+                raise GpurunError("the keeper dies as soon as it starts.\nIs the machine out of memory?") from None
+            self._revive_at = system.now() + _PAUSE * (self._deaths > _MOST_DEATHS)
+            return self.news(0, revive=revive)
+        if isinstance(message, Refused) and self._has_ticket and self._deaths and message.error().passing:
+            self._revive_at = system.now() + _PAUSE  # The keeper that it replaces would have sat this out.
+            return None
         if message is not None:
-            self._deaths = 0
+            self._deaths, self._has_ticket = 0, True
         return message
 
     def _revive(self) -> None:
-        self._deaths += 1
-        if self._deaths > _MOST_DEATHS:
-            raise GpurunError("the keeper process dies as soon as it starts.\nIs the machine out of memory?")
+        try:
+            keeper = start_keeper(self._stderr)
+        except OSError:
+            self._revive_at = system.now() + _PAUSE
+            return
         self.keeper.close()
-        self.keeper = start_keeper(self._stderr)
-        self.keeper.send(self.ask)
+        self.keeper, self._revive_at = keeper, None
+        keeper.send(self.ask)

@@ -10,13 +10,13 @@ from gpurun.host import daemon, processes
 from gpurun.host.processes import Pinned
 from gpurun.keeper.protocol import Ask, Channel, Ending, Exited, Granted, Queued, Refused
 from gpurun.launch import display
-from gpurun.launch.petition import Petition
+from gpurun.launch.petition import News, Petition
 from gpurun.model.ticket import PREEMPTED
 
 Body = Callable[
     [Granted, int | None, int], int
 ]  # Given the grant, the job's lock and its mark: exec, or give a status.
-POLL = 0.5  # Call `advance` this often, in case the child cannot be pinned.
+POLL = 0.5  # Call `advance` this often, while `fds` lacks the child or its keeper.
 
 
 class Supervised:
@@ -39,7 +39,7 @@ class Supervised:
         return self.status is not None
 
     def fds(self) -> list[int]:
-        return [self._petition.keeper.fileno(), *([] if self._child.fd is None else [self._child.fd])]
+        return [*([] if self.refused else self._petition.fds()), *([] if self._child.fd is None else [self._child.fd])]
 
     def advance(self) -> None:
         """Deal with whatever has happened. Never waits for more."""
@@ -83,7 +83,7 @@ class Supervised:
             display.say(str(error))
             return error.status
 
-    def _hear(self, news: Queued | Granted | Refused | Ending) -> None:
+    def _hear(self, news: News) -> None:
         if isinstance(news, Refused):
             self.refused = news
         elif isinstance(news, Ending):

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import gpurun.host.nvml  # Loaded once here, this and the next are inherited by every keeper that we fork.
 import gpurun.keeper.life  # noqa: F401
-from gpurun.errors import Cancelled, ConfigError, DriverError, GpurunError, LedgerError
+from gpurun.errors import Cancelled, GpurunError
 from gpurun.host import system
 from gpurun.keeper import explain, remote
 from gpurun.keeper.machine import Machine
@@ -186,7 +186,7 @@ class Sweep:
             self._suspects.withdrawn(line)
             return
         self.pending.appendleft(line)
-        if self._labels and isinstance(error, ConfigError | DriverError | LedgerError):
+        if self._labels and error.passing:
             # A night's work is not given up for a slip in the policy file, or a disk that is full for a minute.
             if self._trouble != str(error):
                 audience.event(f"the sweep will go on when this is mended: {error}")

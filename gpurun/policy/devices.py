@@ -14,7 +14,7 @@ def named(words: Iterable[str], gpus: Sequence[Gpu], *, strict: bool = True) -> 
     A GPU in MIG mode brings its instances with it. Words that name nothing are refused if `strict`, else skipped.
     """
     found: dict[str, Gpu] = {}
-    for word in (each for word in words for each in _spelled_out(word)):
+    for word in (each for typed in words for each in _spelled_out(typed)):
         try:
             found.update((gpu.uuid, gpu) for gpu in _named(word, gpus))
         except UsageError:
