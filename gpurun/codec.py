@@ -29,7 +29,7 @@ def plain(value: Any) -> Any:
         return value
     defaults = getattr(value, "_field_defaults", None)
     if defaults is None:
-        return [plain(item) for item in value]
+        return [plain(item) for item in value] if value and isinstance(value[0], tuple) else value
     fields = zip(value._fields, value, strict=True)  # type: ignore[attr-defined]
     return {name: plain(item) for name, item in fields if name not in defaults or defaults[name] != item}
 

@@ -73,7 +73,7 @@ def test_top_fits_80x24_follows_resizes_honours_no_color_and_quits_on_q(busy):
     for _ in range(9):
         busy.detach("true")
     terminal = Terminal(busy, "sh", "-c", "gpuctl top -i 0.2s; echo status $?; stty -a", env={"NO_COLOR": "1"})
-    terminal.expect("███")
+    terminal.expect("▇▇▇")
     screen = terminal.expect(" more")
     assert [line[0] for line in screen.splitlines()[2:10]] == list("01234567")
     for text in ("q quits", f"pid {busy.stranger.pid}", "a-long-name", "fewer than 4 GPUs are free"):

@@ -21,7 +21,7 @@ Json = dict[str, Any]
 
 
 def read_once(machine: Machine) -> Reading:
-    sensor = Sensor(machine)
+    sensor = Sensor(machine, detailed=True)
     try:
         return sensor.read(system.now())
     finally:

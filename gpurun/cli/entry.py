@@ -1,5 +1,6 @@
 """The two programs. Each starts its slow helper first, and imports the rest while that gets ready."""
 
+import gc
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from gpurun.errors import GpurunError
 
 def gpurun() -> NoReturn:
     def main() -> int:
+        gc.disable()  # Importing makes no garbage, only work for the collector. Whatever lives long turns it on again.
         from gpurun.host import system
         from gpurun.keeper.start import start_keeper
 

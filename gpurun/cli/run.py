@@ -87,7 +87,7 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
     if not job.words and setting("each_line") is None:
         raise UsageError("there is no command to run.\nFor example: gpurun python train.py   (more: gpurun --help)")
     if job.words and not (setting("each_line") and "{}" in job.words[0]):
-        command.locate(job)
+        job = job._replace(path=command.locate(job))
     request = request._replace(command=redaction.shown(words), name=request.name and redaction.redacted(request.name))
     ask = ask_for(request, job.environment, arrived)._replace(quiet=bool(setting("quiet")))
     if setting("detach"):

@@ -56,7 +56,7 @@ class _Screen:
 def run(machine: Machine, interval: float) -> None:
     if not (os.isatty(0) and os.isatty(1)) or parts.console().is_dumb_terminal:
         raise UsageError("top needs a terminal.\nFor one look: gpuctl status")
-    sensor, screen = Sensor(machine), _Screen()
+    sensor, screen = Sensor(machine, detailed=True), _Screen()
     signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     frames = Frames(screen.console.encoding.startswith("utf"))
     state, host, trouble = overview(machine, sensor.read(system.now())), _host(), None

@@ -46,6 +46,12 @@ def fork_away(main: Callable[[], object]) -> None:
         signal.sigtimedwait([signal.SIGCHLD], 0)
 
 
+def settle_in() -> None:
+    """After the imports of a process that may live long: collect garbage from here on, but not among those."""
+    gc.freeze()
+    gc.enable()
+
+
 def keep_only(fds: Collection[int]) -> None:
     """Close every other descriptor, and put /dev/null on standard streams that are not kept."""
     for fd in map(int, os.listdir("/proc/self/fd")):

@@ -1,7 +1,7 @@
 """The one door to NVML. Calls may hang or crash, so only a reader process comes in here."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -34,7 +34,7 @@ class Driver:
         self._started = False
         self._versions: tuple[str | None, str | None] = (None, None)
 
-    def read(self, timeout: float, earlier: Reading | None) -> Reading:
+    def read(self, timeout: float, earlier: Reading | None, detailed: bool) -> Reading:
         """Every GPU. One that hangs costs only itself. `earlier` supplies what cannot change."""
         begun = system.now()
         (count,) = _within(timeout, [self._count])
@@ -43,7 +43,7 @@ class Driver:
         if count == 0:
             raise DriverError("the NVIDIA driver reports no GPU.\nIn a container or batch job, ask for one.")
         known = {gpu.uuid: gpu for gpu in earlier.gpus} if earlier else {}
-        answers = _within(timeout / 4, [partial(_read_card, index) for index in range(count)])
+        answers = _within(timeout / 4, [partial(_read_card, index, known, detailed) for index in range(count)])
         if not any(answers):
             raise DriverError.hung(timeout / 4)
         cards = [answer or [_unreadable(index, "does not answer")] for index, answer in enumerate(answers)]
@@ -57,7 +57,7 @@ class Driver:
         else:
             distances = _within(timeout / 4, [partial(_distances, wholes)])[0] or [()] * count
         gpus = tuple(gpu._replace(distances=row) for card, row in zip(cards, distances, strict=True) for gpu in card)
-        return Reading(system.view(), begun, system.now(), gpus, *self._versions)
+        return Reading(system.view(), begun, system.now(), gpus, *self._versions, detailed)
 
     def _count(self) -> int:
         try:
@@ -134,27 +134,36 @@ def _fault(error: Any) -> str:
     return "has fallen off the bus" if error.value == pynvml.NVML_ERROR_GPU_IS_LOST else f"cannot be read ({error})"
 
 
-def _read_card(index: int) -> list[Gpu]:
+def _read_card(index: int, known: Mapping[str, Gpu], detailed: bool) -> list[Gpu]:
     """The GPU, followed by its MIG instances."""
     gpu = _unreadable(index, "")
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        gpu = Gpu(index, pynvml.nvmlDeviceGetUUID(handle), _extra(pynvml.nvmlDeviceGetName, handle) or "")
+        uuid = pynvml.nvmlDeviceGetUUID(handle)
+        old = known.get(uuid)
+        gpu = Gpu(index, uuid, (old and old.name) or _extra(pynvml.nvmlDeviceGetName, handle) or "")
         mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
-        milliwatts = _extra(pynvml.nvmlDeviceGetPowerUsage, handle)
-        persistent = _extra(pynvml.nvmlDeviceGetPersistenceMode, handle)
-        gpu = gpu._replace(
-            fault="is in the compute mode Prohibited" if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED else None,
-            one_context=mode not in (None, pynvml.NVML_COMPUTEMODE_DEFAULT),
-            temperature=_extra(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
-            power=None if milliwatts is None else milliwatts // 1000,
-            persistent=None if persistent is None else bool(persistent),
-        )
+        if mode not in (None, pynvml.NVML_COMPUTEMODE_DEFAULT):
+            prohibited = mode == pynvml.NVML_COMPUTEMODE_PROHIBITED
+            gpu = gpu._replace(one_context=True, fault="is in the compute mode Prohibited" if prohibited else None)
+        if detailed:
+            gpu = _with_details(gpu, handle)
         if (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
             return [gpu._replace(partitioned=True), *_read_instances(gpu, handle)]
         return [_with_use(gpu, handle)]
     except pynvml.NVMLError as error:
         return [gpu._replace(fault=_fault(error))]
+
+
+def _with_details(gpu: Gpu, handle: Any) -> Gpu:
+    """What people like to see, and no grant waits for."""
+    milliwatts = _extra(pynvml.nvmlDeviceGetPowerUsage, handle)
+    persistent = _extra(pynvml.nvmlDeviceGetPersistenceMode, handle)
+    return gpu._replace(
+        temperature=_extra(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
+        power=None if milliwatts is None else milliwatts // 1000,
+        persistent=None if persistent is None else bool(persistent),
+    )
 
 
 def _read_instances(parent: Gpu, parent_handle: Any) -> list[Gpu]:

@@ -17,6 +17,7 @@ class Read(NamedTuple):
     ledger: str
     not_before: float
     timeout: float
+    detailed: bool
 
 
 class Reader(NamedTuple):
@@ -41,6 +42,7 @@ def _serve(channel: Channel) -> None:
     from gpurun.ledger import locks, readings
     from gpurun.ledger.folder import Folder
 
+    daemon.settle_in()
     daemon.retitle("gpurun-reader")
     os.chdir("/")
     driver = Driver()
@@ -54,9 +56,9 @@ def _serve(channel: Channel) -> None:
                     signal.alarm(int(read.timeout * SLOWEST_ANSWER) + 1)  # In case our keeper is not there to kill us.
                     if waited or reading is None:
                         reading = readings.newest(folder, system.view(), system.now()) or reading
-                    stale = reading is None or reading.begun < read.not_before
+                    stale = reading is None or reading.begun < read.not_before or reading.detailed < read.detailed
                     if reading is None or stale:
-                        reading = driver.read(read.timeout, reading)
+                        reading = driver.read(read.timeout, reading, read.detailed)
                     # The answer first, as a launch waits for it. Our keeper lets us finish before it dismisses us.
                     channel.send(reading)
                     if stale:

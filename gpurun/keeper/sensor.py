@@ -14,7 +14,8 @@ from gpurun.model.gpu import Reading
 
 
 class Sensor:
-    def __init__(self, machine: Machine, reader: Reader | None = None) -> None:
+    def __init__(self, machine: Machine, reader: Reader | None = None, *, detailed: bool = False) -> None:
+        self._detailed = detailed
         self._machine = machine
         self._reader = reader
         self._dismissed: list[int] = []
@@ -93,7 +94,7 @@ class Sensor:
         return self.latest is not None and self.latest.begun >= not_before
 
     def _adopt(self, reading: Reading | None) -> None:
-        if reading and not self._has(reading.begun):
+        if reading and reading.detailed >= self._detailed and not self._has(reading.begun):
             self.latest = reading
 
     def _ask(self, not_before: float) -> None:
@@ -107,7 +108,7 @@ class Sensor:
                 raise DriverError(
                     f"cannot start a process to read the driver: {error.strerror}.\nCheck ulimit -u, and free memory."
                 ) from None
-            self._reader.channel.send(Read(self._machine.folder.path, not_before, timeout))
+            self._reader.channel.send(Read(self._machine.folder.path, not_before, timeout, self._detailed))
             self.deadline = system.now() + timeout * SLOWEST_ANSWER
 
 

@@ -23,6 +23,7 @@ def start_keeper(stderr: int = 2) -> Channel:
             reader = start_reader()
         from gpurun.keeper.life import serve
 
+        daemon.settle_in()
         serve(theirs, reader)
 
     try:

@@ -21,6 +21,7 @@ _GPUCTL = ("status", "why", "cancel", "logs", "extend", "reserve", "release", "h
 class Command(NamedTuple):
     words: tuple[str, ...]
     environment: Mapping[str, str]
+    path: str | None = None  # Once it has been located.
 
 
 def split(words: Sequence[str], caller: Mapping[str, str]) -> Command:
@@ -57,7 +58,7 @@ def _guess(name: str) -> str:
 
 
 def become(command: Command, granted: Granted, lock: int | None, mark: int, ids: str | None) -> NoReturn:
-    path = locate(command)
+    path = command.path or locate(command)
     settings = environment.for_job(command.environment, granted, ids)
     processes.set_mark(mark)
     if lock is not None:

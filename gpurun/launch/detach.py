@@ -38,6 +38,7 @@ def _supervise(ask: Ask, body: Body, log: int, caller: Channel) -> None:
     os.dup2(log, 2)
     daemon.keep_only({2, caller.fileno()})
     daemon.default_signals()
+    daemon.settle_in()
     daemon.retitle("gpurun-detached")
     job = Supervised(ask, body, 2)
     told = False

@@ -1,5 +1,6 @@
 """The plain case: wait for a grant, then become the command."""
 
+import gc
 import os
 from typing import NoReturn
 
@@ -19,6 +20,7 @@ def run(job: Command, ask: Ask, keeper: Channel | None, verbose: bool, retype: d
                 raise display.refusal(news, ask, retype)
             if isinstance(news, Queued):
                 line.news = news
+                gc.enable()
     finally:
         line.clear()
 

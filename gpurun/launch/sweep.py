@@ -11,7 +11,7 @@ from typing import Protocol
 import gpurun.host.nvml  # Loaded once here, this and the next are inherited by every keeper that we fork.
 import gpurun.keeper.life  # noqa: F401
 from gpurun.errors import Cancelled, GpurunError
-from gpurun.host import system
+from gpurun.host import daemon, system
 from gpurun.keeper import explain, remote
 from gpurun.keeper.machine import Machine
 from gpurun.keeper.protocol import CANCEL, Ask, Granted, ready
@@ -95,6 +95,7 @@ class Sweep:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda received, _: self._signals.append(received))
+        daemon.settle_in()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         while self.runs or (self.pending and not self._stopping):
             self._feed()

@@ -61,3 +61,4 @@ class Reading(NamedTuple):
     gpus: tuple[Gpu, ...]
     driver: str | None = None
     cuda: str | None = None
+    detailed: bool = False  # It has temperature, power and persistence mode.

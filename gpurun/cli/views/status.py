@@ -34,8 +34,13 @@ def memory(gpu: Json) -> str:
     return "-" if gpu["memory_total"] is None else f"{size(gpu['memory_used'])}/{size(gpu['memory_total'])}"
 
 
+def trouble(gpu: Json) -> str:
+    """What the state does not already say."""
+    return str(gpu["reason"] or "").removeprefix("is ").removeprefix("drained").removeprefix(": ")
+
+
 def holders(gpu: Json, jobs: list[Json]) -> list[Text]:
-    parts = [cell(gpu["reason"].removeprefix("is "), "dim")] if gpu["reason"] else []
+    parts = [cell(trouble(gpu), "dim")] if trouble(gpu) else []
     if gpu["state"] == "idle" and gpu["kept_for"]:
         parts.append(cell(f"kept for job {gpu['kept_for']}", "dim"))
     for job in jobs:

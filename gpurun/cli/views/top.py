@@ -11,7 +11,7 @@ from gpurun.cli.views import status
 from gpurun.cli.views.parts import STATE_STYLES, cell, percent, size, span
 from gpurun.text import gpu_range
 
-_LEVELS = "▁▂▃▄▅▆▇█"
+_LEVELS = "▁▂▃▄▅▆▇"  # A full block would run into the row above.
 _PLAIN_LEVELS = "_.-:=+*#"
 _KEPT = 120
 Field = tuple[object, int, str]  # The value, its width (negative to align right), and its style.
@@ -60,7 +60,7 @@ class Frames:
                 (gpu["state"], max(len(gpu["state"]), 9), STATE_STYLES[gpu["state"]]),
             )
             if gpu["reason"] and gpu["state"] != "unmanaged":
-                lines.append(_line(*start, (gpu["reason"].removeprefix("is "), 0, "dim")))
+                lines.append(_line(*start, (status.trouble(gpu), 0, "dim")))
                 continue
             heat = gpu["temperature"]
             lines.append(
