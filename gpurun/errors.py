@@ -52,6 +52,10 @@ class Unavailable(GpurunError):
     status = 75
 
 
+class CudaInitialized(GpurunError):
+    """CUDA has already read another mask in this process."""
+
+
 class Cancelled(GpurunError):
     """Somebody cancelled the request while it waited."""
 

@@ -36,7 +36,7 @@ def test_arguments_and_stdin_arrive_untouched(one):
     assert one.run("gpurun", *probe, input="in\udcff").stdout == one.run(*probe, input="in\udcff").stdout
 
 
-def test_the_environment_gains_four_variables_and_nothing_else(one):
+def test_the_environment_gains_the_documented_variables_and_nothing_else(one):
     env = {"LC_ALL": None, "LANG": None, "LC_CTYPE": None, "ODD": "\udcff\n"}
     plain, prefixed = (set(one.run(*prefix, "env", "-0", env=env).stdout.split("\0")) for prefix in ((), ["gpurun"]))
     assert plain <= prefixed
@@ -46,7 +46,8 @@ def test_the_environment_gains_four_variables_and_nothing_else(one):
         "GPURUN_JOB=1",
         f"GPURUN_UUIDS={one.gpus[0].uuid}",
     }
-    assert prefixed - plain == added
+    port = next(entry for entry in prefixed if entry.startswith("GPURUN_PORT=")).partition("=")[2]
+    assert prefixed - plain == added | {f"GPURUN_PORT={port}", f"PET_MASTER_PORT={port}"}
 
 
 def test_leading_assignments_set_variables_and_the_search_path(two):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gpurun.config import files, schema
 from gpurun.config.files import Config
-from gpurun.model.settings import Pool
+from gpurun.model.settings import Guard, Pool
 from gpurun.units import format_duration, format_size
 
 DEFAULT = "default"
@@ -24,6 +24,11 @@ def in_force(config: Config) -> Iterator[Shown]:
     yield Shown("ledger", ledger, ledger, "GPURUN_STATE_DIR" if os.environ.get("GPURUN_STATE_DIR") else DEFAULT)
     for key, parse in schema.POLICY_KEYS.items():
         yield _shown(f"policy.{key}", getattr(config.policy, key), parse, path if key in config.given else DEFAULT)
+    for key, parse in schema.GUARD_KEYS.items():
+        value = getattr(config.guard, key)
+        yield _shown(
+            f"guard.{key}", value or "exclusive", parse, DEFAULT if value == Guard._field_defaults[key] else path
+        )
     for pool in config.policy.pools:
         for key, parse in schema.POOL_KEYS.items():
             if getattr(pool, key) != Pool._field_defaults[key]:

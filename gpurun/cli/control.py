@@ -13,10 +13,11 @@ from gpurun.text import did_you_mean
 # In the order of the help. Only the module of the command that is run is imported.
 _COMMANDS = {
     "watching": ("status", "top", "why", "metrics"),
-    "acting": ("cancel", "wait", "logs", "extend"),
+    "acting": ("cancel", "wait", "logs", "extend", "adopt"),
     "holding": ("reserve", "release", "drain", "resume"),
     "past": ("history", "report"),
     "setup": ("config", "doctor", "sandbox"),
+    "shells": ("shell-init", "_words"),
 }
 
 

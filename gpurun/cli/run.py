@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from gpurun import __version__
-from gpurun.cli import common, options
+from gpurun.cli import common
 from gpurun.errors import UsageError
 from gpurun.keeper.protocol import Ask, Channel, Granted, Refused
-from gpurun.launch import command, display, environment, foreground, redaction
+from gpurun.launch import command, containers, display, environment, foreground, options, redaction
 from gpurun.launch.command import Command
 from gpurun.launch.petition import ask_for
 from gpurun.text import printable, quoted
@@ -29,6 +29,7 @@ Examples:
   gpurun --each-line runs.txt python train.py {}      one job per line
   gpuctl                               see who holds what
 """
+SYNOPSIS = "[OPTIONS] [--] [VAR=value ...] COMMAND [ARG ...]"
 EPILOG = """\
 Options also come from the environment (GPURUN_WAIT=1, GPURUN_GPUS=2) and from [defaults] in the configuration.
 
@@ -39,7 +40,7 @@ The exit status is the command's own. Before it starts: 75 no GPU now or in time
 class _Gpurun(click.Command):
     def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write(EXAMPLES + "\n")
-        formatter.write_usage(ctx.command_path, "[OPTIONS] [--] [VAR=value ...] COMMAND [ARG ...]")
+        formatter.write_usage(ctx.command_path, SYNOPSIS)
         flags = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
         records = {flag.name: record for flag in flags if (record := flag.get_help_record(ctx))}
         sections = {title: [records.pop(each.name) for each in group] for title, group in options.SECTIONS.items()}
@@ -89,6 +90,9 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
     if job.words and not (setting("each_line") and "{}" in job.words[0]):
         job = job._replace(path=command.locate(job))
     request = request._replace(command=redaction.shown(words), name=request.name and redaction.redacted(request.name))
+    request = request._replace(container=containers.container_run(job.words) is not None)
+    if job.words and (warning := containers.warning(job.words)):
+        display.say(f"warning: {warning}")
     ask = ask_for(request, job.environment, arrived)._replace(quiet=bool(setting("quiet")))
     if setting("detach"):
         ask = ask._replace(outer_mark=None, outer_job=None)  # It outlives any job around it, so it is no part of that.
@@ -114,6 +118,8 @@ def dry_run(job: Command, ask: Ask, keeper: Channel, retype: display.Retype) -> 
         limit = "" if news.time is None else f", for at most {format_duration(news.time)}"
         click.echo(f"Would start now on GPU {','.join(news.labels)}{limit}:")
         mask = environment.mask(news, ask.request.ids)
+        if run := containers.container_run(job.words):
+            job = job._replace(words=tuple(containers.confined(run, news, ask.mark)))
         click.echo(f"  {environment.MASK}={mask} {printable(quoted(job.words))}")
     elif ask.request.wait:
         click.echo("\n  ".join((f"Would wait, {display.standing(news._replace(summary=''))}.", *news.holders)))

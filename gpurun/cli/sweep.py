@@ -5,10 +5,9 @@ import signal
 
 import click
 
-from gpurun.cli import options
 from gpurun.host import system
 from gpurun.keeper.protocol import Ask, Channel, Granted
-from gpurun.launch import display, foreground, lines, logs, redaction
+from gpurun.launch import display, foreground, lines, logs, options, redaction
 from gpurun.launch.command import Command
 from gpurun.launch.detach import detach
 from gpurun.launch.lines import Line

@@ -6,7 +6,7 @@ import sys
 from typing import Any, NamedTuple
 
 from gpurun.errors import ConfigError
-from gpurun.model.settings import Policy
+from gpurun.model.settings import Guard, Policy
 from gpurun.text import decoded
 
 DEFAULT_LEDGER = "/var/tmp/gpurun"
@@ -21,6 +21,7 @@ class Config(NamedTuple):
     policy: Policy = Policy()
     given: frozenset[str] = frozenset()  # The [policy] keys that the file sets.
     defaults: tuple[tuple[str, Any], ...] = ()
+    guard: Guard = Guard()
 
 
 def ledger_path() -> str:
@@ -67,7 +68,13 @@ def load(path: str | None, *, personal: bool = False) -> Config:
 
     tables = _parse(path, data)
     policy = schema.policy(path, tables, personal=personal)
-    return Config(path, policy, frozenset(tables.get("policy", ())), tuple(tables.get("defaults", {}).items()))
+    return Config(
+        path,
+        policy,
+        frozenset(tables.get("policy", ())),
+        tuple(tables.get("defaults", {}).items()),
+        schema.guard(path, tables),
+    )
 
 
 def _read(path: str) -> bytes:

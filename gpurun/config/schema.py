@@ -7,7 +7,7 @@ from typing import Any
 from gpurun import units
 from gpurun.errors import BadValue, ConfigError
 from gpurun.model.request import EXCLUSIVE, SHARED
-from gpurun.model.settings import Policy, Pool
+from gpurun.model.settings import Guard, Policy, Pool
 from gpurun.text import did_you_mean, printable
 
 
@@ -56,6 +56,12 @@ def _mode(value: Any) -> str:
     return str(value)
 
 
+def _action(value: Any) -> str:
+    if value not in ("lease", "refuse", "warn"):
+        raise BadValue("is not one of lease, refuse, warn", "lease")
+    return str(value)
+
+
 def _shares(value: Any) -> tuple[tuple[str, float], ...]:
     if not isinstance(value, dict) or not all(type(n) in (int, float) and 1e-6 <= n <= 1e6 for n in value.values()):
         raise BadValue("does not give each name a number above 0", '{ "@vision" = 2, "@nlp" = 1 }')
@@ -90,8 +96,9 @@ POOL_KEYS: dict[str, Callable[[Any], Any]] = {
     "allow": _names,
     "default": _switch,
 }
+GUARD_KEYS: dict[str, Callable[[Any], Any]] = {"action": _action, "mode": _mode}
 _OPTIONAL = ("idle_reclaim", "max_gpus_per_user", "max_jobs_per_user", "max_time")
-_TABLES = ("defaults", "policy", "pools")
+_TABLES = ("defaults", "policy", "guard", "pools")
 
 
 def policy(path: str, tables: Mapping[str, Any], *, personal: bool) -> Policy:
@@ -113,6 +120,10 @@ def policy(path: str, tables: Mapping[str, Any], *, personal: bool) -> Policy:
         if not name or not name.isprintable() or not pools[-1].gpus:
             raise ConfigError(f"{path}: [{heading}] needs a plain name and a list of GPUs, such as gpus = [0, 1].")
     return Policy(**_values(path, "policy", tables.get("policy", {}), POLICY_KEYS), pools=tuple(pools))
+
+
+def guard(path: str, tables: Mapping[str, Any]) -> Guard:
+    return Guard(**_values(path, "guard", tables.get("guard", {}), GUARD_KEYS))
 
 
 def _values(path: str, heading: str, table: Mapping[str, Any], keys: Mapping[str, Callable[[Any], Any]]) -> Any:

@@ -31,11 +31,12 @@ def fork(main: Callable[[], object]) -> int:
     return pid
 
 
-def fork_away(main: Callable[[], object]) -> None:
+def fork_away(main: Callable[[], object], *, own_session: bool = True) -> None:
     """Run `main` in a grandchild with a session of its own, out of reach of our terminal and of our wait()."""
 
     def intermediate() -> None:
-        os.setsid()
+        if own_session:
+            os.setsid()
         fork(main)
 
     pending = signal.SIGCHLD in signal.sigpending()

@@ -62,9 +62,22 @@ def owner(pid: int) -> int | None:
 
 def program(pid: int) -> str:
     """The name of the program, which unlike `comm` is not cut to 15 characters."""
+    return os.path.basename("".join(command_line(pid)[:1]).split(" ")[0])[:64]
+
+
+def command_line(pid: int) -> list[str]:
     with suppress(OSError):
-        return os.path.basename(os.fsdecode(slurp(f"/proc/{pid}/cmdline").split(b"\0")[0]).split(" ")[0])[:64]
-    return ""
+        return [os.fsdecode(word) for word in slurp(f"/proc/{pid}/cmdline").removesuffix(b"\0").split(b"\0")]
+    return []
+
+
+def ancestry(pid: int) -> list[int]:
+    """`pid`, its parent, and so on."""
+    found: list[int] = []
+    while pid not in found and (each := process(pid)):
+        found.append(pid)
+        pid = each.parent
+    return found
 
 
 def new_mark() -> int:
@@ -82,6 +95,11 @@ def mark_of(pid: int) -> int | None:
         except (OSError, IndexError, ValueError):
             return None
     return soft if soft in _MARKS else None
+
+
+def mark_limit() -> int:
+    """Our own, marked or not, to be put back with `set_mark`."""
+    return resource.getrlimit(RLIMIT_LOCKS)[0]
 
 
 def set_mark(mark: int, pid: int = 0) -> None:

@@ -2,8 +2,9 @@
 
 import os
 
-from gpurun.errors import GpurunError, UsageError
+from gpurun.errors import GpurunError, Unavailable, UsageError
 from gpurun.host import processes, system, users
+from gpurun.keeper import explain
 from gpurun.keeper.machine import Survey
 from gpurun.keeper.protocol import Ask, Granted
 from gpurun.ledger.tickets import LAST_ID
@@ -19,14 +20,16 @@ def first_draft(ask: Ask) -> Ticket:
     client = processes.process(ask.pid)
     if client is None:
         raise GpurunError(f"there is no process {ask.pid}.")
-    job = Job(system.boot_id(), system.pid_namespace(), ask.pid, client.start, client.session, ask.mark)
+    job = Job(
+        system.boot_id(), system.pid_namespace(), ask.pid, client.start, client.session, ask.mark, program=ask.program
+    )
     return Ticket(LAST_ID, os.geteuid(), ask.request, ask.arrived, job=job, keeper=os.getpid(), epoch=system.epoch())
 
 
 def admitted(ticket: Ticket, ask: Ask, survey: Survey) -> Ticket:
     """Done again at every look, since GPUs, the policy and the job around this one can all change during a wait."""
     request, policy = ask.request, survey.policy
-    parent = _parent(ask, ticket, survey)
+    parent = ask.surrounding(other for other in survey.tickets.values() if other.id < ticket.id)
     if request.mask is not None and _is_inherited(request.mask, ask, survey):
         request = request._replace(mask=None)
     named = policy.names_users or any(held.holder for held in survey.reservations)
@@ -49,17 +52,20 @@ def admitted(ticket: Ticket, ask: Ask, survey: Survey) -> Ticket:
     )
 
 
-def _parent(ask: Ask, ticket: Ticket, survey: Survey) -> Ticket | None:
-    """By mark, or, where `su` or a sandbox has erased that, by the environment."""
-    holders = [other for other in survey.tickets.values() if other.gpus and other.id < ticket.id and not other.opaque]
-    by_mark = (other for other in holders if other.job.mark == ask.outer_mark)
-    by_id = (other for other in holders if other.id == ask.outer_job and other.gpus == ask.outer_uuids)
-    return next(by_mark, None) or next(by_id, None)
-
-
 def _is_inherited(mask: str, ask: Ask, survey: Survey) -> bool:
     """Whether gpurun set this mask. Its lease then says what is allowed, and nothing does once that has ended."""
     return bool(ask.outer_uuids) and {gpu.uuid for gpu in devices.masked(mask, survey.gpus)} == set(ask.outer_uuids)
+
+
+def adoption(ticket: Ticket, survey: Survey) -> Grant | None:
+    """A process that is on its GPUs already takes nothing from the queue, so it skips it. Not so another's lease."""
+    gpus = [gpu for gpu in survey.gpus if gpu.uuid in ticket.eligible]
+    if not all(any(ticket.job.pid in processes.ancestry(each.pid) for each in gpu.processes) for gpu in gpus):
+        return None
+    for other in survey.tickets.values() if ticket.parent is None else ():
+        if set(other.gpus) & set(ticket.eligible) and (other.request.exclusive or ticket.request.exclusive):
+            raise Unavailable(f"the process is on a GPU that {explain.job(other)} holds, and they cannot both have it.")
+    return Grant(ticket.eligible, ticket.weight)
 
 
 def granted(ticket: Ticket, grant: Grant, survey: Survey) -> Ticket:
@@ -74,6 +80,7 @@ def granted(ticket: Ticket, grant: Grant, survey: Survey) -> Ticket:
         claim=None,
         gpus=grant.gpus,
         labels=tuple(labels[uuid] for uuid in grant.gpus),
+        by_uuid=ticket.request.ids == "uuid" or (ticket.request.ids is None and _index_risk(survey) is not None),
         weight=grant.weight,
         started=survey.now,
         urgent=grant.urgent,

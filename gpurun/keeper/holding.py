@@ -10,7 +10,7 @@ from gpurun.keeper import books, explain, extension
 from gpurun.keeper.meter import Meter
 from gpurun.keeper.notices import Notices
 from gpurun.keeper.post import Post, answer
-from gpurun.keeper.protocol import CANCEL, Ask, Channel, Ending, Exited, ready
+from gpurun.keeper.protocol import CANCEL, Ask, Channel, Ending, Exited, Release, Reply, ready
 from gpurun.keeper.sensor import Sensor
 from gpurun.keeper.signalling import Signaller
 from gpurun.ledger import locks
@@ -48,6 +48,7 @@ class Holding:
         self._kill_at: float | None = None
         self._detail = ""
         self._released = False
+        self._listening = ask.in_process
         self._last_read = 0.0
 
     @property
@@ -224,8 +225,23 @@ class Holding:
         if len(pinned) < len(watched) or not watched:
             alarms.append(now + _POLL)
         timeout = min(alarm for alarm in alarms if alarm is not None) - now
-        if ready([*pinned, *self._sensor.fds(), *self._post.door.fds()], timeout) - set(pinned):
+        client = [self._client.fileno()] * self._listening
+        woken = ready([*pinned, *client, *self._sensor.fds(), *self._post.door.fds()], timeout)
+        if woken & set(client):
+            self._hear_release()
+        if woken - set(pinned):
             self._obey()
+
+    def _hear_release(self) -> None:
+        """The process goes on, but is no longer the job. What it started meanwhile carries the mark, and still is."""
+        self._listening = False
+        with suppress(EOFError):  # An exec hangs up too, and keeps the lease.
+            self._client.receive(Release)
+            self._signaller = Signaller(self._ticket._replace(job=self._ticket.job._replace(pid=-1, members=())))
+            self._exited, self._status = system.now(), 0
+            self._notices.close()
+            if self._job_lives():
+                self._client.send(Reply("lingering"))
 
     def _obey(self) -> None:
         poked, commands = self._post.commands()

@@ -197,7 +197,9 @@ def _with_drain(gpu: Gpu, gpus: Sequence[Gpu], orders: holds.Orders) -> Gpu:
 def _attributed(gpu: Gpu, holders: Sequence[Ticket]) -> Gpu:
     if not gpu.processes:
         return gpu
-    return gpu._replace(processes=tuple(each._replace(job=_job_of(each, holders)) for each in gpu.processes))
+    # Nothing ties a container's processes to its job, so those that are nobody else's are taken for them.
+    inside = next((ticket.id for ticket in holders if ticket.request.container and gpu.uuid in ticket.gpus), None)
+    return gpu._replace(processes=tuple(each._replace(job=_job_of(each, holders) or inside) for each in gpu.processes))
 
 
 def _job_of(process: GpuProcess, holders: Sequence[Ticket]) -> int | None:

@@ -52,7 +52,7 @@ class Meter:
         self._warn(ticket, use, idle, survey)
         yields = None
         nested = len(family(ticket, survey.tickets.values())) > 1
-        if exited is not None and now - exited >= policy.linger and not (present or nested):
+        if exited is not None and now - exited >= policy.linger and not (present or nested or ticket.request.container):
             yields = LINGER
         elif policy.idle_reclaim is not None and idle >= policy.idle_reclaim:
             yields = IDLE

@@ -5,11 +5,16 @@ import select
 import socket
 import sys
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpurun import codec, errors
 from gpurun.host.daemon import above_stdio
 from gpurun.model.request import Request
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from gpurun.model.ticket import Ticket
 
 CANCEL = "cancel"
 EXTEND = "extend"
@@ -30,6 +35,20 @@ class Ask(NamedTuple):
     quiet: bool = False
     supervised: bool = False  # The client is `pid`'s parent: it stays connected, and reports the exit status.
     dry_run: bool = False
+    in_process: bool = False  # The client is `pid`, stays connected, and may send Release.
+    adopt: bool = False  # `pid` may be on the GPUs already, in which case there is nothing to queue for.
+    program: int = 0
+
+    def surrounding(self, tickets: "Iterable[Ticket]") -> "Ticket | None":
+        """The lease that the client is in: by its mark or, where `su` has erased that, by its environment."""
+        holders = [ticket for ticket in tickets if ticket.gpus and not ticket.opaque]
+        by_mark = (ticket for ticket in holders if ticket.job.mark == self.outer_mark)
+        by_id = (ticket for ticket in holders if ticket.id == self.outer_job and ticket.gpus == self.outer_uuids)
+        return next(by_mark, None) or next(by_id, None)
+
+
+class Release(NamedTuple):
+    """Answered by Reply, or by hanging up."""
 
 
 class Queued(NamedTuple):

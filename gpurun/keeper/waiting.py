@@ -14,7 +14,7 @@ from gpurun.keeper.machine import Machine, Survey
 from gpurun.keeper.post import Post, answer
 from gpurun.keeper.protocol import CANCEL, Ask, Channel, Granted, Queued, Refused, ready
 from gpurun.keeper.sensor import Sensor
-from gpurun.ledger import locks
+from gpurun.ledger import locks, tickets
 from gpurun.model import plan as why
 from gpurun.model import ticket as causes
 from gpurun.model.gpu import Reading
@@ -108,7 +108,7 @@ class Waiting:
                 books.tidy(self._machine, survey.census)
             ticket = self._redraft(survey)
             plan = self._lookout.plan(survey, ticket)
-            grant = plan.grants.get(ticket.id)
+            grant = (drafting.adoption(ticket, survey) if self._ask.adopt else None) or plan.grants.get(ticket.id)
             if self._must_reread(reading, fresh, survey, grant.gpus if grant else ticket.eligible, bool(grant)):
                 return
             if grant:
@@ -171,11 +171,13 @@ class Waiting:
         self._ticket = ticket
 
     def _hand_over(self, post: Post, granted: Granted) -> None:
-        lock = post.lock.job_lock(granted.uuids) if granted.uuids else None
+        lock = tickets.job_lock(self._machine.folder, granted.id, granted.uuids) if granted.uuids else None
         self._client.send(granted, lock)
         if lock is not None:
             os.close(lock)
-        if not self._ask.supervised:  # The exec hangs up. Until then, those whom we wake would compete with it.
+        if not (
+            self._ask.supervised or self._ask.in_process
+        ):  # The exec hangs up. Until then, those whom we wake would compete with it.
             ready([self._client.fileno()], _EXEC_WITHIN)
         self._wake_others()
         post.door.ring()

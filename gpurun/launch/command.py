@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 from gpurun.errors import NotFound, NotRunnable
 from gpurun.host import daemon, processes
 from gpurun.keeper.protocol import Granted
-from gpurun.launch import environment
+from gpurun.launch import containers, environment
 from gpurun.text import printable
 
 _LOCK_FD = 500  # Above the numbers that scripts redirect, and below what select() can take.
@@ -59,7 +59,17 @@ def _guess(name: str) -> str:
 
 def become(command: Command, granted: Granted, lock: int | None, mark: int, ids: str | None) -> NoReturn:
     path = command.path or locate(command)
-    settings = environment.for_job(command.environment, granted, ids)
+    words = list(command.words)
+    nodes = [
+        word
+        for at, word in enumerate(words)
+        if word.startswith("--nnodes") and "1" not in (word[9:], *words[at + 1 : at + 2])
+    ]
+    settings = environment.for_job(command.environment, granted, ids, one_node=not nodes)  # Nodes must agree on a port.
+    settings |= containers.apptainer_settings(words, settings[environment.MASK], granted)
+    if run := containers.container_run(words):
+        words = containers.confined(run, granted, mark)
+        containers.stand_in_for(run, settings, mark, lock)
     processes.set_mark(mark)
     if lock is not None:
         room = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -68,11 +78,11 @@ def become(command: Command, granted: Granted, lock: int | None, mark: int, ids:
         signal.signal(number, signal.SIG_DFL)
     try:
         try:
-            os.execve(path, list(command.words), settings)
+            os.execve(path, words, settings)
         except OSError as error:
             if error.errno != errno.ENOEXEC or _is_binary(path):
                 raise
-            os.execve("/bin/sh", ["sh", path, *command.words[1:]], settings)  # A script with no #! line.
+            os.execve("/bin/sh", ["sh", path, *words[1:]], settings)  # A script with no #! line.
     except FileNotFoundError:
         raise NotFound(
             f"{printable(path)} needs an interpreter that was not found.\nCheck its #! line, and its line endings."

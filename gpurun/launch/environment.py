@@ -1,11 +1,15 @@
 """The job's environment: the caller's, plus the mask and what goes with it."""
 
 import os
+import socket
 from collections.abc import Mapping
+from contextlib import suppress
 
 from gpurun.keeper.protocol import Granted
 
 MASK = "CUDA_VISIBLE_DEVICES"
+_PORT = "GPURUN_PORT"  # Tells a nested call that PET_MASTER_PORT is not the caller's own.
+_PORTS = range(20000, 29500)  # Below those that the kernel hands out, and below torchrun's own.
 _FRACTION = "GPURUN_MEMORY_FRACTION"
 
 
@@ -28,7 +32,7 @@ def mask(granted: Granted, ids: str | None) -> str:
     return ",".join(granted.uuids if by_uuid else granted.labels)
 
 
-def for_job(caller: Mapping[str, str], granted: Granted, ids: str | None) -> dict[str, str]:
+def for_job(caller: Mapping[str, str], granted: Granted, ids: str | None, one_node: bool = True) -> dict[str, str]:
     environment = dict(caller)
     if (outer := environment.pop(_FRACTION, None)) is not None:  # The hints of a job around us are not the caller's.
         for name, value in _hints(outer).items():
@@ -40,6 +44,11 @@ def for_job(caller: Mapping[str, str], granted: Granted, ids: str | None) -> dic
         "GPURUN_JOB": str(granted.id),
         "GPURUN_UUIDS": ",".join(granted.uuids),
     }
+    outer_port = environment.pop(_PORT, None)
+    if environment.get("PET_MASTER_PORT", outer_port) == outer_port and "MASTER_PORT" not in environment:
+        environment.pop("PET_MASTER_PORT", None)
+        if one_node and (port := _free_port(granted.id)):
+            environment |= {"PET_MASTER_PORT": port, _PORT: port}
     if granted.memory_fraction is not None:
         fraction = f"{max(int(granted.memory_fraction * 10_000 + 1e-6), 1) / 10_000:g}"
         hints = _hints(fraction)
@@ -47,6 +56,16 @@ def for_job(caller: Mapping[str, str], granted: Granted, ids: str | None) -> dic
             del hints["XLA_PYTHON_CLIENT_MEM_FRACTION"]
         environment = hints | environment | {_FRACTION: fraction}
     return environment
+
+
+def _free_port(job: int) -> str | None:
+    """For torchrun, whose default is the same for everyone. Going by the id, jobs that start together differ too."""
+    for attempt in range(20):
+        port = _PORTS[(job + attempt * 997) % len(_PORTS)]
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))
+            return str(port)
+    return None
 
 
 def _hints(fraction: str) -> dict[str, str]:

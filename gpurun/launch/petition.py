@@ -1,7 +1,7 @@
 """The client's side of one request. A keeper that dies is replaced, and the request keeps its place."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from gpurun.errors import GpurunError
 from gpurun.host import processes, system
@@ -29,13 +29,13 @@ def ask_for(request: Request, environment: Mapping[str, str], arrived: float) ->
 
 
 class Petition:
-    def __init__(self, ask: Ask, keeper: Channel | None = None, stderr: int = 2) -> None:
+    def __init__(self, ask: Ask, keeper: Channel | None = None, start: Callable[[], Channel] = start_keeper) -> None:
         self.ask = ask
-        self._stderr = stderr
+        self._start = start
         self._deaths = 0
         self._has_ticket = False
         self._revive_at: float | None = None
-        self.keeper = keeper or start_keeper(stderr)
+        self.keeper = keeper or start()
         self.keeper.send(ask)
 
     def fds(self) -> list[int]:
@@ -65,7 +65,7 @@ class Petition:
 
     def _revive(self) -> None:
         try:
-            keeper = start_keeper(self._stderr)
+            keeper = self._start()
         except OSError:
             self._revive_at = system.now() + _PAUSE
             return

@@ -9,6 +9,7 @@ from gpurun.errors import GpurunError
 from gpurun.host import daemon, processes
 from gpurun.host.processes import Pinned
 from gpurun.keeper.protocol import Ask, Channel, Ending, Exited, Granted, Queued, Refused
+from gpurun.keeper.start import start_keeper
 from gpurun.launch import display
 from gpurun.launch.petition import News, Petition
 from gpurun.model.ticket import PREEMPTED
@@ -32,7 +33,7 @@ class Supervised:
         self.cause: str | None = None  # Why gpurun ended it.
         self.status: int | None = None
         self.withdrawn = False
-        self._petition = Petition(self._fork(ask._replace(supervised=True)), stderr=output)
+        self._petition = Petition(self._fork(ask._replace(supervised=True)), start=lambda: start_keeper(output))
 
     @property
     def done(self) -> bool:

@@ -153,14 +153,6 @@ class OwnTicket:
         with suppress(OSError):
             os.utime(self._fd)
 
-    def job_lock(self, gpus: Iterable[str]) -> int:
-        """A descriptor for the job to inherit. It is read-only, and holds nothing but locks."""
-        with self._folder.explained("lock"):
-            fd = self._folder.open(self._lock)
-            for byte in (locks.JOB, *map(locks.gpu_byte, gpus)):
-                locks.take(fd, byte)
-        return fd
-
     @property
     def job_locked(self) -> bool:
         return locks.is_held(self._fd, locks.JOB)
@@ -171,6 +163,15 @@ class OwnTicket:
 
     def close(self) -> None:
         os.close(self._fd)
+
+
+def job_lock(folder: Folder, number: int, gpus: Iterable[str]) -> int:
+    """A descriptor for the job to inherit. It is read-only, and holds nothing but locks."""
+    with folder.explained("lock"):
+        fd = folder.open(f"{number}.lock")
+        for byte in (locks.JOB, *map(locks.gpu_byte, gpus)):
+            locks.take(fd, byte)
+    return fd
 
 
 def last_seen(folder: Folder, number: int) -> float | None:

@@ -36,6 +36,7 @@ class Request(NamedTuple):
     command: str = ""  # For showing only: shortened, and with secrets taken out.
     ids: str | None = None
     kill_leftovers: bool = False
+    container: bool = False  # Its work descends from a container engine, and not from the command.
     log: str | None = None
     sweep: int | None = None  # The detached sweep that this job is a line of.
 

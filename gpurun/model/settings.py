@@ -24,6 +24,11 @@ class Pool(NamedTuple):
     default: bool = False
 
 
+class Guard(NamedTuple):
+    action: str = "lease"
+    mode: str | None = None
+
+
 class Policy(NamedTuple):
     idle_memory: int = GIB
     min_free_memory: int = GIB

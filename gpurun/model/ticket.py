@@ -40,6 +40,7 @@ class Job(NamedTuple):
     session: int = 0
     mark: int = 0
     since: int = 0  # The grant. Unmarked processes from before it are bystanders, such as the `less` of a pipeline.
+    program: int = 0  # For the guard's leases: the process that `pid` is a worker of, or else `pid`.
     members: tuple[tuple[int, int], ...] = ()  # (pid, start) of descendants that have lost the mark.
 
 
@@ -73,6 +74,7 @@ class Ticket(NamedTuple):
 
     gpus: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
+    by_uuid: bool = False  # The form of its mask.
     weight: float = 0.0  # In GPUs, for accounting: three thirds weigh 1.
     started: float | None = None
     urgent: bool = False  # It went ahead of others for its deadline.

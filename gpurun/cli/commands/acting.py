@@ -6,13 +6,22 @@ import click
 
 from gpurun.admin import holds, jobs
 from gpurun.cli.commands import kinds
-from gpurun.cli.common import say
+from gpurun.cli.common import Parsed, say
+from gpurun.errors import BadValue
+from gpurun.host import processes
 from gpurun.keeper import explain
 from gpurun.keeper.machine import Machine
+from gpurun.launch import display, redaction
 from gpurun.model.ticket import Record, Reservation
 
 _IDS = click.argument("numbers", metavar="ID...", type=kinds.JOB, nargs=-1, required=True)
 _ID = click.argument("number", metavar="ID", type=kinds.JOB)
+
+
+def _pid(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and 0 < len(text) < 9):
+        raise BadValue("is not a process id", "9120")
+    return int(text)
 
 
 @click.command()
@@ -66,3 +75,16 @@ def logs(number: int, follow: bool) -> None:
 def extend(number: int, duration: float) -> None:
     """Add to a running job's time limit, if that delays nobody."""
     say(f"job {number} {jobs.extend(Machine(lenient=True), number, duration)}.")
+
+
+@click.command()
+@click.argument("pid", type=Parsed("pid", _pid))
+@click.option("-n", "--name", type=kinds.TEXT, default="", help="A label for listings.")
+def adopt(pid: int, name: str) -> None:
+    """Put a running process of yours under a lease, and print the id."""
+    from gpurun.admin import adoption
+
+    command = redaction.shown(processes.command_line(pid))
+    granted = adoption.adopt(Machine(), pid, redaction.redacted(name), command)
+    say(display.started(granted, None))
+    click.echo(granted.id)

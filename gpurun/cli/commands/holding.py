@@ -6,12 +6,12 @@ import click
 
 from gpurun import units
 from gpurun.admin import holds
-from gpurun.cli import options
 from gpurun.cli.commands import kinds
 from gpurun.cli.common import Parsed, say
 from gpurun.errors import BadValue, UsageError
 from gpurun.keeper import explain
 from gpurun.keeper.machine import Machine
+from gpurun.launch import options
 from gpurun.model.request import Request
 
 _GPUS = click.argument("gpus", metavar="LIST|all", type=kinds.GPU_LIST)

@@ -5,9 +5,9 @@ import time
 import click
 
 from gpurun import units
-from gpurun.cli import options
 from gpurun.cli.common import Parsed
 from gpurun.errors import BadValue
+from gpurun.launch import options
 
 
 def _job_id(text: str) -> int:

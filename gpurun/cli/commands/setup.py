@@ -8,11 +8,11 @@ import click
 from gpurun.admin import doctor as checks
 from gpurun.admin import sandbox as stand_in
 from gpurun.admin import settings
-from gpurun.cli import options
 from gpurun.cli.commands import kinds
 from gpurun.cli.common import print_json, say
 from gpurun.config import files
 from gpurun.errors import GpurunError, UsageError
+from gpurun.launch import options
 from gpurun.text import printable
 
 _MOST_GPUS = 64

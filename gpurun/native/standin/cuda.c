@@ -3,6 +3,7 @@
 #define _GNU_SOURCE
 #include "machine.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
@@ -77,12 +78,22 @@ static void apply_mask(void)
     }
 }
 
+static void inject(void)
+{
+    const char *path = getenv("CUDA_INJECTION64_PATH");
+    void *library = path ? dlopen(path, RTLD_NOW) : NULL;
+    int (*hook)(void) = library ? (int (*)(void))dlsym(library, "InitializeInjection") : NULL;
+    if (hook)
+        hook();
+}
+
 EXPORT int cuInit(unsigned flags)
 {
     if (flags != 0)
         return INVALID_VALUE;
     if (started_in == 0) { /* The mask is read once. */
         started_in = getpid();
+        inject();
         if (machine_refresh(&machine, false))
             apply_mask();
         init_result = visible ? OK : NO_DEVICE;

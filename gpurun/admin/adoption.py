@@ -1,0 +1,46 @@
+"""Putting a process that is already on a GPU under a lease."""
+
+import os
+
+import psutil
+
+from gpurun.admin.overview import read_once
+from gpurun.errors import UsageError
+from gpurun.host import processes, system, users
+from gpurun.keeper.machine import Machine
+from gpurun.keeper.protocol import Ask, Channel, Granted, Refused
+from gpurun.keeper.start import start_keeper
+from gpurun.model.request import EXCLUSIVE, SHARED, Request
+from gpurun.policy.seats import is_work
+
+
+def adopt(machine: Machine, pid: int, name: str, command: str) -> Granted:
+    """The lease is for the GPUs that `pid` and its descendants use: exclusive if they are alone there."""
+    if processes.process(pid) is None:
+        raise UsageError(f"there is no process {pid}.\nTo see what is unmanaged: gpuctl status")
+    if (owner := processes.owner(pid)) != os.geteuid():
+        raise UsageError(f"process {pid} belongs to {users.name_of(owner or 0)}, and only its owner can adopt it.")
+    family = {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
+    survey = machine.survey(read_once(machine))
+    used = [gpu for gpu in survey.gpus if any(each.pid in family and each.compute for each in gpu.processes)]
+    if not used:
+        raise UsageError(f"process {pid} uses no GPU, nor do its children.\nTo see what is unmanaged: gpuctl status")
+    on_them = [each for gpu in used for each in gpu.processes]
+    if job := next((each.job for each in on_them if each.pid in family and each.job), None):
+        raise UsageError(f"process {pid} is already a part of job {job}.")
+    leased = any(gpu.uuid in ticket.gpus for gpu in used for ticket in survey.tickets.values())
+    crowded = leased or any(each.pid not in family and is_work(each, survey.policy) for each in on_them)
+    request = Request(
+        None, SHARED if crowded else EXCLUSIVE, devices=tuple(gpu.uuid for gpu in used), name=name, command=command
+    )
+    ask = Ask(request, pid, processes.new_mark(), system.now(), adopt=True)
+
+    with open(os.devnull, "wb") as nowhere:  # The job's notices do not belong on our terminal.
+        keeper: Channel = start_keeper(nowhere.fileno())
+    keeper.send(ask)
+    news: Granted | Refused = keeper.receive(Granted, Refused)
+    if isinstance(news, Refused):
+        raise news.error()
+    for member in family:
+        processes.set_mark(ask.mark, member)
+    return news

@@ -1,0 +1,83 @@
+"""Commands that shells call."""
+
+import os
+import re
+import shlex
+import sys
+
+import click
+
+from gpurun.admin import guard_files
+from gpurun.admin.overview import read_once
+from gpurun.cli.common import say
+from gpurun.errors import GpurunError, UsageError
+from gpurun.keeper.machine import Machine
+from gpurun.text import printable
+
+_GUARD = "CUDA_INJECTION64_PATH"
+
+
+@click.command("shell-init")
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.option("--guard", is_flag=True, help="Make CUDA programs take a lease by themselves.")
+@click.option("--wrap", metavar="CMD,...", default="", help="Send these commands through gpurun -w.")
+def shell_init(shell: str, guard: bool, wrap: str) -> None:
+    """Print completions, aliases and the guard, for a login profile.
+
+    \b
+    bash, zsh:  eval "$(gpuctl shell-init bash --guard)"
+    fish:       gpuctl shell-init fish --guard | source
+    """
+    from gpurun.cli.completion import SCRIPTS
+
+    names = wrap.replace(",", " ").split()
+    for name in names:
+        if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.+-]*", name) or name in ("gpurun", "gpuctl", "command"):
+            raise UsageError(f"--wrap cannot take {printable(name)}. Give plain command names, such as torchrun,ncu.")
+    library = None
+    try:
+        library = str(guard_files.build()) if guard else None
+    except (GpurunError, OSError) as error:  # A login must go on, with all the rest.
+        say(f"the guard is off: {error}")
+    gpurun = os.path.join(os.path.dirname(os.path.abspath(sys.argv[0])), "gpurun")
+    code = (_fish if shell == "fish" else _posix)(
+        gpurun if os.path.exists(gpurun) else "gpurun", names, library, SCRIPTS[shell]()
+    )
+    click.echo(os.fsencode(code), nl=False)
+
+
+# In both: a profiler's value of the variable is left alone, and a shell that holds GPUs runs wrapped commands on those.
+def _posix(gpurun: str, names: list[str], library: str | None, completions: str) -> str:
+    code = f'[ -n "${{{_GUARD}-}}" ] || export {_GUARD}={shlex.quote(library)}\n' if library else ""
+    for name in names:
+        code += f'function {name} {{ if [ -n "${{GPURUN_JOB-}}" ]; then command {name} "$@"; '
+        code += f'else command {shlex.quote(gpurun)} -w {name} "$@"; fi; }}\n'
+    return f"{code}case $- in *i*)\n{completions};; esac\n"
+
+
+def _fish(gpurun: str, names: list[str], library: str | None, completions: str) -> str:
+    def quote(text: str) -> str:
+        return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
+
+    code = f'test -n "${_GUARD}"; or set -gx {_GUARD} {quote(library)}\n' if library else ""
+    for name in names:
+        code += f"function {name}; if set -q GPURUN_JOB; command {name} $argv; "
+        code += f"else; command {quote(gpurun)} -w {name} $argv; end; end\n"
+    return f"{code}if status is-interactive\n{completions}end\n"
+
+
+@click.command("_words", hidden=True)
+@click.argument("kind", type=click.Choice(["jobs", "pools", "gpus"]))
+def words(kind: str) -> None:
+    """For completions, which expand what they are given, so only plain words are."""
+    machine = Machine(lenient=True)
+    if kind == "jobs":
+        survey = machine.survey(None)
+        found = [str(number) for number in (*survey.tickets, *(held.id for held in survey.reservations))]
+    else:
+        found = (
+            [pool.name for pool in machine.policy.pools]
+            if kind == "pools"
+            else [gpu.label for gpu in read_once(machine).gpus]
+        )
+    click.echo("".join(f"{word}\n" for word in found if re.fullmatch(r"[\w:.+-]+", word)), nl=False)

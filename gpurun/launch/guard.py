@@ -1,0 +1,218 @@
+"""The guard's decisions: what to do about a process that is starting CUDA. `native/guard.c` only asks, and obeys."""
+
+import fcntl
+import json
+import os
+import re
+import socket
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from gpurun.config import files
+from gpurun.errors import GpurunError, UsageError
+from gpurun.host import processes, system
+from gpurun.keeper.machine import Machine
+from gpurun.keeper.protocol import Ask, Granted, Queued, Refused
+from gpurun.launch import display, environment, options, redaction
+from gpurun.launch.environment import MASK
+from gpurun.launch.petition import Petition, ask_for
+from gpurun.ledger import locks, tickets
+from gpurun.model.request import Request
+from gpurun.model.ticket import Ticket
+from gpurun.text import counted, printable, quoted
+
+_RANKS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+_WORKER_SIGNS = ("multiprocessing.spawn", "multiprocessing.forkserver", "loky.backend")
+
+
+class Verdict(NamedTuple):
+    settings: Mapping[str, str] = {}
+    lock: int | None = None
+    status: int = 0  # If not 0, the program exits with it.
+
+
+def main() -> None:
+    """Our parent is the program, and our stdout a socket to it."""
+    try:
+        verdict = _decide(os.getppid(), environment.inherited())
+    except GpurunError as error:
+        display.say(f"{error}\nThe program runs without a lease." if error.passing else str(error))
+        verdict = Verdict(status=0 if error.passing else error.status)
+    records = [f"E{name}={value}" for name, value in verdict.settings.items()]
+    if verdict.settings:
+        records.append(f"P__import__('os').environ.update({json.dumps(dict(verdict.settings))})")
+    data = b"".join(os.fsencode(record) + b"\0" for record in (*records, f"X{verdict.status}"))
+    with suppress(OSError), socket.socket(fileno=1) as program:
+        socket.send_fds(program, [data], [] if verdict.lock is None else [verdict.lock])
+
+
+def _decide(pid: int, caller: dict[str, str]) -> Verdict:
+    entries = _entries(caller.get(MASK))
+    if entries == []:
+        return Verdict()
+    words = processes.command_line(pid)
+    ask = ask_for(Request(), caller, system.now())._replace(pid=pid, program=_program(pid))
+    machine = Machine()
+    turn = _take_turn()
+    while (lease := _lease_around(ask, entries, machine)) and not lease.gpus:
+        fcntl.flock(turn, fcntl.LOCK_UN)
+        if not processes.process(pid):
+            return Verdict()
+        time.sleep(0.2)  # Another process of this program is in the queue for all of them.
+        turn = _take_turn(turn)
+    _check_ranks(pid, caller, lease)
+    if lease and (verdict := _join(lease, ask, caller, entries, machine)):
+        return verdict
+
+    config = files.machine()
+    retyped = printable(quoted(words))
+    if config.guard.action == "refuse":
+        raise UsageError(f"CUDA programs must be started through gpurun here.\nTry: gpurun -w {retyped}")
+    if config.guard.action == "warn":
+        display.say(f"this program is using CUDA without a lease. Next time: gpurun -w {retyped}")
+        return Verdict()
+    return _take_lease(ask, _request(config, entries), words, caller, turn)
+
+
+def _entries(mask: str | None) -> list[str] | None:
+    """The part of the mask that CUDA would read."""
+    if mask is None:
+        return None
+    found = []
+    for entry in mask.split(","):
+        if not (match := re.match(r"\s*([0-9]{1,9}|(?:GPU|MIG)-\S+)", entry)):
+            break
+        found.append(str(int(match[1])) if match[1].isdigit() else match[1])
+    return found if len(set(found)) == len(found) else []
+
+
+def _program(pid: int) -> int:
+    """The process that `pid` is a worker of, or else itself. A forked worker has its parent's command line."""
+    while (found := processes.process(pid)) and found.parent > 1:
+        words = processes.command_line(pid)
+        if words != processes.command_line(found.parent) and not any(s in w for s in _WORKER_SIGNS for w in words):
+            break
+        pid = found.parent
+    return pid
+
+
+def _take_turn(fd: int | None = None) -> int:
+    """Workers that start CUDA together must not each find no lease and take one. A stopped guard is not waited out."""
+    fd = os.open(__file__, os.O_RDONLY) if fd is None else fd
+    for _ in range(1500):
+        with suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        time.sleep(0.02)
+    return fd
+
+
+def _lease_around(ask: Ask, entries: list[str] | None, machine: Machine) -> Ticket | None:
+    """The lease that this process is in, or else the guard's lease or request for a process of the same program."""
+    live = [ticket for ticket in machine.census(machine.folder.names()).live.values() if not ticket.opaque]
+    if around := ask.surrounding(live):
+        return around
+    mine = processes.ancestry(ask.pid)
+    for ticket in live:
+        if ticket.job.program and ticket.uid == os.geteuid() and not ticket.hidden:
+            related = ticket.job.program in mine or ask.program in processes.ancestry(ticket.job.pid)
+            # One that has picked other GPUs for itself waits for nothing that its relatives hold.
+            elsewhere = (
+                entries is not None
+                and ticket.gpus
+                and not any(_position(entry, ticket) is not None for entry in entries)
+            )
+            if related and not elsewhere and ticket.job.pid != ask.pid:
+                return ticket
+    return None
+
+
+def _check_ranks(pid: int, caller: Mapping[str, str], lease: Ticket | None) -> None:
+    ranks = max((int(caller[name]) for name in _RANKS if caller.get(name, "").isdecimal()), default=1)
+    if ranks > 1 and (lease is None or (lease.job.program and len(lease.gpus) < ranks)):
+        launcher = processes.command_line((processes.process(pid) or processes.Process(0, 0, 0, 0, 0, False)).parent)
+        if len(launcher) > 1 and os.path.basename(launcher[0]).startswith("python") and launcher[1].startswith("/"):
+            launcher = [os.path.basename(launcher[1]), *launcher[2:]] if "/bin/" in launcher[1] else launcher
+        raise UsageError(
+            f"this is one of {ranks} ranks, which need their GPUs all at once.\n"
+            f"Start them as: gpurun -w -g {ranks} {printable(quoted(launcher))}"
+        )
+
+
+def _position(entry: str, lease: Ticket) -> int | None:
+    names = enumerate(zip(lease.labels, lease.gpus, strict=False))
+    return next((at for at, (label, uuid) in names if entry == label or uuid.startswith(entry)), None)
+
+
+def _join(
+    lease: Ticket, ask: Ask, caller: dict[str, str], entries: list[str] | None, machine: Machine
+) -> Verdict | None:
+    """Keep the process within `lease`. None if that has just ended."""
+    positions = [_position(entry, lease) for entry in entries or lease.labels]
+    if entries and None in positions:
+        where = f"job {lease.id} has {counted(len(lease.gpus), 'GPU')} ({','.join(lease.labels)})"
+        if not all(entry.isdigit() and int(entry) < len(lease.gpus) for entry in entries):
+            raise UsageError(
+                f"the program set {MASK}={printable(caller[MASK])}, but {where}.\n"
+                "Remove that setting, count from 0 within the job, or ask for more with -g."
+            )
+        positions = [int(entry) for entry in entries]
+        display.say(f"{where}, so {MASK}={printable(caller[MASK])} is read as positions among them.")
+    names = lease.gpus if lease.by_uuid else lease.labels
+    settings = {
+        MASK: ",".join(names[at or 0] for at in positions),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "GPURUN_JOB": str(lease.id),
+        "GPURUN_UUIDS": ",".join(lease.gpus),
+    }
+    lock = None
+    if ask.surrounding([lease]) is None:  # A relative, from before the lease. The lock makes it a part of the job.
+        lock = tickets.job_lock(machine.folder, lease.id, lease.gpus)
+        if not (locks.is_held(lock, locks.JOB) or processes.process(lease.job.pid, lease.job.start)):
+            os.close(lock)
+            return None
+        processes.set_mark(lease.job.mark, ask.pid)
+    return Verdict({name: value for name, value in settings.items() if caller.get(name) != value}, lock)
+
+
+def _request(config: files.Config, entries: list[str] | None) -> tuple[Request, bool]:
+    def layer(rank: int, **values: object) -> options.Layer:
+        return {name: options.Setting(value, str(value), "[guard]", rank) for name, value in values.items()}
+
+    from_environment, *from_files = options.below_command_line()
+    mode = layer(2, **{config.guard.mode: True}) if config.guard.mode else {}
+    own_choice = layer(0, gpus=len(entries)) if entries else {}
+    settings = options.merged([own_choice, from_environment, mode, *from_files, layer(4, wait=True)])
+    for name in ("detach", "output", "max_parallel"):
+        settings.pop(name, None)
+    return options.request_from(settings), bool(options.value(settings, "quiet"))
+
+
+def _take_lease(ask: Ask, wanted: tuple[Request, bool], words: list[str], caller: dict[str, str], turn: int) -> Verdict:
+    request, quiet = wanted
+    command = redaction.shown([os.path.basename(words[0]), *words[1:]] if words else [])
+    request = request._replace(mask=ask.request.mask, command=command, name=redaction.redacted(request.name))
+    ask = ask._replace(request=request, quiet=quiet, live=os.isatty(2))
+    petition, line = Petition(ask), display.WaitLine(ask)
+    try:
+        while not isinstance(news := petition.news(line.show()), Granted):
+            if os.getppid() != ask.pid:
+                return Verdict()
+            if isinstance(news, Refused):
+                raise display.refusal(news, ask, lambda *added: printable(quoted(["gpurun", *added, *words])))
+            if isinstance(news, Queued):
+                fcntl.flock(turn, fcntl.LOCK_UN)
+                line.news = news
+    finally:
+        line.clear()
+    if not quiet and (line.news or os.isatty(2)):
+        display.say(display.started(news, system.now() - ask.arrived if line.news else None))
+    processes.set_mark(ask.mark, ask.pid)
+    settings = environment.for_job(caller, news, request.ids)
+    if sorted(settings[MASK].split(",")) == sorted(caller.get(MASK, "").split(",")):
+        settings[MASK] = caller[MASK]  # In the program's own order.
+    return Verdict(
+        {name: value for name, value in settings.items() if caller.get(name) != value}, petition.keeper.take_fd()
+    )

@@ -1,0 +1,121 @@
+"""A lease that this process holds for itself. It may have threads, so nothing here forks or touches a signal."""
+
+import os
+import sys
+from contextlib import suppress
+
+from gpurun.errors import CudaInitialized, UsageError
+from gpurun.host import cuda, processes, system
+from gpurun.keeper.protocol import Ask, Granted, Queued, Refused, Release, Reply
+from gpurun.keeper.start import spawn_keeper
+from gpurun.launch import display, environment, redaction
+from gpurun.launch.petition import Petition, ask_for
+from gpurun.model.request import Request
+from gpurun.text import counted
+
+
+class OwnLease:
+    def __init__(self, request: Request, quiet: bool) -> None:
+        self._quiet = quiet
+        self._request = request
+        command = redaction.shown([os.path.basename(sys.orig_argv[0]), *sys.orig_argv[1:]]) if sys.orig_argv else ""
+        request = request._replace(command=command, name=redaction.redacted(request.name))
+        ask = ask_for(request, os.environ, system.now())._replace(quiet=quiet, in_process=True)
+        self._petition = Petition(_within_cuda(ask), start=spawn_keeper)
+        self._saved: dict[str, str | None] = {}
+        self._outer_limit = processes.mark_limit()
+        self._lock: int | None = None
+        try:
+            self.granted = self._await_grant()
+            self._lock = self._petition.keeper.take_fd()
+            processes.set_mark(ask.mark)
+            self.enter()
+        except BaseException:  # KeyboardInterrupt too: the request must not outlive the call.
+            self._release()
+            raise
+
+    def _await_grant(self) -> Granted:
+        ask, told = self._petition.ask, None
+        while not isinstance(news := self._petition.news(), Granted):
+            if isinstance(news, Refused):
+                raise display.refusal(news, ask, lambda flag, limit="": f"time={limit!r}" if limit else "wait=True")
+            if isinstance(news, Queued) and news.place != told:
+                self._say(f"job {news.id} is waiting, {display.standing(news)}.")
+                told = news.place
+        if told is not None:
+            self._say(display.started(news, system.now() - ask.arrived))
+        return news
+
+    def check_serves(self, request: Request) -> None:
+        """A second request in the same process can only be for what it has."""
+        have, first = self.granted, self._request
+        what = ("gpus", "mode", "fraction", "memory", "devices", "among", "pool", "model", "min_memory")
+        if any(getattr(request, field) != getattr(first, field) for field in what):
+            raise UsageError(
+                f"this process already has job {have.id}, on GPU {','.join(have.labels)}, and can have only one mask.\n"
+                "Ask for the same, or use another process."
+            )
+
+    def enter(self) -> None:
+        if not self._saved:
+            wanted = environment.for_job(os.environ, self.granted, self._request.ids)
+            changed = {name for name in wanted.keys() | os.environ.keys() if wanted.get(name) != os.environ.get(name)}
+            self._saved = {name: os.environ.get(name) for name in changed}
+            _set({name: wanted.get(name) for name in changed})
+
+    def leave(self) -> bool:
+        """Restore the environment. Returns whether the lease was given up too."""
+        if cuda.visible() is None:
+            self._release()
+            return True
+        self._restore()
+        self._say(f"job {self.granted.id} keeps its GPU until this process ends, as CUDA is still running in it.")
+        self._quiet = True
+        return False
+
+    def _restore(self) -> None:
+        _set(self._saved)
+        self._saved = {}
+
+    def _release(self) -> None:
+        self._restore()
+        processes.set_mark(self._outer_limit)
+        if self._lock is not None:
+            os.close(self._lock)
+        keeper = self._petition.keeper
+        keeper.send(Release())
+        try:
+            with suppress(EOFError):
+                while isinstance(keeper.receive(Queued, Granted, Refused, Reply, timeout=15), Queued | Granted):
+                    if (lock := keeper.take_fd()) is not None:
+                        os.close(lock)
+        finally:
+            keeper.close()
+
+    def _say(self, text: str) -> None:
+        if not self._quiet and sys.stderr is not None:  # Through Python, so that a notebook shows it in the cell.
+            print(f"gpurun: {text}", file=sys.stderr, flush=True)
+
+
+def _within_cuda(ask: Ask) -> Ask:
+    """CUDA reads its mask once. After that, only the GPUs that it already sees will do."""
+    seen, request = cuda.visible(), ask.request
+    if seen is None:
+        return ask
+    if request.gpus not in (None, len(seen)):
+        raise CudaInitialized(
+            f"CUDA has already started here, with {counted(len(seen), 'GPU')}, and reads its mask only once.\n"
+            "Take the lease before anything uses CUDA, even torch.cuda.is_available(). "
+            "In a notebook, restart the kernel."
+        )
+    if request.devices:
+        request = request._replace(among=request.devices)
+    return ask._replace(request=request._replace(devices=tuple(seen), mask=None), adopt=True)
+
+
+def _set(values: dict[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -1,0 +1,151 @@
+/* The guard. libcuda loads the library named in CUDA_INJECTION64_PATH, and calls it inside cuInit, before it reads the
+ * mask. This one runs the script `ask` beside it, and does what that says. It decides nothing itself.
+ *
+ * The answer is records that end in NUL: "ENAME=value" to set, "Pcode" for Python's copy of the environment, and last
+ * "Xstatus", to go on if that is 0 and otherwise to exit. The lease's lock may come with it.
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <poll.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define LOCK_FD 500
+
+static char answer[1 << 16], script[PATH_MAX];
+static volatile sig_atomic_t interrupted;
+static const int interrupts[] = {SIGINT, SIGTERM};
+
+static void note(int number)
+{
+    interrupted = number;
+}
+
+/* A program's own handler may only set a flag that nothing looks at until cuInit returns. So we take those signals
+ * while we wait, and pass them on afterwards. Others, such as SIGCHLD, must not end the wait. */
+static void borrow_interrupts(struct sigaction *saved)
+{
+    struct sigaction ours = {.sa_handler = note};
+    for (int at = 0; at < 2; at++)
+        if (sigaction(interrupts[at], NULL, &saved[at]) == 0 && saved[at].sa_handler != SIG_IGN)
+            sigaction(interrupts[at], &ours, NULL);
+}
+
+static pid_t start(int channel)
+{
+    Dl_info self;
+    pid_t pid = -1;
+    posix_spawn_file_actions_t actions;
+    char *slash = dladdr(answer, &self) ? strrchr(self.dli_fname, '/') : NULL;
+    if (!slash || snprintf(script, sizeof script, "%.*s/ask", (int)(slash - self.dli_fname), self.dli_fname) >= PATH_MAX)
+        return -1;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, channel, 1);
+    posix_spawn_file_actions_addopen(&actions, 0, "/dev/null", O_RDONLY, 0);
+    if (posix_spawn(&pid, "/bin/sh", &actions, NULL, (char *[]){"sh", script, NULL}, environ) != 0)
+        pid = -1;
+    posix_spawn_file_actions_destroy(&actions);
+    return pid;
+}
+
+/* The answer's length. Another thread may get the signal, so the flag is looked at by the clock too. */
+static size_t receive(int channel)
+{
+    size_t length = 0;
+    while (!interrupted && length < sizeof answer - 1) {
+        union { struct cmsghdr header; char space[CMSG_SPACE(sizeof(int))]; } control;
+        struct iovec rest = {answer + length, sizeof answer - 1 - length};
+        struct msghdr message = {.msg_iov = &rest, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+        if (poll(&(struct pollfd){channel, POLLIN, 0}, 1, 200) <= 0)
+            continue;
+        ssize_t got = recvmsg(channel, &message, 0);
+        if (got == 0 || (got < 0 && errno != EINTR))
+            break;
+        if (got > 0 && CMSG_FIRSTHDR(&message)) {
+            int lock;
+            memcpy(&lock, CMSG_DATA(&control.header), sizeof lock);
+            if (fcntl(lock, F_DUPFD, LOCK_FD) >= 0)
+                close(lock);
+        }
+        length += got > 0 ? (size_t)got : 0;
+    }
+    return length;
+}
+
+static int run_python(void *code)
+{
+    int (*run)(const char *, void *) = (int (*)(const char *, void *))dlsym(RTLD_DEFAULT, "PyRun_SimpleStringFlags");
+    if (run)
+        run(code, NULL);
+    return 0;
+}
+
+/* Taking the interpreter's lock here could deadlock with a thread that holds it and waits for cuInit. */
+static void tell_python(char *code)
+{
+    int (*running)(void) = (int (*)(void))dlsym(RTLD_DEFAULT, "Py_IsInitialized");
+    int (*locked)(void) = (int (*)(void))dlsym(RTLD_DEFAULT, "PyGILState_Check");
+    int (*later)(int (*)(void *), void *) = (int (*)(int (*)(void *), void *))dlsym(RTLD_DEFAULT, "Py_AddPendingCall");
+    if (running && locked && later && running())
+        (void)(locked() ? run_python(code) : later(run_python, code));
+}
+
+/* The exit status that the answer ends with, or -1 if it is cut short. */
+static int obey(size_t length)
+{
+    for (char *record = answer; record < answer + length; record += strlen(record) + 1) {
+        char *equals = strchr(record, '=');
+        if (record[0] == 'X')
+            return atoi(record + 1);
+        if (record[0] == 'P')
+            tell_python(record + 1);
+        if (record[0] == 'E' && equals) {
+            *equals = '\0';
+            setenv(record + 1, equals + 1, 1);
+            *equals = '=';
+        }
+    }
+    return -1;
+}
+
+__attribute__((visibility("default"))) int InitializeInjection(void)
+{
+    int ends[2];
+    size_t length = 0;
+    struct sigaction saved[2];
+    borrow_interrupts(saved);
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0) {
+        pid_t helper = start(ends[1]);
+        close(ends[1]);
+        length = receive(ends[0]);
+        close(ends[0]);
+        if (helper > 0 && interrupted)
+            kill(helper, SIGKILL);
+        while (helper > 0 && waitpid(helper, NULL, 0) < 0 && errno == EINTR)
+            continue;
+    }
+    for (int at = 0; at < 2; at++)
+        sigaction(interrupts[at], &saved[at], NULL);
+
+    int status = obey(length);
+    if (interrupted) {
+        if (status != 0) /* With no lease, it gets no GPU, whatever it makes of the signal. */
+            setenv("CUDA_VISIBLE_DEVICES", "", 1);
+        kill(getpid(), interrupted);
+    } else if (status < 0) {
+        fprintf(stderr, "gpurun: the guard's script %s failed, so this program runs without a lease.\n", script);
+    } else if (status > 0) {
+        fflush(NULL);
+        _exit(status);
+    }
+    return 1;
+}

@@ -1,0 +1,160 @@
+"""The guard: CUDA programs that were started without gpurun."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from harness import CUDA_JOB, Terminal
+
+C_PROGRAM = """
+#include <stdio.h>
+#include <stdlib.h>
+int cuInit(unsigned);
+int main(void) { int status = cuInit(0); printf("%d %s\\n", status, getenv("CUDA_VISIBLE_DEVICES")); return 0; }
+"""
+PRELUDE = "import ctypes, os, sys\ndef start(): return ctypes.CDLL('libcuda.so.1').cuInit(0)\n"
+SHOW = PRELUDE + "start(); print(os.environ.get('CUDA_VISIBLE_DEVICES'), os.environ.get('GPURUN_JOB'))"
+
+
+def turn_on(box, **options):
+    script = 'eval "$(gpuctl shell-init bash --guard)"; printenv CUDA_INJECTION64_PATH'
+    box.env["CUDA_INJECTION64_PATH"] = box.shell(script, **options).stdout.strip()
+    return box
+
+
+def python(box, code, *prefix, **options):
+    return box.run(*prefix, sys.executable, "-c", code, **options)
+
+
+def test_a_plain_program_takes_a_lease_waits_for_it_and_sees_only_its_gpu(two):
+    turn_on(two)
+    holders = [two.hold(), two.hold()]
+    job = two.spawn(*CUDA_JOB)
+    two.until_said(job, "job 3 is waiting")
+    job.send_signal(signal.SIGWINCH)
+    holders[1].finish()
+    assert job.line().split()[1:] == [two.gpus[1].uuid[4:]]
+    entry = two.jobs()[3]
+    assert (entry["pid"], entry["gpus"], "cuda_job.py" in entry["name"]) == (job.pid, [1], True)
+    job.finish()
+    assert two.record(3)["cause"] == "exited"
+
+
+def test_a_c_program_is_guarded_and_one_that_never_uses_cuda_loads_nothing(two):
+    turn_on(two).hold()
+    (two.work / "a.c").write_text(C_PROGRAM)
+    two.run("cc", "a.c", "-L", two.env["LD_LIBRARY_PATH"].split(":")[0], "-lcuda")
+    assert two.run("./a.out").stdout == "0 1\n"
+    assert "guard" not in two.run("cat", "/proc/self/maps").stdout
+    assert python(two, SHOW).stdout == "1 3\n"  # Python's own copy of the environment too.
+
+
+def test_it_honours_the_programs_mask_and_an_empty_one_takes_no_lease(four):
+    turn_on(four)
+    assert python(four, "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '3,1'\n" + SHOW).stdout == "3,1 1\n"
+    assert four.record(1)["gpus"] == [1, 3]
+    for mask in ("", "-1"):
+        assert python(four, SHOW, env={"CUDA_VISIBLE_DEVICES": mask}).stdout == f"{mask} None\n"
+
+
+def test_it_honours_the_configuration(one):
+    turn_on(one).configure('[guard]\nmode = "shared"\n[defaults]\ntime = "1h"')
+    sharers = [one.spawn(*CUDA_JOB), one.spawn(*CUDA_JOB)]
+    assert all(job.line() for job in sharers)
+    assert [(job["mode"], job["time_limit"]) for job in one.jobs().values()] == [("shared", 3600)] * 2
+    one.configure("[defaults]\nwait = false")
+    assert "gpurun -w " in python(one, SHOW, status=75).stderr
+    one.configure('[guard]\naction = "refuse"')
+    assert "gpurun -w " in python(one, SHOW, status=125).stderr
+    assert python(one, SHOW, "gpurun", "-s").stdout == "0 3\n"
+    one.configure('[guard]\naction = "warn"')
+    done = python(one, SHOW)
+    assert (done.stdout, "without a lease" in done.stderr) == ("None None\n", True)
+
+
+@pytest.mark.parametrize(
+    ("change", "mask", "notice"),
+    [("", "2,3", False), ("=3", "3", False), ("=0", "2", True), ("=1,0", "3,2", True), ("unset", "2,3", False)],
+)
+def test_inside_a_lease_it_takes_no_new_one_and_keeps_the_job_within_it(four, change, mask, notice):
+    setting = ["-u", "CUDA_VISIBLE_DEVICES"] if change == "unset" else [f"CUDA_VISIBLE_DEVICES{change}"] * bool(change)
+    done = python(turn_on(four), SHOW, "gpurun", "--devices", "2,3", "env", *setting)
+    assert (done.stdout, "read as positions" in done.stderr) == (f"{mask} 1\n", notice)
+
+
+def test_inside_a_lease_a_mask_that_does_not_fit_is_refused(four):
+    done = python(turn_on(four), SHOW, "gpurun", "env", "CUDA_VISIBLE_DEVICES=0,1", status=125)
+    assert (done.stdout, "job 1 has 1 GPU" in done.stderr) == ("", True)
+
+
+def test_an_unprefixed_launch_of_several_ranks_fails_with_the_right_line(two):
+    (two.work / "rank.py").write_text(SHOW)
+    (two.work / "launch").write_text(f"LOCAL_WORLD_SIZE=2 {sys.executable} rank.py; exit $?")
+    line = turn_on(two).run("sh", "launch", status=125).stderr.splitlines()[-1].partition(": ")[2]
+    assert line == "gpurun -w -g 2 sh launch"
+    assert two.shell(line).stdout == "0,1 1\n"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("parent_first", [False, True])
+def test_workers_share_their_programs_lease_and_never_deadlock_behind_it(one, method, parent_first):
+    (one.work / "pool.py").write_text(
+        PRELUDE
+        + f"""
+import multiprocessing
+def work(go, done):
+    go.wait(); done.put((start(), os.environ['GPURUN_JOB'])); go.wait()
+if __name__ == '__main__':
+    context = multiprocessing.get_context('{method}')
+    go, done = context.Barrier(4), context.Queue()
+    workers = [context.Process(target=work, args=(go, done)) for _ in range(3)]
+    for worker in workers: worker.start()
+    if {parent_first}: start()
+    go.wait()
+    answers = {{done.get() for _ in workers}} | {{(start(), os.environ['GPURUN_JOB'])}}
+    go.wait()
+    for worker in workers: worker.join()
+    print(answers, flush=True); sys.stdin.read()
+"""
+    )
+    holder = turn_on(one).hold()
+    program = one.spawn(sys.executable, "pool.py")
+    one.until_said(program, "is waiting")
+    holder.finish()
+    assert program.line() == "{(0, '2')}"
+    one.refusal(status=75)  # The parent is still a part of the job, whichever process took the lease.
+    program.finish()
+    one.record(2)
+
+
+def test_ctrl_c_ends_the_wait_and_a_program_that_goes_on_gets_no_gpu(one):
+    turn_on(one).hold()
+    code = PRELUDE + "try: start()\nexcept KeyboardInterrupt: print('interrupted, then', start(), flush=True); input()"
+    terminal = Terminal(one, sys.executable, "-c", code)
+    terminal.expect("1st in line")
+    terminal.type("\x03")
+    terminal.expect("interrupted, then 100")
+    assert one.record(2)["cause"] == "left"
+    killed = one.spawn(*CUDA_JOB)
+    one.until_said(killed, "is waiting")
+    killed.terminate()
+    assert killed.wait(30) == -signal.SIGTERM
+
+
+@pytest.mark.parametrize("fault", ["gone", "ledger", "policy"])
+def test_if_gpurun_is_broken_or_gone_it_warns_and_lets_the_program_run(one, fault):
+    script = Path(turn_on(one).env["CUDA_INJECTION64_PATH"]).with_name("ask")
+    {"gone": script.unlink, "ledger": one.ledger.touch, "policy": lambda: one.configure("[")}[fault]()
+    done = one.run(*CUDA_JOB)
+    assert (len(done.stdout.split()), "without a lease" in done.stderr) == (2, True)
+
+
+@pytest.mark.skipif(not os.environ.get("TEST_LIBCUDA"), reason="needs NVIDIA's libcuda.so.1, named by TEST_LIBCUDA")
+def test_nvidias_own_libcuda_calls_the_guard(two):
+    user = {"uid": 61001} if os.geteuid() == 0 else {}  # As root it would create device nodes.
+    two.hold()
+    code = SHOW.replace("libcuda.so.1", os.environ["TEST_LIBCUDA"])
+    assert turn_on(two, **user).run("python3", "-c", code, **user).stdout == "1 2\n"
+    assert two.record(2)["gpus"] == [1]

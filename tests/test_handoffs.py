@@ -1,0 +1,104 @@
+"""Commands that the mask alone does not reach: container engines, servers, torchrun's port."""
+
+import socket
+
+import pytest
+
+from gpurun.keeper.protocol import Granted
+from gpurun.launch import containers
+
+GRANTED = Granted(1, ("GPU-a", "GPU-b"))
+DOCKER, LABEL = '--gpus="device=GPU-a,GPU-b"', "--label=gpurun.lease=7"
+PODMAN = "--device=nvidia.com/gpu=GPU-a --device=nvidia.com/gpu=GPU-b"
+# As much of an engine as gpurun talks to. Its one container is a file.
+ENGINE = """#!/bin/sh
+case $1 in
+run) echo "$@" >container ;;
+ps) grep -qs -- "--${4%%=*}=${4#*=}" "$WORK/container" && echo c1 ;;
+wait) while [ -e "$WORK/container" ]; do sleep 0.05; done; echo 0 ;;
+stop) rm "$WORK/container" ;;
+esac
+"""
+
+
+@pytest.mark.parametrize(
+    ("typed", "becomes"),
+    [
+        ("docker run img", f"docker run {DOCKER} {LABEL} img"),
+        ("docker run --rm --gpus all -it img x --gpus all", f"docker run {DOCKER} {LABEL} --rm -it img x --gpus all"),
+        ("docker -H h container run --gpus=2 -v a:b img", f"docker -H h container run {DOCKER} {LABEL} -v a:b img"),
+        (
+            "docker run -e CUDA_VISIBLE_DEVICES -eA=1 -ite NVIDIA_VISIBLE_DEVICES=all img",
+            f"docker run {DOCKER} {LABEL} -eA=1 -it img",
+        ),
+        ("docker run --gpus all,capabilities=utility img", f"docker run {DOCKER},capabilities=utility {LABEL} img"),
+        (
+            "docker run --runtime nvidia img",
+            f"docker run {DOCKER} --env=NVIDIA_VISIBLE_DEVICES=GPU-a,GPU-b {LABEL} --runtime nvidia img",
+        ),
+        (
+            "podman run --device nvidia.com/gpu=all --device /dev/fuse img",
+            f"podman run {PODMAN} {LABEL} --device /dev/fuse img",
+        ),
+    ],
+)
+def test_a_container_gets_exactly_the_leased_gpus(typed, becomes):
+    assert " ".join(containers.confined(containers.container_run(typed.split()), GRANTED, 7)) == becomes
+
+
+@pytest.fixture
+def engine(one):
+    for name in ("docker", "tmux"):
+        (one.work / name).write_text(ENGINE)
+        (one.work / name).chmod(0o755)
+    one.env |= {"PATH": f"{one.work}:{one.env['PATH']}", "WORK": str(one.work)}
+    return one
+
+
+def test_the_lease_lasts_as_long_as_a_detached_container(engine):
+    engine.policy(linger="0s")
+    engine.run("gpurun", "docker", "run", "-d", "img")
+    assert engine.gpus[0].uuid in (engine.work / "container").read_text()
+    engine.refusal("--wait-timeout", "2s", status=75)
+    (engine.work / "container").unlink()
+    assert engine.mask("-w") == "0"
+
+
+def test_cancelling_the_job_stops_its_container(engine):
+    engine.run("gpurun", "docker", "run", "-d", "img")
+    engine.run("gpuctl", "cancel", 1)
+    engine.record(1)
+    assert not (engine.work / "container").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "says"),
+    [
+        ("docker compose up", "cannot be confined"),
+        ("docker exec c x", "cannot be confined"),
+        ("docker run --privileged img", "cannot be confined"),
+        ("tmux new", "tmux new 'gpurun -w COMMAND'"),
+    ],
+)
+def test_forms_that_leave_the_lease_get_a_warning(engine, words, says):
+    assert says in engine.run("gpurun", *words.split()).stderr
+
+
+def test_apptainer_gets_the_mask_under_cleanenv(two):
+    (two.work / "apptainer").write_text("printenv APPTAINERENV_CUDA_VISIBLE_DEVICES")
+    (two.work / "apptainer").chmod(0o755)
+    assert two.run("gpurun", "--devices", "1", "./apptainer", "exec", "--nv", "--cleanenv").stdout == "1\n"
+
+
+def test_each_lease_gets_a_free_port_for_torchrun_unless_the_caller_chose(two):
+    def ports(*words, **env):
+        return two.run("gpurun", *words, env=env).stdout.split()
+
+    show = ("sh", "-c", 'echo "${PET_MASTER_PORT-none}"')
+    outer, inner = ports("sh", "-c", 'echo $PET_MASTER_PORT; gpurun "$@"', "-", *show)
+    assert outer != inner
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 20003))  # What the next job would get.
+        assert ports(*show) != ["20003"]
+    assert (ports(*show, PET_MASTER_PORT="5"), ports(*show, MASTER_PORT="5")) == (["5"], ["none"])
+    assert (ports(*show, "--nnodes", "2"), ports(*show, "--nnodes=1") == ["none"]) == (["none"], False)
