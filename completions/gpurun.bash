@@ -13,7 +13,7 @@ _gpurun() {
     while ((at < COMP_CWORD)); do
         case ${COMP_WORDS[at]} in
         --) ((at++)); break ;;
-        --gpus|-g|--fraction|-f|--gpu-memory|-m|--devices|--among|--pool|--gpu-model|--min-gpu-memory|--wait-timeout|--time|-t|--deadline|--priority|--after|--name|-n|--output|-o|--each-line|--max-parallel|--ids|=|:) [[ ${COMP_WORDS[at + 1]} == = ]] && ((at++)); ((at += 2)) ;;
+        --gpus|-g|--fraction|-f|--gpu-memory|-m|--devices|--among|--pool|--gpu-model|--min-gpu-memory|--wait-timeout|--time|-t|--deadline|--priority|--after|--name|-n|--output|-o|--each-line|--max-parallel|--nodes|--ids|=|:) [[ ${COMP_WORDS[at + 1]} == = ]] && ((at++)); ((at += 2)) ;;
         -*) ((at++)) ;;
         *) [[ ${COMP_WORDS[at + 1]} == = ]] || break; ((at++)) ;;
         esac
@@ -38,11 +38,12 @@ _gpurun() {
         --output|-o) kind='files' ;;
         --each-line) kind='files' ;;
         --max-parallel) kind='' ;;
+        --nodes) kind='' ;;
         --ids) kind='index uuid' ;;
         esac
         _gpurun_offer "$kind" "${typed#=}"
     elif ((at == COMP_CWORD)) && [[ $typed == -* ]]; then
-        _gpurun_offer '--gpus -g --exclusive -x --shared -s --fraction -f --gpu-memory -m --devices --among --pool --gpu-model --min-gpu-memory --no-wait --wait -w --wait-timeout --time -t --deadline --priority --preemptible --after --name -n --detach -d --output -o --each-line --max-parallel --kill-leftovers --ids --dry-run --quiet -q --verbose -v --version --help -h' "$typed"
+        _gpurun_offer '--gpus -g --exclusive -x --shared -s --fraction -f --gpu-memory -m --devices --among --pool --gpu-model --min-gpu-memory --no-wait --wait -w --wait-timeout --time -t --deadline --priority --preemptible --after --name -n --detach -d --output -o --each-line --max-parallel --kill-leftovers --bind-cpus --slurm --nodes --ids --dry-run --quiet -q --verbose -v --version --help -h' "$typed"
     elif declare -F _comp_command_offset >/dev/null; then
         _comp_command_offset "$at"
     elif declare -F _command_offset >/dev/null; then
@@ -132,7 +133,7 @@ _gpuctl() {
         --since) kind='' ;;
         esac ;;
     config)
-        flags='--json --help' kind=''
+        flags='--json --gres --help' kind=''
         case $3 in
         esac ;;
     doctor)

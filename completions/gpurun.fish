@@ -2,7 +2,7 @@
 function __gpurun_command
     set -l words (commandline -opc)[2..-1]
     while set -q words[1]
-        if contains -- $words[1] --gpus -g --fraction -f --gpu-memory -m --devices --among --pool --gpu-model --min-gpu-memory --wait-timeout --time -t --deadline --priority --after --name -n --output -o --each-line --max-parallel --ids
+        if contains -- $words[1] --gpus -g --fraction -f --gpu-memory -m --devices --among --pool --gpu-model --min-gpu-memory --wait-timeout --time -t --deadline --priority --after --name -n --output -o --each-line --max-parallel --nodes --ids
             set words $words[3..-1]
         else if string match -qr -- '^(-|\w+=)' $words[1]
             set -e words[1]
@@ -39,6 +39,9 @@ complete -c gpurun -n 'not __gpurun_command >/dev/null' -l output -s o -d 'Appen
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l each-line -d 'One job per line' -rF
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l max-parallel -d 'Run at most N lines at once' -xa ''
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l kill-leftovers -d 'End the jobs other processes when COMMAND exits'
+complete -c gpurun -n 'not __gpurun_command >/dev/null' -l bind-cpus -d 'Pin to the GPUs share of the cores near them'
+complete -c gpurun -n 'not __gpurun_command >/dev/null' -l slurm -d 'Run through Slurms srun, or sbatch with -d'
+complete -c gpurun -n 'not __gpurun_command >/dev/null' -l nodes -d 'With --slurm' -xa ''
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l ids -d 'The masks form' -xa 'index uuid'
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l dry-run -d 'Say what would happen'
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l quiet -s q -d 'Say only what went wrong'
@@ -115,6 +118,7 @@ complete -c gpuctl -n '__fish_seen_subcommand_from report' -l help -d 'Show this
 complete -c gpuctl -n __fish_use_subcommand -xa config -d 'The settings in force, and where each comes from'
 complete -c gpuctl -n '__fish_seen_subcommand_from config' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from config' -l json -d 'Print JSON'
+complete -c gpuctl -n '__fish_seen_subcommand_from config' -l gres -d 'Print this machines lines for Slurms configuration'
 complete -c gpuctl -n '__fish_seen_subcommand_from config' -l help -d 'Show this message and exit'
 complete -c gpuctl -n __fish_use_subcommand -xa doctor -d 'What is wrong here, and how to mend it'
 complete -c gpuctl -n '__fish_seen_subcommand_from doctor' -xa ''

@@ -42,6 +42,9 @@ _gpurun() {
         '--each-line=[One job per line]:value:_files' \
         '--max-parallel=[Run at most N lines at once]:value: ' \
         '--kill-leftovers[End the jobs other processes when COMMAND exits]' \
+        '--bind-cpus[Pin to the GPUs share of the cores near them]' \
+        '--slurm[Run through Slurms srun, or sbatch with -d]' \
+        '--nodes=[With --slurm]:value: ' \
         '--ids=[The masks form]:value:(index uuid)' \
         '--dry-run[Say what would happen]' \
         '--quiet[Say only what went wrong]' \
@@ -104,6 +107,7 @@ _gpuctl() {
         '--csv[Print CSV]' \
         '--help[Show this message and exit]' ;;
     config) _arguments '--json[Print JSON]' \
+        '--gres[Print this machines lines for Slurms configuration]' \
         '--help[Show this message and exit]' ;;
     doctor) _arguments '--json[Print JSON]' \
         '--help[Show this message and exit]' ;;

@@ -118,7 +118,7 @@ def _request(keywords: dict[str, Any]) -> tuple[Request, bool]:
         return f"{name}={example!r}"
 
     settings = options.merged([options.from_command_line(given, retype), *options.below_command_line()])
-    for name in ("detach", "output", "max_parallel", "kill_leftovers"):  # Defaults that are meant for commands.
+    for name in options.FOR_COMMANDS:
         settings.pop(name, None)
     return options.request_from(settings), bool(options.value(settings, "quiet"))
 

@@ -37,7 +37,25 @@ def is_alive(pid):
 
 
 def clean_environment():
-    ours = ("GPURUN_", "CUDA_", "XLA_", "XDG_", "PYTHONDONTWRITE", "COLUMNS", "LINES", "NO_COLOR", "FORCE_COLOR")
+    ours = (
+        "GPURUN_",
+        "CUDA_",
+        "XLA_",
+        "SLURM",
+        "PBS_",
+        "SGE_",
+        "LSB_",
+        "_CONDOR_",
+        "OMP_",
+        "PET_",
+        "MASTER_",
+        "XDG_",
+        "PYTHONDONTWRITE",
+        "COLUMNS",
+        "LINES",
+        "NO_COLOR",
+        "FORCE_COLOR",
+    )
     found = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     return found | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "LC_ALL": "C.UTF-8", "TERM": "xterm"}
 

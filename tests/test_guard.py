@@ -59,6 +59,11 @@ def test_it_honours_the_programs_mask_and_an_empty_one_takes_no_lease(four):
         assert python(four, SHOW, env={"CUDA_VISIBLE_DEVICES": mask}).stdout == f"{mask} None\n"
 
 
+def test_in_a_batch_job_it_keeps_to_the_allocation(four):
+    assert python(turn_on(four), SHOW, env={"SGE_HGR_gpu": "gpu2"}).stdout == "2 1\n"
+    assert python(four, SHOW, env={"LSB_JOBID": "7"}).stdout == " None\n"
+
+
 def test_it_honours_the_configuration(one):
     turn_on(one).configure('[guard]\nmode = "shared"\n[defaults]\ntime = "1h"')
     sharers = [one.spawn(*CUDA_JOB), one.spawn(*CUDA_JOB)]

@@ -29,6 +29,11 @@ def in_force(config: Config) -> Iterator[Shown]:
         yield _shown(
             f"guard.{key}", value or "exclusive", parse, DEFAULT if value == Guard._field_defaults[key] else path
         )
+    arguments = config.slurm_arguments
+    yield Shown("slurm.args", arguments, " ".join(arguments) or "none", path if arguments else DEFAULT)
+    yield Shown(
+        "batch.cpu_slots", config.cpu_slots, str(config.cpu_slots).lower(), path if config.cpu_slots else DEFAULT
+    )
     for pool in config.policy.pools:
         for key, parse in schema.POOL_KEYS.items():
             if getattr(pool, key) != Pool._field_defaults[key]:

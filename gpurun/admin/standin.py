@@ -38,6 +38,7 @@ class Device:
     pcie_switch: int = 0
     numa: int = 0
     numa_memory: int = 0  # Positive where the GPU's memory is itself a NUMA node.
+    near_cpus: int = 0  # A bit mask. 0 is the first 64.
     mig: bool = False
     instance: int = -1
     processes: list[Process] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """The gpurun command."""
 
+import os
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -82,14 +83,23 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
         if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
     }
     settings = options.merged([options.from_command_line(typed, retype), *options.below_command_line()])
+    # A default must not send on to Slurm the very calls that run inside its jobs.
+    through_slurm = options.value(settings, "slurm") and ("slurm" in typed or "SLURMD_NODENAME" not in os.environ)
+    if through_slurm:
+        from gpurun.cli import slurm
+
+        settings = slurm.honoured(settings)
     setting = partial(options.value, settings)
     request = options.request_from(settings)
     job = command.split(words, environment.inherited())
     if not job.words and setting("each_line") is None:
         raise UsageError("there is no command to run.\nFor example: gpurun python train.py   (more: gpurun --help)")
+    request = request._replace(command=redaction.shown(words), name=request.name and redaction.redacted(request.name))
+    if through_slurm:
+        keeper.close()
+        return slurm.main(words if job.words else (), request, settings)
     if job.words and not (setting("each_line") and "{}" in job.words[0]):
         job = job._replace(path=command.locate(job))
-    request = request._replace(command=redaction.shown(words), name=request.name and redaction.redacted(request.name))
     request = request._replace(container=containers.container_run(job.words) is not None)
     if job.words and (warning := containers.warning(job.words)):
         display.say(f"warning: {warning}")

@@ -22,6 +22,8 @@ class Config(NamedTuple):
     given: frozenset[str] = frozenset()  # The [policy] keys that the file sets.
     defaults: tuple[tuple[str, Any], ...] = ()
     guard: Guard = Guard()
+    slurm_arguments: tuple[str, ...] = ()
+    cpu_slots: bool = False
 
 
 def ledger_path() -> str:
@@ -73,7 +75,9 @@ def load(path: str | None, *, personal: bool = False) -> Config:
         policy,
         frozenset(tables.get("policy", ())),
         tuple(tables.get("defaults", {}).items()),
-        schema.guard(path, tables),
+        Guard(**schema.table(path, tables, "guard")),
+        schema.table(path, tables, "slurm").get("args", ()),
+        schema.table(path, tables, "batch").get("cpu_slots", False),
     )
 
 

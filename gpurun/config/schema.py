@@ -7,7 +7,7 @@ from typing import Any
 from gpurun import units
 from gpurun.errors import BadValue, ConfigError
 from gpurun.model.request import EXCLUSIVE, SHARED
-from gpurun.model.settings import Guard, Policy, Pool
+from gpurun.model.settings import Policy, Pool
 from gpurun.text import did_you_mean, printable
 
 
@@ -41,6 +41,12 @@ def _names(value: Any) -> tuple[str, ...]:
     if not isinstance(value, list) or not all(type(name) in (str, int) and name != "" for name in value):
         raise BadValue("is not a list of names", '["name", "@group"]')
     return tuple(str(name).strip() for name in value)
+
+
+def _arguments(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(isinstance(word, str) and "\0" not in word for word in value):
+        raise BadValue("is not a list of arguments", '["--partition=gpu"]')
+    return tuple(value)
 
 
 def _gpus(value: Any) -> tuple[str, ...]:
@@ -97,8 +103,13 @@ POOL_KEYS: dict[str, Callable[[Any], Any]] = {
     "default": _switch,
 }
 GUARD_KEYS: dict[str, Callable[[Any], Any]] = {"action": _action, "mode": _mode}
+_SMALL_TABLES: dict[str, Mapping[str, Callable[[Any], Any]]] = {
+    "guard": GUARD_KEYS,
+    "slurm": {"args": _arguments},
+    "batch": {"cpu_slots": _switch},
+}
 _OPTIONAL = ("idle_reclaim", "max_gpus_per_user", "max_jobs_per_user", "max_time")
-_TABLES = ("defaults", "policy", "guard", "pools")
+_TABLES = ("defaults", "policy", "pools", *_SMALL_TABLES)
 
 
 def policy(path: str, tables: Mapping[str, Any], *, personal: bool) -> Policy:
@@ -122,8 +133,8 @@ def policy(path: str, tables: Mapping[str, Any], *, personal: bool) -> Policy:
     return Policy(**_values(path, "policy", tables.get("policy", {}), POLICY_KEYS), pools=tuple(pools))
 
 
-def guard(path: str, tables: Mapping[str, Any]) -> Guard:
-    return Guard(**_values(path, "guard", tables.get("guard", {}), GUARD_KEYS))
+def table(path: str, tables: Mapping[str, Any], name: str) -> Any:
+    return _values(path, name, tables.get(name, {}), _SMALL_TABLES[name])
 
 
 def _values(path: str, heading: str, table: Mapping[str, Any], keys: Mapping[str, Callable[[Any], Any]]) -> Any:

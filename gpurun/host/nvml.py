@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 _NOT_OFFERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _P2P_NVLINK = 2
+_CPU_WORDS = 32
 _QUICK = 0.02
 _AT_INIT = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "no NVIDIA driver is installed here: libnvidia-ml.so.1 was not found.\n"
@@ -141,7 +142,12 @@ def _read_card(index: int, known: Mapping[str, Gpu], detailed: bool) -> list[Gpu
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         uuid = pynvml.nvmlDeviceGetUUID(handle)
         old = known.get(uuid)
-        gpu = Gpu(index, uuid, (old and old.name) or _extra(pynvml.nvmlDeviceGetName, handle) or "")
+        if old and old.name and old.near_cpus:
+            gpu = Gpu(index, uuid, old.name, near_cpus=old.near_cpus)
+        else:
+            words = _extra(pynvml.nvmlDeviceGetCpuAffinity, handle, _CPU_WORDS) or ()
+            near = sum(word << 64 * at for at, word in enumerate(words))
+            gpu = Gpu(index, uuid, _extra(pynvml.nvmlDeviceGetName, handle) or "", near_cpus=f"{near:x}")
         mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
         if mode not in (None, pynvml.NVML_COMPUTEMODE_DEFAULT):
             prohibited = mode == pynvml.NVML_COMPUTEMODE_PROHIBITED
@@ -160,6 +166,7 @@ def _with_details(gpu: Gpu, handle: Any) -> Gpu:
     milliwatts = _extra(pynvml.nvmlDeviceGetPowerUsage, handle)
     persistent = _extra(pynvml.nvmlDeviceGetPersistenceMode, handle)
     return gpu._replace(
+        minor=_extra(pynvml.nvmlDeviceGetMinorNumber, handle),
         temperature=_extra(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
         power=None if milliwatts is None else milliwatts // 1000,
         persistent=None if persistent is None else bool(persistent),

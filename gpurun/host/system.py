@@ -92,3 +92,15 @@ def view() -> str:
 
 def memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def cpus_by_core(pid: int) -> list[int]:
+    """The CPUs that a process may use, with the threads of each core side by side."""
+
+    def first_sibling(cpu: int) -> tuple[int, int]:
+        with suppress(OSError, ValueError):
+            siblings = slurp(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+            return int(siblings.replace(b"-", b",").split(b",")[0]), cpu
+        return cpu, cpu
+
+    return sorted(os.sched_getaffinity(pid), key=first_sibling)

@@ -11,7 +11,7 @@ from gpurun.ledger.tickets import LAST_ID
 from gpurun.model.plan import Grant
 from gpurun.model.settings import User
 from gpurun.model.ticket import RUNNING, Job, Ticket
-from gpurun.policy import devices
+from gpurun.policy import cores, devices
 from gpurun.policy.admission import admit, share_of
 
 
@@ -81,11 +81,25 @@ def granted(ticket: Ticket, grant: Grant, survey: Survey) -> Ticket:
         gpus=grant.gpus,
         labels=tuple(labels[uuid] for uuid in grant.gpus),
         by_uuid=ticket.request.ids == "uuid" or (ticket.request.ids is None and _index_risk(survey) is not None),
+        cpus=_cpus(ticket, grant, survey) if ticket.request.bind_cpus and grant.gpus else (),
         weight=grant.weight,
         started=survey.now,
         urgent=grant.urgent,
         ends=None if time is None or not grant.gpus else survey.now + time + survey.policy.grace,
     )
+
+
+def _cpus(ticket: Ticket, grant: Grant, survey: Survey) -> tuple[int, ...]:
+    request, peers = ticket.request, survey.gpus
+    if ticket.parent in survey.tickets:
+        peers = [gpu for gpu in peers if gpu.uuid in survey.tickets[ticket.parent].gpus]
+    elif request.allocation:
+        peers = devices.allocated(request.allocation, peers)
+    gpus = [gpu for gpu in peers if gpu.uuid in grant.gpus]
+    taken = (cpu for other in survey.tickets.values() if other.parent == ticket.parent for cpu in other.cpus)
+    part = grant.weight / len(grant.gpus) if request.booked else 1.0
+    allowed = system.cpus_by_core(0)  # The caller's, which we have inherited.
+    return tuple(cores.share(gpus, part, [gpu for gpu in peers if not gpu.partitioned], allowed, taken))
 
 
 def announcement(ticket: Ticket, ask: Ask, survey: Survey) -> Granted:
@@ -110,6 +124,7 @@ def announcement(ticket: Ticket, ask: Ask, survey: Survey) -> Granted:
         None if booking is None else round(booking / largest, 9),
         request.time,
         tuple(notes),
+        ticket.cpus,
     )
 
 

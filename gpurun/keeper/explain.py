@@ -120,6 +120,8 @@ def _shortage(ticket: Ticket) -> str:
     scope = ""
     if request.devices or request.among:
         scope = f" among {shorten(printable(','.join(request.devices or request.among)), 30)}"
+    elif request.allocation and not ticket.parent:
+        scope = f" of this {request.allocation.system} job"
     elif request.mask is not None:
         scope = f" within CUDA_VISIBLE_DEVICES={shorten(printable(request.mask), 30)}"
     elif ticket.parent:

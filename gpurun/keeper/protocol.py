@@ -73,6 +73,7 @@ class Granted(NamedTuple):
     memory_fraction: float | None = None  # What part of a GPU it has booked.
     time: float | None = None
     notes: tuple[str, ...] = ()
+    cpus: tuple[int, ...] = ()
 
 
 class Refused(NamedTuple):

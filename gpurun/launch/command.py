@@ -71,6 +71,8 @@ def become(command: Command, granted: Granted, lock: int | None, mark: int, ids:
         words = containers.confined(run, granted, mark)
         containers.stand_in_for(run, settings, mark, lock)
     processes.set_mark(mark)
+    if granted.cpus:
+        os.sched_setaffinity(0, granted.cpus)
     if lock is not None:
         room = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         os.set_inheritable(daemon.above_stdio(lock, _LOCK_FD) if room > 2 * _LOCK_FD else lock, True)

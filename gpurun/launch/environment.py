@@ -9,6 +9,7 @@ from gpurun.keeper.protocol import Granted
 
 MASK = "CUDA_VISIBLE_DEVICES"
 _PORT = "GPURUN_PORT"  # Tells a nested call that PET_MASTER_PORT is not the caller's own.
+_THREADS = "GPURUN_THREADS"  # Likewise for OMP_NUM_THREADS.
 _PORTS = range(20000, 29500)  # Below those that the kernel hands out, and below torchrun's own.
 _FRACTION = "GPURUN_MEMORY_FRACTION"
 
@@ -44,6 +45,8 @@ def for_job(caller: Mapping[str, str], granted: Granted, ids: str | None, one_no
         "GPURUN_JOB": str(granted.id),
         "GPURUN_UUIDS": ",".join(granted.uuids),
     }
+    if granted.cpus and environment.get("OMP_NUM_THREADS") == environment.get(_THREADS):
+        environment["OMP_NUM_THREADS"] = environment[_THREADS] = str(len(granted.cpus))
     outer_port = environment.pop(_PORT, None)
     if environment.get("PET_MASTER_PORT", outer_port) == outer_port and "MASTER_PORT" not in environment:
         environment.pop("PET_MASTER_PORT", None)

@@ -53,7 +53,11 @@ def _decide(pid: int, caller: dict[str, str]) -> Verdict:
     if entries == []:
         return Verdict()
     words = processes.command_line(pid)
-    ask = ask_for(Request(), caller, system.now())._replace(pid=pid, program=_program(pid))
+    try:
+        ask = ask_for(Request(), caller, system.now())._replace(pid=pid, program=_program(pid))
+    except UsageError as no_allocation:  # A batch job on CPUs may well ask whether there is a GPU.
+        display.say(str(no_allocation).partition("\n")[0] + " CUDA will see none.")
+        return Verdict({MASK: ""})
     machine = Machine()
     turn = _take_turn()
     while (lease := _lease_around(ask, entries, machine)) and not lease.gpus:
@@ -185,7 +189,7 @@ def _request(config: files.Config, entries: list[str] | None) -> tuple[Request, 
     mode = layer(2, **{config.guard.mode: True}) if config.guard.mode else {}
     own_choice = layer(0, gpus=len(entries)) if entries else {}
     settings = options.merged([own_choice, from_environment, mode, *from_files, layer(4, wait=True)])
-    for name in ("detach", "output", "max_parallel"):
+    for name in options.FOR_COMMANDS:
         settings.pop(name, None)
     return options.request_from(settings), bool(options.value(settings, "quiet"))
 
@@ -193,7 +197,9 @@ def _request(config: files.Config, entries: list[str] | None) -> tuple[Request, 
 def _take_lease(ask: Ask, wanted: tuple[Request, bool], words: list[str], caller: dict[str, str], turn: int) -> Verdict:
     request, quiet = wanted
     command = redaction.shown([os.path.basename(words[0]), *words[1:]] if words else [])
-    request = request._replace(mask=ask.request.mask, command=command, name=redaction.redacted(request.name))
+    request = request._replace(
+        mask=ask.request.mask, allocation=ask.request.allocation, command=command, name=redaction.redacted(request.name)
+    )
     ask = ask._replace(request=request, quiet=quiet, live=os.isatty(2))
     petition, line = Petition(ask), display.WaitLine(ask)
     try:

@@ -122,6 +122,9 @@ SECTIONS = {
         Option("--each-line", "FILE|-", str, "One job per line. {} in COMMAND becomes the line."),
         Option("--max-parallel", "N", count, "Run at most N lines at once."),
         Option("--kill-leftovers", None, _switch, "End the job's other processes when COMMAND exits."),
+        Option("--bind-cpus", None, _switch, "Pin to the GPUs' share of the cores near them."),
+        Option("--slurm", None, _switch, "Run through Slurm's srun, or sbatch with -d."),
+        Option("--nodes", "N", count, "With --slurm: run once on each of N nodes."),
         Option("--ids", "index|uuid", _one_of("uuid", "index"), "The mask's form. [default: indices where safe]"),
         Option("--dry-run", None, _switch, "Say what would happen."),
         Option("-q --quiet", None, _switch, "Say only what went wrong."),
@@ -131,6 +134,8 @@ SECTIONS = {
 OPTIONS = {option.name: option for section in SECTIONS.values() for option in section}
 # These would apply again to every gpurun that the job itself calls, and make no sense as a habit.
 _COMMAND_LINE_ONLY = ("each_line",)
+# Defaults that mean nothing to a process that takes a lease for itself.
+FOR_COMMANDS = ("detach", "output", "max_parallel", "kill_leftovers", "bind_cpus", "slurm", "nodes")
 # Within a group, the first layer that sets anything hides the layers below it.
 _GROUPS = (("exclusive", "shared", "fraction", "gpu_memory"), ("gpus", "devices"), ("quiet", "verbose"))
 _IMPLY_WAIT = ("detach", "each_line", "after", "deadline", "wait_timeout")
@@ -228,6 +233,8 @@ def request_from(settings: Layer) -> Request:
         raise UsageError("--max-parallel is for sweeps. Add --each-line FILE, or leave it out.")
     if "output" in settings and settings["output"].rank == 0 and not _any_on(settings, ("detach", "each_line")):
         raise UsageError("--output is for detached jobs and sweeps. Add -d, or redirect the output with >.")
+    if "nodes" in settings and settings["nodes"].rank == 0 and not value(settings, "slurm"):
+        raise UsageError("--nodes is for Slurm, as gpurun itself shares one machine. Add --slurm.")
 
     modes = _any_on(settings, _GROUPS[0])
     wait = _waits(settings)
@@ -251,6 +258,7 @@ def request_from(settings: Layer) -> Request:
         after=value(settings, "after", ()),
         name=value(settings, "name", ""),
         ids=value(settings, "ids"),
+        bind_cpus=value(settings, "bind_cpus", False),
         kill_leftovers=value(settings, "kill_leftovers", False),
     )
 

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Mapping
 
+from gpurun.config import files
 from gpurun.errors import GpurunError
 from gpurun.host import processes, system
 from gpurun.keeper.protocol import Ask, Channel, Ending, Granted, Queued, Refused, ready
 from gpurun.keeper.start import start_keeper
-from gpurun.model.request import Request
+from gpurun.model.request import Allocation, Request
 
 _MOST_DEATHS = 8  # In a row, with no word from any of them.
 _PAUSE = 2.0
@@ -18,7 +19,7 @@ def ask_for(request: Request, environment: Mapping[str, str], arrived: float) ->
     """For this process, as a part of whatever job it is in."""
     job, uuids = environment.get("GPURUN_JOB", ""), environment.get("GPURUN_UUIDS")
     return Ask(
-        request._replace(mask=environment.get("CUDA_VISIBLE_DEVICES")),
+        request._replace(mask=environment.get("CUDA_VISIBLE_DEVICES"), allocation=_allocation(environment)),
         os.getpid(),
         processes.new_mark(),
         arrived,
@@ -26,6 +27,15 @@ def ask_for(request: Request, environment: Mapping[str, str], arrived: float) ->
         outer_job=int(job) if job.isascii() and job.isdigit() and len(job) < 10 else None,
         outer_uuids=tuple(uuids.split(",")) if uuids else (),
     )
+
+
+def _allocation(environment: Mapping[str, str]) -> Allocation | None:
+    if not any(name.startswith(("SLURM_", "PBS_", "SGE_", "LSB_", "_CONDOR_")) for name in environment):
+        return None
+    from gpurun.batch import allocation
+
+    # The batch system's word is in our own environment: a mask given as VAR=value can only narrow that.
+    return None if files.machine().cpu_slots else allocation.find(os.environ)
 
 
 class Petition:

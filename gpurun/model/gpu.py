@@ -37,6 +37,8 @@ class Gpu(NamedTuple):
     one_context: bool = False  # The compute mode that admits one process at a time.
 
     distances: tuple[int, ...] = ()  # To each GPU, by index: NVLINK, or 5 more than NVML's topology level.
+    near_cpus: str | None = None  # A bit mask, in hexadecimal.
+    minor: int | None = None
     temperature: int | None = None
     power: int | None = None  # Watts.
     persistent: bool | None = None
@@ -61,4 +63,4 @@ class Reading(NamedTuple):
     gpus: tuple[Gpu, ...]
     driver: str | None = None
     cuda: str | None = None
-    detailed: bool = False  # It has temperature, power and persistence mode.
+    detailed: bool = False  # It has minor numbers, temperature, power and persistence mode.

@@ -7,6 +7,13 @@ SHARED = "shared"
 PRIORITIES = {"low": -1, "normal": 0, "high": 1}
 
 
+class Allocation(NamedTuple):
+    """What a batch system has given the caller on this host."""
+
+    system: str
+    gpus: tuple[str, ...]  # UUIDs, or the host's indices.
+
+
 class Request(NamedTuple):
     """Durations are seconds, sizes are bytes, and moments are on the boot clock, which is never stepped."""
 
@@ -22,6 +29,7 @@ class Request(NamedTuple):
     model: str | None = None
     min_memory: int | None = None
     avoid: tuple[str, ...] = ()  # GPUs that a sweep has dropped.
+    allocation: Allocation | None = None
     mask: str | None = None  # The caller's own CUDA_VISIBLE_DEVICES.
 
     wait: bool = False
@@ -36,6 +44,7 @@ class Request(NamedTuple):
     command: str = ""  # For showing only: shortened, and with secrets taken out.
     ids: str | None = None
     kill_leftovers: bool = False
+    bind_cpus: bool = False
     container: bool = False  # Its work descends from a container engine, and not from the command.
     log: str | None = None
     sweep: int | None = None  # The detached sweep that this job is a line of.

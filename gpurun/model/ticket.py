@@ -74,6 +74,7 @@ class Ticket(NamedTuple):
 
     gpus: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
+    cpus: tuple[int, ...] = ()
     by_uuid: bool = False  # The form of its mask.
     weight: float = 0.0  # In GPUs, for accounting: three thirds weigh 1.
     started: float | None = None

@@ -40,6 +40,9 @@ def admit(
     if parent:
         return _fit(request._replace(pool=None), wanted, f"job {parent.id}, which this runs inside,", parent)
 
+    if request.allocation:  # The batch system has decided who may have what.
+        return _fit(request._replace(pool=None), wanted, f"this {request.allocation.system} job", None)
+
     _fit(request, wanted, "this machine", None)  # If no pool could help, say that rather than one pool's rules.
     admission = _through_pools(request, wanted, gpus, policy, user, reservations)
     needed = admission.weight if admission.request.booked else admission.request.gpus or 0
@@ -80,6 +83,9 @@ def _wanted(request: Request, gpus: Sequence[Gpu], parent: Ticket | None) -> lis
     if parent:
         held = [gpu for gpu in gpus if gpu.uuid in parent.gpus]
         narrow(held, f"this runs inside job {parent.id}, which has GPU {devices.labels(held) or 'none'}.")
+    elif request.allocation:
+        given = devices.allocated(request.allocation, gpus)
+        narrow(given, f"{request.allocation.system} gave this job only GPU {devices.labels(given)}.")
     if request.mask is not None:
         shown = devices.masked(request.mask, gpus)
         effect = f"allows only GPU {devices.labels(shown)}" if shown else "hides every GPU"
@@ -179,7 +185,7 @@ def _fit(request: Request, offered: list[Gpu], where: str, parent: Ticket | None
     if count is None:
         count = sum(gpu.fault is None for gpu in whole) or len(whole) or 1
     # Nobody who asks for "a GPU" expects a slice of one while there are whole ones.
-    listed = request.among or request.mask is not None or request.pool
+    listed = request.among or request.mask is not None or request.pool or request.allocation
     choices = whole if count > 1 or (whole and not listed) else large
     if len(choices) < count:
         if len(large) >= count:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from gpurun.errors import UsageError
 from gpurun.model.gpu import Gpu
+from gpurun.model.request import Allocation
 from gpurun.text import printable
 
 
@@ -63,6 +64,21 @@ def masked(mask: str, gpus: Sequence[Gpu]) -> list[Gpu]:
             return []
         found += matches
     return _with_instances(found, gpus)
+
+
+def allocated(allocation: Allocation, gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Where a device cgroup shows only as many GPUs as were given, those are they, renumbered from 0."""
+    cards = {gpu.index for gpu in gpus}
+    if len(cards) == len(allocation.gpus) and all(word.isdigit() for word in allocation.gpus):
+        return list(gpus)
+    try:
+        return named(allocation.gpus, gpus)
+    except UsageError:
+        given = printable(",".join(allocation.gpus))
+        raise UsageError(
+            f"{allocation.system} gave this job GPU {given}, but the driver shows GPU {labels(gpus)}.\n"
+            "Ask the administrator to compare the two: gpuctl status --json."
+        ) from None
 
 
 def _with_instances(found: Sequence[Gpu], gpus: Sequence[Gpu]) -> list[Gpu]:

@@ -41,6 +41,8 @@ def in_order(
         request = ticket.request
         if request.preemptible:  # Ahead of a normal request, it would only start in order to be evicted.
             return 3, -request.priority, 0
+        if request.allocation:  # A batch system has given it these GPUs, and it has queued there already.
+            return -1, -request.priority, 0
         if ticket.claim and ticket.claim.since is not None:
             return 0, 0, ticket.claim.since
         if now - ticket.arrived >= policy.max_wait:

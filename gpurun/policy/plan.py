@@ -91,7 +91,7 @@ class _Round:
             return None
         self.result.claims[ticket.id] = None
         quota = self.quotas.holds_back(ticket)
-        if quota is None and ticket.uid in self.saving_up:
+        if quota is None and ticket.uid in self.saving_up and not request.allocation:
             return Wait(why.GPU_QUOTA, behind=self.saving_up[ticket.uid])
         if quota == why.GPU_QUOTA and self.now - ticket.arrived >= self.policy.max_wait:
             self.saving_up.setdefault(ticket.uid, ticket.id)  # Or the user's own small jobs would refill it for ever.

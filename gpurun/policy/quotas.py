@@ -23,10 +23,14 @@ class Quotas:
             self.charge(ticket, ticket.gpus)
 
     def charge(self, ticket: Ticket, gpus: Iterable[str]) -> None:
+        if ticket.request.allocation:
+            return
         self._jobs[ticket.uid] += 1
         self._gpus[ticket.uid] += per_gpu(ticket) * len(set(gpus) - self._reserved[ticket.uid])
 
     def holds_back(self, ticket: Ticket) -> str | None:
+        if ticket.request.allocation:
+            return None
         jobs, gpus, uid = self._policy.max_jobs_per_user, self._policy.max_gpus_per_user, ticket.uid
         if jobs is not None and self._jobs[uid] >= jobs:
             return why.JOB_QUOTA

@@ -8,10 +8,13 @@ import click
 from gpurun.admin import doctor as checks
 from gpurun.admin import sandbox as stand_in
 from gpurun.admin import settings
+from gpurun.admin.overview import read_once
+from gpurun.batch import gres
 from gpurun.cli.commands import kinds
 from gpurun.cli.common import print_json, say
 from gpurun.config import files
 from gpurun.errors import GpurunError, UsageError
+from gpurun.keeper.machine import Machine
 from gpurun.launch import options
 from gpurun.text import printable
 
@@ -21,8 +24,12 @@ _COLOURS = {checks.OK: "green", checks.WARNING: "yellow", checks.PROBLEM: "red"}
 
 @click.command()
 @kinds.as_json
-def config(as_json: bool) -> None:
+@click.option("--gres", "for_slurm", is_flag=True, help="Print this machine's lines for Slurm's configuration.")
+def config(as_json: bool, for_slurm: bool) -> None:
     """The settings in force, and where each comes from."""
+    if for_slurm:
+        click.echo("\n".join(gres.lines(read_once(Machine(lenient=True)))))
+        return
     defaults = options.merged(options.below_command_line())
     found = [
         *(settings.Shown(f"defaults.{name}", each.value, each.text, each.source) for name, each in defaults.items()),

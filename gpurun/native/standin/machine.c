@@ -29,7 +29,8 @@ static const struct field device_fields[] = {
     NUMBER(device, reserved),     NUMBER(device, used),        NUMBER(device, utilization),
     NUMBER(device, compute_mode), NUMBER(device, minor),       NUMBER(device, mig),       NUMBER(device, nvlink),
     NUMBER(device, pcie_switch),  NUMBER(device, numa),        NUMBER(device, numa_memory),
-    NUMBER(device, lost),         NUMBER(device, hang),        NUMBER(device, instance),  {NULL, 0, 0},
+    NUMBER(device, lost),         NUMBER(device, hang),        NUMBER(device, instance),
+    NUMBER(device, near_cpus),    {NULL, 0, 0},
 };
 static const struct field process_fields[] = {
     NUMBER(process, pid), NUMBER(process, memory), NUMBER(process, kinds), {NULL, 0, 0},

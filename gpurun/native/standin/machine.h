@@ -21,7 +21,7 @@ struct device {
     long long instance; /* -1 for a whole GPU. */
     long long memory, reserved, used, utilization, compute_mode, minor, mig;
     long long nvlink, pcie_switch, numa, numa_memory; /* Devices with the same positive number are joined. */
-    long long lost, hang;
+    long long lost, hang, near_cpus;
 };
 
 struct process {

@@ -248,6 +248,14 @@ EXPORT int nvmlDeviceGetNumaNodeId(handle gpu, unsigned *node)
     return view.device.numa_memory ? OK : NOT_SUPPORTED;
 }
 
+EXPORT int nvmlDeviceGetCpuAffinity(handle gpu, unsigned words, unsigned long *mask)
+{
+    LOOK(gpu, "topology", false);
+    for (unsigned at = 0; at < words; at++)
+        mask[at] = at > 0 ? 0 : view.device.near_cpus ? (unsigned long)view.device.near_cpus : ~0UL;
+    return OK;
+}
+
 EXPORT int nvmlDeviceGetPciInfo_v3(handle gpu, struct pci_info *info)
 {
     LOOK(gpu, NULL, false);

@@ -1,0 +1,1 @@
+"""Batch systems: working inside their allocations, and on top of Slurm."""
