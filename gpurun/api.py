@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from gpurun.errors import GpurunError
+from gpurun.errors import GpurunError, Unavailable
 from gpurun.host import interpreter
 from gpurun.launch import options
 from gpurun.launch.inprocess import OwnLease
@@ -61,9 +61,11 @@ class _Holder:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.own: OwnLease | None = None
+        self.earlier: OwnLease | None = None
         self.users = 0
 
 
+_ONE_LAUNCH = 5.0  # Another thread may be about to get, without waiting, the lease that we will share.
 _holder = _Holder()
 os.register_at_fork(after_in_child=lambda: _Holder.__init__(_holder))  # A child is part of the job, and no holder.
 
@@ -71,14 +73,19 @@ os.register_at_fork(after_in_child=lambda: _Holder.__init__(_holder))  # A child
 def acquire(**keywords: "Unpack[Options]") -> Lease:
     """Lease GPUs until this process ends. Call it before anything uses CUDA. Calling it again gives the same lease."""
     request, quiet = _request(dict(keywords))
-    with _holder.lock:
+    patience = -1 if request.wait and request.wait_timeout is None else max(request.wait_timeout or 0, _ONE_LAUNCH)
+    if not _holder.lock.acquire(timeout=patience):
+        raise Unavailable("another thread of this process is still waiting for a GPU.")
+    try:
         if _holder.own is None:
-            _holder.own = OwnLease(request, quiet)
+            _holder.own = OwnLease(request, quiet, _holder.earlier)
         else:
             _holder.own.check_serves(request)
             _holder.own.enter()
         _holder.users += 1
         granted = _holder.own.granted
+    finally:
+        _holder.lock.release()
     return Lease(granted.id, [int(label.partition(":")[0]) for label in granted.labels], list(granted.uuids))
 
 
@@ -96,7 +103,7 @@ def lease(**keywords: "Unpack[Options]") -> Iterator[Lease]:
             with _holder.lock:
                 _holder.users -= 1
                 if _holder.users == 0 and _holder.own and _holder.own.leave():
-                    _holder.own = None
+                    _holder.earlier, _holder.own = _holder.own, None
 
 
 def status() -> dict[str, Any]:

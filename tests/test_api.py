@@ -72,6 +72,11 @@ def test_cuda_that_has_started_is_an_error_unless_it_has_just_the_gpus_asked_for
     """
     assert "restart the kernel" in two.run(*script(code)).stdout
     assert two.run(*script(code), env={"CUDA_VISIBLE_DEVICES": "1"}).stdout == "[1]\n"
+    other = script(code.replace("wait=True", "devices=0"))
+    assert "restart the kernel" in two.run(*other, env={"CUDA_VISIBLE_DEVICES": "1"}).stdout
+    assert (
+        two.run(*script(code.replace("wait=True", "gpus=2")), env={"CUDA_VISIBLE_DEVICES": "1,0"}).stdout == "[1, 0]\n"
+    )
     assert two.run("gpurun", "--devices", "1", *script(code)).stdout == "[1]\n"
 
 
@@ -161,3 +166,18 @@ def test_only_its_owner_can_adopt_a_process(one):
     job = one.spawn(*CUDA_JOB)
     job.line()
     assert "only its owner" in one.run("gpuctl", "adopt", job.pid, uid=61001, status=125).stderr
+
+
+def test_multiprocessing_neither_leaks_a_lease_nor_makes_the_next_wait_behind_it(one):
+    code = """
+        import multiprocessing
+        with gpurun.lease():
+            worker = multiprocessing.get_context('spawn').Process(target=print, args=['worked'])
+            worker.start(); worker.join()
+        print(states())
+        with gpurun.lease(): pool = multiprocessing.get_context('fork').Pool(1)
+        with gpurun.lease() as again: print(again.indices)
+        pool.terminate()
+    """
+    done = one.run(*script(code))
+    assert (done.stdout, "until the processes started in it" in done.stderr) == ("worked\n['idle']\n[0]\n", True)

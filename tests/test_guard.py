@@ -100,6 +100,9 @@ def test_an_unprefixed_launch_of_several_ranks_fails_with_the_right_line(two):
     line = turn_on(two).run("sh", "launch", status=125).stderr.splitlines()[-1].partition(": ")[2]
     assert line == "gpurun -w -g 2 sh launch"
     assert two.shell(line).stdout == "0,1 1\n"
+    assert "gpurun -w -g all" in two.run(sys.executable, "rank.py", "--nproc-per-node=gpu", status=125).stderr
+    two.configure('[guard]\naction = "warn"')
+    assert two.run("sh", "launch").stdout == "None None\n"
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -124,12 +127,15 @@ if __name__ == '__main__':
     print(answers, flush=True); sys.stdin.read()
 """
     )
+    one.policy(linger="0s")
     holder = turn_on(one).hold()
     program = one.spawn(sys.executable, "pool.py")
     one.until_said(program, "is waiting")
     holder.finish()
     assert program.line() == "{(0, '2')}"
-    one.refusal(status=75)  # The parent is still a part of the job, whichever process took the lease.
+    one.refusal(
+        "--wait-timeout", "2s", status=75
+    )  # The parent is still a part of the job, whichever process took the lease.
     program.finish()
     one.record(2)
 

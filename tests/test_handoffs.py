@@ -12,10 +12,12 @@ DOCKER, LABEL = '--gpus="device=GPU-a,GPU-b"', "--label=gpurun.lease=7"
 PODMAN = "--device=nvidia.com/gpu=GPU-a --device=nvidia.com/gpu=GPU-b"
 # As much of an engine as gpurun talks to. Its one container is a file.
 ENGINE = """#!/bin/sh
+[ -e "$WORK/down" ] && echo >>"$WORK/down" && exit 1
 case $1 in
 run) echo "$@" >container ;;
-ps) grep -qs -- "--${4%%=*}=${4#*=}" "$WORK/container" && echo c1 ;;
-wait) while [ -e "$WORK/container" ]; do sleep 0.05; done; echo 0 ;;
+ps) grep -qs -- "--${4%%=*}=${4#*=}" "$WORK/container" && echo c1; exit 0 ;;
+wait) touch "$WORK/awaited"
+    while [ -e "$WORK/container" ]; do [ -e "$WORK/down" ] && exit 1; sleep 0.05; done; echo 0 ;;
 stop) rm "$WORK/container" ;;
 esac
 """
@@ -56,10 +58,15 @@ def engine(one):
 
 
 def test_the_lease_lasts_as_long_as_a_detached_container(engine):
-    engine.policy(linger="0s")
+    engine.configure('[policy]\nlinger = "0s"\n[defaults]\nkill-leftovers = true')
     engine.run("gpurun", "docker", "run", "-d", "img")
     assert engine.gpus[0].uuid in (engine.work / "container").read_text()
     engine.refusal("--wait-timeout", "2s", status=75)
+    engine.until((engine.work / "awaited").exists, "the watcher to wait")
+    (engine.work / "down").touch()
+    engine.until(lambda: (engine.work / "down").stat().st_size > 1, "it to find the engine down twice")
+    engine.refusal(status=75)
+    (engine.work / "down").unlink()
     (engine.work / "container").unlink()
     assert engine.mask("-w") == "0"
 
@@ -77,6 +84,7 @@ def test_cancelling_the_job_stops_its_container(engine):
         ("docker compose up", "cannot be confined"),
         ("docker exec c x", "cannot be confined"),
         ("docker run --privileged img", "cannot be confined"),
+        ("env A=1 docker run img", "env A=1 gpurun docker run img"),
         ("tmux new", "tmux new 'gpurun -w COMMAND'"),
     ],
 )
@@ -100,5 +108,5 @@ def test_each_lease_gets_a_free_port_for_torchrun_unless_the_caller_chose(two):
     with socket.socket() as taken:
         taken.bind(("127.0.0.1", 20003))  # What the next job would get.
         assert ports(*show) != ["20003"]
-    assert (ports(*show, PET_MASTER_PORT="5"), ports(*show, MASTER_PORT="5")) == (["5"], ["none"])
+    assert (ports(*show, PET_MASTER_PORT="5"), ports(*show, MASTER_PORT="5")) == (["5"], ["5"])
     assert (ports(*show, "--nnodes", "2"), ports(*show, "--nnodes=1") == ["none"]) == (["none"], False)

@@ -70,3 +70,8 @@ def test_tab_completes_options_pools_gpus_jobs_and_the_wrapped_command(one, shel
 
 def test_generated_files_are_current(one):
     one.run(sys.executable, ROOT / "scripts/generate.py", "--check")
+
+
+def test_a_job_id_left_over_from_an_ended_lease_does_not_turn_wrapping_off(one, shell):
+    script = f"{init(shell, '--wrap printenv')}; printenv GPURUN_JOB"
+    assert one.run(*SHELLS[shell], "-c", script, env={"GPURUN_JOB": "77"}).stdout == "1\n"

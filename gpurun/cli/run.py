@@ -100,7 +100,8 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
         return slurm.main(words if job.words else (), request, settings)
     if job.words and not (setting("each_line") and "{}" in job.words[0]):
         job = job._replace(path=command.locate(job))
-    request = request._replace(container=containers.container_run(job.words) is not None)
+    if containers.container_run(job.words):  # What the command leaves behind is the container itself.
+        request = request._replace(container=True, kill_leftovers=False)
     if job.words and (warning := containers.warning(job.words)):
         display.say(f"warning: {warning}")
     ask = ask_for(request, job.environment, arrived)._replace(quiet=bool(setting("quiet")))

@@ -13,6 +13,7 @@ from gpurun.model.settings import User
 from gpurun.model.ticket import RUNNING, Job, Ticket
 from gpurun.policy import cores, devices
 from gpurun.policy.admission import admit, share_of
+from gpurun.policy.seats import is_work
 
 
 def first_draft(ask: Ask) -> Ticket:
@@ -60,8 +61,12 @@ def _is_inherited(mask: str, ask: Ask, survey: Survey) -> bool:
 def adoption(ticket: Ticket, survey: Survey) -> Grant | None:
     """A process that is on its GPUs already takes nothing from the queue, so it skips it. Not so another's lease."""
     gpus = [gpu for gpu in survey.gpus if gpu.uuid in ticket.eligible]
-    if not all(any(ticket.job.pid in processes.ancestry(each.pid) for each in gpu.processes) for gpu in gpus):
+    not_yet = [gpu for gpu in gpus if not any(ticket.job.pid in processes.ancestry(p.pid) for p in gpu.processes)]
+    if not_yet == gpus:
         return None
+    # It would otherwise wait behind itself, so it is now or never for the rest too.
+    if taken := [gpu for gpu in not_yet if gpu.fault or any(is_work(each, survey.policy) for each in gpu.processes)]:
+        raise Unavailable(f"the process already uses some of its GPUs, but GPU {devices.labels(taken)} is not free.")
     for other in survey.tickets.values() if ticket.parent is None else ():
         if set(other.gpus) & set(ticket.eligible) and (other.request.exclusive or ticket.request.exclusive):
             raise Unavailable(f"the process is on a GPU that {explain.job(other)} holds, and they cannot both have it.")

@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 
 from gpurun.errors import GpurunError
-from gpurun.host import system, users
+from gpurun.host import processes, system, users
 from gpurun.host.processes import Pinned
 from gpurun.keeper import books, explain, extension
 from gpurun.keeper.meter import Meter
@@ -59,6 +59,12 @@ class Holding:
     def _limit(self) -> float | None:
         time = self._ticket.request.time
         return None if time is None or not self._ticket.gpus or self._ticket.ending else self._started + time
+
+    @property
+    def _program_runs(self) -> bool:
+        """The guard's lease may be for a worker, while the program that it worked for has joined and goes on."""
+        job = self._ticket.job
+        return job.program not in (0, job.pid) and processes.mark_of(job.program) == job.mark
 
     def run(self) -> Record:
         self._signaller.members.scan()  # Now, so that the scan at the end has little to read.
@@ -159,7 +165,7 @@ class Holding:
 
     def _sample(self, reading: Reading) -> None:
         survey = self._machine.survey(reading)
-        self._post.update(self._meter.sample(self._ticket, survey, self._exited))
+        self._post.update(self._meter.sample(self._ticket, survey, None if self._program_runs else self._exited))
         self._signaller.vouch(self._meter.pids)
         if self._kill_at is not None:
             self._signaller.follow(family(self._ticket, survey.tickets.values()))

@@ -60,12 +60,7 @@ def _guess(name: str) -> str:
 def become(command: Command, granted: Granted, lock: int | None, mark: int, ids: str | None) -> NoReturn:
     path = command.path or locate(command)
     words = list(command.words)
-    nodes = [
-        word
-        for at, word in enumerate(words)
-        if word.startswith("--nnodes") and "1" not in (word[9:], *words[at + 1 : at + 2])
-    ]
-    settings = environment.for_job(command.environment, granted, ids, one_node=not nodes)  # Nodes must agree on a port.
+    settings = environment.for_job(command.environment, granted, ids, words)
     settings |= containers.apptainer_settings(words, settings[environment.MASK], granted)
     if run := containers.container_run(words):
         words = containers.confined(run, granted, mark)

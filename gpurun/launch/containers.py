@@ -102,11 +102,11 @@ def stand_in_for(run: Run, environment: dict[str, str], mark: int, lock: int | N
 
     client = Pinned(os.getpid())
 
-    def engine(*words: str) -> list[str]:
+    def engine(*words: str) -> list[str] | None:
         done = subprocess.run([*run.engine, *words], env=environment, capture_output=True, text=True, check=False)
-        return done.stdout.split()
+        return None if done.returncode else done.stdout.split()
 
-    def containers() -> list[str]:
+    def containers() -> list[str] | None:
         return engine("ps", "--quiet", "--filter", f"label={LABEL}={mark}")
 
     def stop(*_: object) -> None:
@@ -123,9 +123,12 @@ def stand_in_for(run: Run, environment: dict[str, str], mark: int, lock: int | N
         os.chdir("/")
         while client.alive:
             ready([] if client.fd is None else [client.fd], 0.5 if client.fd is None else None)
-        while running := containers():
+        running = containers()
+        while running:
             if not engine("wait", *running):
                 ready([], 1)
+            if (answer := containers()) is not None:  # An engine that is restarting may still have it.
+                running = answer
 
     processes.set_mark(mark)
     daemon.fork_away(watch, own_session=False)
@@ -151,11 +154,13 @@ def warning(words: Sequence[str]) -> str | None:
     if name in ("tmux", "screen"):
         form = "tmux new 'gpurun -w COMMAND'" if name == "tmux" else "screen gpurun -w COMMAND"
         return f"{name} hands its work to a server outside this lease. Put gpurun inside it: {form}"
-    if name == "sudo" and (inner := _split(tuple(words[1:]))) and inner.verb:
-        form = printable(quoted(words[1:]))
-        return f"a container started through sudo is not confined to the lease. Try: sudo gpurun {form}"
+    if name in ("sudo", "env", "nohup", "nice", "time", "timeout"):
+        at = next((at for at, word in enumerate(words) if os.path.basename(word) in ENGINES), None)
+        if at is not None:
+            form = printable(quoted([*words[:at], "gpurun", *words[at:]]))
+            return f"a container started through {name} is not confined to the lease. Try: {form}"
     if name in ("docker-compose", "podman-compose") or (
-        run and run.verb[-1:] in (("compose",), ("exec",), ("start",), ("create",))
+        run and run.verb[-1:] in (("compose",), ("exec",), ("start",), ("restart",), ("create",))
     ):
         what = " ".join((name, *(run.verb if run else ())))
         return f"`{what}` cannot be confined to the lease, nor does the lease wait for its containers. Use `run`."

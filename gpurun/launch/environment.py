@@ -1,8 +1,9 @@
 """The job's environment: the caller's, plus the mask and what goes with it."""
 
 import os
+import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from gpurun.keeper.protocol import Granted
@@ -33,7 +34,7 @@ def mask(granted: Granted, ids: str | None) -> str:
     return ",".join(granted.uuids if by_uuid else granted.labels)
 
 
-def for_job(caller: Mapping[str, str], granted: Granted, ids: str | None, one_node: bool = True) -> dict[str, str]:
+def for_job(caller: Mapping[str, str], granted: Granted, ids: str | None, words: Sequence[str] = ()) -> dict[str, str]:
     environment = dict(caller)
     if (outer := environment.pop(_FRACTION, None)) is not None:  # The hints of a job around us are not the caller's.
         for name, value in _hints(outer).items():
@@ -47,10 +48,12 @@ def for_job(caller: Mapping[str, str], granted: Granted, ids: str | None, one_no
     }
     if granted.cpus and environment.get("OMP_NUM_THREADS") == environment.get(_THREADS):
         environment["OMP_NUM_THREADS"] = environment[_THREADS] = str(len(granted.cpus))
-    outer_port = environment.pop(_PORT, None)
-    if environment.get("PET_MASTER_PORT", outer_port) == outer_port and "MASTER_PORT" not in environment:
+    if environment.get("PET_MASTER_PORT") in (None, environment.pop(_PORT, None)):
         environment.pop("PET_MASTER_PORT", None)
-        if one_node and (port := _free_port(granted.id)):
+        nodes = re.search(r"--nnodes[= ](\S+)", " ".join(words))
+        # Several nodes must agree on a port, so there we leave torchrun's own.
+        one_node = (nodes[1] if nodes else environment.get("PET_NNODES", "1")) in ("1", "1:1")
+        if one_node and (port := environment.get("MASTER_PORT") or _free_port(granted.id)):
             environment |= {"PET_MASTER_PORT": port, _PORT: port}
     if granted.memory_fraction is not None:
         fraction = f"{max(int(granted.memory_fraction * 10_000 + 1e-6), 1) / 10_000:g}"

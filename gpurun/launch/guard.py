@@ -66,12 +66,13 @@ def _decide(pid: int, caller: dict[str, str]) -> Verdict:
             return Verdict()
         time.sleep(0.2)  # Another process of this program is in the queue for all of them.
         turn = _take_turn(turn)
-    _check_ranks(pid, caller, lease)
+    config = files.machine()
+    if config.guard.action != "warn":
+        _check_ranks(pid, words, caller, lease)
     if lease and (verdict := _join(lease, ask, caller, entries, machine)):
         return verdict
 
-    config = files.machine()
-    retyped = printable(quoted(words))
+    retyped = _as_typed(words)
     if config.guard.action == "refuse":
         raise UsageError(f"CUDA programs must be started through gpurun here.\nTry: gpurun -w {retyped}")
     if config.guard.action == "warn":
@@ -105,7 +106,7 @@ def _program(pid: int) -> int:
 def _take_turn(fd: int | None = None) -> int:
     """Workers that start CUDA together must not each find no lease and take one. A stopped guard is not waited out."""
     fd = os.open(__file__, os.O_RDONLY) if fd is None else fd
-    for _ in range(1500):
+    for _ in range(500):
         with suppress(BlockingIOError):
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             break
@@ -133,16 +134,24 @@ def _lease_around(ask: Ask, entries: list[str] | None, machine: Machine) -> Tick
     return None
 
 
-def _check_ranks(pid: int, caller: Mapping[str, str], lease: Ticket | None) -> None:
+def _check_ranks(pid: int, words: list[str], caller: Mapping[str, str], lease: Ticket | None) -> None:
     ranks = max((int(caller[name]) for name in _RANKS if caller.get(name, "").isdecimal()), default=1)
     if ranks > 1 and (lease is None or (lease.job.program and len(lease.gpus) < ranks)):
-        launcher = processes.command_line((processes.process(pid) or processes.Process(0, 0, 0, 0, 0, False)).parent)
-        if len(launcher) > 1 and os.path.basename(launcher[0]).startswith("python") and launcher[1].startswith("/"):
-            launcher = [os.path.basename(launcher[1]), *launcher[2:]] if "/bin/" in launcher[1] else launcher
+        launcher = [word for parent in processes.ancestry(pid)[1:2] for word in processes.command_line(parent)]
         raise UsageError(
             f"this is one of {ranks} ranks, which need their GPUs all at once.\n"
-            f"Start them as: gpurun -w -g {ranks} {printable(quoted(launcher))}"
+            f"Start them as: gpurun -w -g {ranks} {_as_typed(launcher)}"
         )
+    # torchrun asks CUDA how many ranks to start, and would be told one.
+    if lease is None and MASK not in caller and re.search(r"--nproc[-_]per[-_]node[= ](gpu|auto)\b", " ".join(words)):
+        raise UsageError(f"this starts a rank on every GPU.\nSay how many: gpurun -w -g all {_as_typed(words)}")
+
+
+def _as_typed(words: list[str]) -> str:
+    """`torchrun ...` for `/env/bin/python /env/bin/torchrun ...`."""
+    if len(words) > 1 and os.path.dirname(words[1]) == os.path.dirname(words[0]) != "":
+        words = [os.path.basename(words[1]), *words[2:]]
+    return printable(quoted(words))
 
 
 def _position(entry: str, lease: Ticket) -> int | None:
@@ -164,6 +173,17 @@ def _join(
             )
         positions = [int(entry) for entry in entries]
         display.say(f"{where}, so {MASK}={printable(caller[MASK])} is read as positions among them.")
+    elif (
+        entries
+        and len(entries) < len(lease.gpus)
+        and any(
+            entry.isdigit() and at != int(entry) < len(lease.gpus) for entry, at in zip(entries, positions, strict=True)
+        )
+    ):
+        display.say(
+            f"{MASK}={printable(caller[MASK])} is read as nvidia-smi's index, not as a position among job {lease.id}'s "
+            f"GPUs ({','.join(lease.labels)}). To divide them, nest gpurun calls."
+        )
     names = lease.gpus if lease.by_uuid else lease.labels
     settings = {
         MASK: ",".join(names[at or 0] for at in positions),

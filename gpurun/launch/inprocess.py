@@ -4,6 +4,8 @@ import os
 import sys
 from contextlib import suppress
 
+import psutil
+
 from gpurun.errors import CudaInitialized, UsageError
 from gpurun.host import cuda, processes, system
 from gpurun.keeper.protocol import Ask, Granted, Queued, Refused, Release, Reply
@@ -15,13 +17,20 @@ from gpurun.text import counted
 
 
 class OwnLease:
-    def __init__(self, request: Request, quiet: bool) -> None:
+    lingers = False  # Given up, but kept alive by processes that were started in it.
+    _petition: Petition
+
+    def __init__(self, request: Request, quiet: bool, earlier: "OwnLease | None") -> None:
+        """If processes of an `earlier`, like lease keep that alive, this one nests in it rather than wait for it."""
         self._quiet = quiet
         self._request = request
         command = redaction.shown([os.path.basename(sys.orig_argv[0]), *sys.orig_argv[1:]]) if sys.orig_argv else ""
         request = request._replace(command=command, name=redaction.redacted(request.name))
         ask = ask_for(request, os.environ, system.now())._replace(quiet=quiet, in_process=True)
-        self._petition = Petition(_within_cuda(ask), start=spawn_keeper)
+        self._seen = cuda.visible()
+        if earlier and earlier.lingers and earlier._is_like(request):
+            ask = ask._replace(outer_mark=earlier._petition.ask.outer_mark or earlier._petition.ask.mark)
+        self._petition = Petition(_within_cuda(ask, self._seen), start=spawn_keeper)
         self._saved: dict[str, str | None] = {}
         self._outer_limit = processes.mark_limit()
         self._lock: int | None = None
@@ -37,6 +46,8 @@ class OwnLease:
     def _await_grant(self) -> Granted:
         ask, told = self._petition.ask, None
         while not isinstance(news := self._petition.news(), Granted):
+            if isinstance(news, Refused) and ask.adopt and isinstance(news.error(), UsageError):
+                raise _too_late(len(ask.request.devices))
             if isinstance(news, Refused):
                 raise display.refusal(news, ask, lambda flag, limit="": f"time={limit!r}" if limit else "wait=True")
             if isinstance(news, Queued) and news.place != told:
@@ -44,13 +55,21 @@ class OwnLease:
                 told = news.place
         if told is not None:
             self._say(display.started(news, system.now() - ask.arrived))
+        if self._seen:  # In CUDA's order, which is settled.
+            order = sorted(
+                zip(news.uuids, news.labels, strict=True), key=lambda gpu: (self._seen or []).index(gpu[0][4:])
+            )
+            return news._replace(uuids=tuple(gpu[0] for gpu in order), labels=tuple(gpu[1] for gpu in order))
         return news
+
+    def _is_like(self, request: Request) -> bool:
+        what = ("gpus", "mode", "fraction", "memory", "devices", "among", "pool", "model", "min_memory", "time")
+        return all(getattr(request, field) == getattr(self._request, field) for field in what)
 
     def check_serves(self, request: Request) -> None:
         """A second request in the same process can only be for what it has."""
-        have, first = self.granted, self._request
-        what = ("gpus", "mode", "fraction", "memory", "devices", "among", "pool", "model", "min_memory")
-        if any(getattr(request, field) != getattr(first, field) for field in what):
+        have = self.granted
+        if not self._is_like(request):
             raise UsageError(
                 f"this process already has job {have.id}, on GPU {','.join(have.labels)}, and can have only one mask.\n"
                 "Ask for the same, or use another process."
@@ -66,7 +85,10 @@ class OwnLease:
     def leave(self) -> bool:
         """Restore the environment. Returns whether the lease was given up too."""
         if cuda.visible() is None:
+            _unmark_resource_tracker(self._petition.ask.mark)
             self._release()
+            if self.lingers:
+                self._say(f"job {self.granted.id} keeps its GPU until the processes started in it have ended.")
             return True
         self._restore()
         self._say(f"job {self.granted.id} keeps its GPU until this process ends, as CUDA is still running in it.")
@@ -86,9 +108,10 @@ class OwnLease:
         keeper.send(Release())
         try:
             with suppress(EOFError):
-                while isinstance(keeper.receive(Queued, Granted, Refused, Reply, timeout=15), Queued | Granted):
+                while isinstance(last := keeper.receive(Queued, Granted, Refused, Reply, timeout=15), Queued | Granted):
                     if (lock := keeper.take_fd()) is not None:
                         os.close(lock)
+                self.lingers = isinstance(last, Reply)
         finally:
             keeper.close()
 
@@ -97,20 +120,33 @@ class OwnLease:
             print(f"gpurun: {text}", file=sys.stderr, flush=True)
 
 
-def _within_cuda(ask: Ask) -> Ask:
+def _within_cuda(ask: Ask, seen: list[str] | None) -> Ask:
     """CUDA reads its mask once. After that, only the GPUs that it already sees will do."""
-    seen, request = cuda.visible(), ask.request
+    request = ask.request
     if seen is None:
         return ask
     if request.gpus not in (None, len(seen)):
-        raise CudaInitialized(
-            f"CUDA has already started here, with {counted(len(seen), 'GPU')}, and reads its mask only once.\n"
-            "Take the lease before anything uses CUDA, even torch.cuda.is_available(). "
-            "In a notebook, restart the kernel."
-        )
+        raise _too_late(len(seen))
     if request.devices:
         request = request._replace(among=request.devices)
     return ask._replace(request=request._replace(devices=tuple(seen), mask=None), adopt=True)
+
+
+def _too_late(count: int) -> CudaInitialized:
+    return CudaInitialized(
+        f"CUDA has already started here, with {counted(count, 'GPU')}, and reads its mask only once.\n"
+        "Take the lease before anything uses CUDA, even torch.cuda.is_available(). "
+        "In a notebook, restart the kernel."
+    )
+
+
+def _unmark_resource_tracker(mark: int) -> None:
+    """multiprocessing starts it with its first worker, and keeps it until this process ends."""
+    for child in psutil.Process().children():
+        if processes.mark_of(child.pid) == mark and any(
+            "resource_tracker" in w for w in processes.command_line(child.pid)
+        ):
+            processes.set_mark(processes.NO_LEASE, child.pid)
 
 
 def _set(values: dict[str, str | None]) -> None:

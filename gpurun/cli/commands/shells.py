@@ -10,6 +10,7 @@ import click
 from gpurun.admin import guard_files
 from gpurun.admin.overview import read_once
 from gpurun.cli.common import say
+from gpurun.config.files import DEFAULT_LEDGER
 from gpurun.errors import GpurunError, UsageError
 from gpurun.keeper.machine import Machine
 from gpurun.text import printable
@@ -50,7 +51,8 @@ def shell_init(shell: str, guard: bool, wrap: str) -> None:
 def _posix(gpurun: str, names: list[str], library: str | None, completions: str) -> str:
     code = f'[ -n "${{{_GUARD}-}}" ] || export {_GUARD}={shlex.quote(library)}\n' if library else ""
     for name in names:
-        code += f'function {name} {{ if [ -n "${{GPURUN_JOB-}}" ]; then command {name} "$@"; '
+        code += f'function {name} {{ if [ -e "${{GPURUN_STATE_DIR:-{DEFAULT_LEDGER}}}/${{GPURUN_JOB-}}.lock" ]; '
+        code += f'then command {name} "$@"; '
         code += f'else command {shlex.quote(gpurun)} -w {name} "$@"; fi; }}\n'
     return f"{code}case $- in *i*)\n{completions};; esac\n"
 
@@ -61,7 +63,8 @@ def _fish(gpurun: str, names: list[str], library: str | None, completions: str) 
 
     code = f'test -n "${_GUARD}"; or set -gx {_GUARD} {quote(library)}\n' if library else ""
     for name in names:
-        code += f"function {name}; if set -q GPURUN_JOB; command {name} $argv; "
+        code += f"function {name}; set -l ledger $GPURUN_STATE_DIR {DEFAULT_LEDGER}; "
+        code += f'if test -e "$ledger[1]/$GPURUN_JOB.lock"; command {name} $argv; '
         code += f"else; command {quote(gpurun)} -w {name} $argv; end; end\n"
     return f"{code}if status is-interactive\n{completions}end\n"
 
