@@ -12,6 +12,7 @@ shift 2
 export PATH=$PATH:/usr/sbin:/sbin SLURM_CONF=$dir/slurm.conf
 
 configure() {
+    rm -rf "${dir:?}"/{state,munge,n1,n2}  # Of an earlier cluster.
     mkdir -p "$dir"/{state,munge,n1,n2}
     printf '127.0.0.1 localhost\n192.0.2.10 head\n192.0.2.1 n1\n192.0.2.2 n2\n' >"$dir/hosts"
     echo "Name=gpu Type=standin File=/run/nvidia[0-1]" >"$dir/gres.conf"
