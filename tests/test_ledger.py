@@ -123,7 +123,8 @@ def test_a_full_disk_is_an_error_and_still_lets_jobs_end(two):
     script = """
         mount -t tmpfs -o size=256k tmpfs "$GPURUN_STATE_DIR"; mkfifo gate up
         gpurun sh -c 'echo >up; cat gate' & cat up
-        cat /dev/zero >"$GPURUN_STATE_DIR/filler"
+        # Replacing a reading frees its page for a moment, so none may be left.
+        while cat /dev/zero >>"$GPURUN_STATE_DIR/filler"; rm "$GPURUN_STATE_DIR"/reading.*; do :; done
         gpurun echo ran; echo "full: $?"; gpurun --devices 0 echo ran; echo "held: $?"
         echo >gate; wait; rm "$GPURUN_STATE_DIR/filler"
         gpurun -g 2 echo free

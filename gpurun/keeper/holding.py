@@ -85,6 +85,7 @@ class Holding:
         if self._exited is None:
             if self._launched.alive:
                 return True
+            self._post.foresee_release()
             self._note_exit()
         for pinned in self._leftovers:
             pinned.close()
@@ -92,6 +93,7 @@ class Holding:
         self._leftovers = [Pinned(found.pid, found.start) for found, *_ in members[:_MOST_PINNED]]
         if not members and not self._post.lock.job_locked:
             return False
+        self._post.still_held()
         if self._ticket.request.kill_leftovers and self._kill_at is None:
             self._terminate()
         # What merely carries the mark has until the KILL to show itself on the GPU. After that it keeps no ended lease.

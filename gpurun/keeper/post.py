@@ -20,6 +20,7 @@ class Post:
         """Enter the ledger. Hold the mutex."""
         self.machine = machine
         self.ticket = ticket
+        self._released: float | None = None
         self._open()
 
     def _open(self) -> None:
@@ -69,6 +70,7 @@ class Post:
     def restart(self, ticket: Ticket) -> None:
         """Carry on under the same id with a new lock and door. Hold the mutex."""
         self.commit(ticket)
+        self.still_held()
         self.lock.unlink()
         self._reopen()
 
@@ -95,14 +97,20 @@ class Post:
                 answer(call, GpurunError(f"job {self.ticket.id} is not yours. Only its owner or root may do that."))
         return poked, allowed
 
+    def foresee_release(self) -> None:
+        """The command has ended. If it left nothing behind, the next in line reads the driver while we find out."""
+        self._released = system.now()
+        self.door.ring()
+
+    def still_held(self) -> None:
+        self._released = None
+
     def leave(self, record: Record) -> None:
         """Release. The record goes first, so that a job is always either in the ledger or in the history."""
-        released = system.now()
-        self.door.ring()  # The next in line reads the driver while we do the books.
         history.append(self.machine.folder, record)
         try:
             with locks.mutex(self.machine.folder):
-                books.settle(self.machine, record, released)
+                books.settle(self.machine, record, self._released)
                 self._remove()
         except LedgerError:  # A stuck mutex must not keep a GPU.
             self._remove()

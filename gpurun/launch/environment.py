@@ -1,7 +1,6 @@
 """The job's environment: the caller's, plus the mask and what goes with it."""
 
 import os
-import re
 import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -50,9 +49,9 @@ def for_job(caller: Mapping[str, str], granted: Granted, ids: str | None, words:
         environment["OMP_NUM_THREADS"] = environment[_THREADS] = str(len(granted.cpus))
     if environment.get("PET_MASTER_PORT") in (None, environment.pop(_PORT, None)):
         environment.pop("PET_MASTER_PORT", None)
-        nodes = re.search(r"--nnodes[= ](\S+)", " ".join(words))
+        nodes = " ".join(words).partition("--nnodes")[2].lstrip("= ").partition(" ")[0]
         # Several nodes must agree on a port, so there we leave torchrun's own.
-        one_node = (nodes[1] if nodes else environment.get("PET_NNODES", "1")) in ("1", "1:1")
+        one_node = (nodes or environment.get("PET_NNODES", "1")) in ("1", "1:1")
         if one_node and (port := environment.get("MASTER_PORT") or _free_port(granted.id)):
             environment |= {"PET_MASTER_PORT": port, _PORT: port}
     if granted.memory_fraction is not None:
