@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from functools import cache
+from glob import glob
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,11 @@ def pythons():
     """Every CPython from 3.10 on that can be found here, by version."""
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
     managed = Path(subprocess.check_output([UV, "python", "dir"], text=True).strip())
-    candidates = [sys.executable, *pyenv.glob("versions/3.*/bin/python3"), *managed.glob("cpython-3*/bin/python3")]
+    candidates = [
+        sys.executable,
+        *glob(f"{pyenv}/versions/3.*/bin/python3"),
+        *glob(f"{managed}/cpython-3*/bin/python3"),
+    ]
     found = {}
     for path in filter(None, candidates + [shutil.which(f"python3.{minor}") for minor in range(10, 20)]):
         asked = subprocess.run([path, "-c", "import sys; print(sys.version_info[1])"], capture_output=True)

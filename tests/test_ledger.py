@@ -148,7 +148,7 @@ def test_the_default_ledger_is_shared_and_a_private_tmp_is_refused(one):
 @pytest.mark.root
 def test_users_share_one_queue_whatever_their_umask(one):
     one.folder.chmod(0o1777)
-    holder = one.hold(uid=A, umask=0o077)
+    holder = one.hold(uid=A, umask=0o377)
     assert f"job 1 ({A})" in one.refusal(uid=B, status=75)
     second, third = one.queue(uid=B, umask=0o777), one.queue(umask=0o077)
     assert [job["user"] for job in one.jobs(uid=C).values()] == [str(A), str(B), "root"]

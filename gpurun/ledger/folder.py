@@ -154,6 +154,7 @@ def _create(path: str) -> None:
     mutex = os.path.join(draft, MUTEX)
     os.mkdir(draft, 0o700)
     try:
+        os.chmod(draft, 0o700)  # The umask may have taken our own rights away.
         # It must not be empty, or the rename of somebody racing us would replace it while we use it.
         os.close(os.open(mutex, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
         os.chmod(mutex, 0o666)
