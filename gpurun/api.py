@@ -124,10 +124,7 @@ def _request(keywords: dict[str, Any]) -> tuple[Request, bool]:
         name = next(name for name, option in options.OPTIONS.items() if flag == option.flags.split()[0])
         return f"{name}={example!r}"
 
-    settings = options.merged([options.from_command_line(given, retype), *options.below_command_line()])
-    for name in options.FOR_COMMANDS:
-        settings.pop(name, None)
-    return options.request_from(settings), bool(options.value(settings, "quiet"))
+    return options.request_for_process([options.from_command_line(given, retype), *options.below_command_line()])
 
 
 def _text(value: object) -> str:

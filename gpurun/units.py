@@ -46,6 +46,13 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
+def parse_period(text: str) -> float:
+    """A duration that may not be zero."""
+    if (seconds := parse_duration(text)) <= 0:
+        raise BadValue("must be longer than nothing", "30m")
+    return seconds
+
+
 def parse_fraction(text: str) -> tuple[int, int]:
     """An exact (numerator, denominator), from `1/3`, `0.25` or `25%`."""
     text = text.strip()

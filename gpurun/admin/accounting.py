@@ -39,9 +39,9 @@ def _unburied(machine: Machine) -> Iterator[Record]:
     for ticket in machine.census(names, everything=True).dead:
         if not ticket.opaque and not books.is_recorded(machine, ticket):
             yield books.lost_record(machine, ticket)
-    released = holds.orders(machine.folder, names, machine.is_administrator).released
+    orders = holds.orders(machine.folder, names, machine.is_administrator)
     for held in holds.reservations(machine.folder, names):
-        if (end := min(held.end, released.get(held.id, held.end))) <= today:
+        if (end := orders.end_of(held)) <= today:
             yield books.reservation_record(held, end)
 
 

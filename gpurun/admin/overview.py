@@ -11,7 +11,7 @@ from gpurun.model.plan import Plan
 from gpurun.model.request import PRIORITIES
 from gpurun.model.ticket import LINGERING, ORPHANED, RUNNING, WAITING, Reservation, Ticket
 from gpurun.policy import devices
-from gpurun.policy.seats import Seat, is_work, seat_all
+from gpurun.policy.seats import Seat, seat_all
 from gpurun.policy.use import use_of
 from gpurun.text import counted
 from gpurun.units import format_duration, format_size
@@ -104,7 +104,6 @@ def _gpu(gpu: Gpu, seat: Seat | None, survey: Survey, plan: Plan) -> Json:
                 "memory": process.memory,
             }
             for process in (seat.strangers if seat else ())
-            if is_work(process, survey.policy)
         ],
     }
 

@@ -5,14 +5,13 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from gpurun.errors import GpurunError, Unavailable, UsageError
-from gpurun.host import system
+from gpurun.host import daemon, system
 from gpurun.model.request import Request
 from gpurun.text import printable
 
@@ -124,8 +123,7 @@ def _program(name: str) -> str:
 def become_srun(words: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     statuses = {"SLURM_EXIT_IMMEDIATE": str(Unavailable.status), "SLURM_EXIT_ERROR": str(GpurunError.status)}
     path = _program(words[0])
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
+    daemon.restore_hidden_signals()
     os.execve(path, list(words), {**environment, **statuses})
 
 

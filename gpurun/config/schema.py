@@ -20,9 +20,7 @@ def duration(value: Any) -> float:
 
 
 def period(value: Any) -> float:
-    if (seconds := duration(value)) <= 0:
-        raise BadValue("must be longer than nothing", "30m")
-    return seconds
+    return units.parse_period(str(value))
 
 
 def _count(value: Any) -> int:

@@ -71,6 +71,12 @@ def default_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
+def restore_hidden_signals() -> None:
+    """Before an exec. Python ignores these two, and keeps no record of what they were."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def retitle(title: str) -> None:
     """Show as `title` in ps, so that `pkill python` and `pkill -f train.py` miss us.
 

@@ -88,9 +88,9 @@ def tidy(machine: Machine, census: Census) -> None:
     names = folder.names()
     folder.tidy(names, today)
     if mine := [held for held in holds.reservations(folder, names) if held.uid == uid]:
-        released = holds.orders(folder, names, machine.is_administrator).released
+        orders = holds.orders(folder, names, machine.is_administrator)
         for held in mine:
-            if (end := min(held.end, released.get(held.id, held.end))) <= today:
+            if (end := orders.end_of(held)) <= today:
                 end_reservation(machine, held, end)
 
 

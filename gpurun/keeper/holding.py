@@ -171,7 +171,7 @@ class Holding:
         self._signaller.vouch(self._meter.pids)
         if self._kill_at is not None:
             self._signaller.follow(family(self._ticket, survey.tickets.values()))
-            self._signaller.vouch(self._meter.pids)
+            self._signaller.vouch(self._meter.pids)  # Again, for the nested jobs that the first has let us follow.
             self._signaller.terminate(only=self._meter.pids)
         ticket = self._ticket
         waiters = any(other.state == causes.WAITING for other in survey.tickets.values())

@@ -111,7 +111,7 @@ class Machine:
         orders = holds.orders(self.folder, names, self.is_administrator)
         reservations = []
         for held in holds.reservations(self.folder, names):
-            end = min(held.end, orders.released.get(held.id, held.end))
+            end = orders.end_of(held)
             if held.holder is None and held.start < today:
                 usage[held.uid] += reserved_usage(held, min(end, today), today, self.policy)
             if end > today:

@@ -5,7 +5,7 @@ from gpurun.keeper.notices import Notices
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import IDLE, LINGER, WAITING, Ticket
 from gpurun.policy import devices
-from gpurun.policy.seats import is_work
+from gpurun.policy.seats import is_work, unlisted_memory
 from gpurun.policy.use import Use, family, use_of
 from gpurun.units import format_duration, format_size
 
@@ -85,8 +85,7 @@ def _unattributed(ticket: Ticket, survey: Survey) -> bool:
     """Whether there is use of its GPUs that we cannot pin on anybody, and so must take for its own."""
     for gpu in survey.gpus:
         if gpu.uuid in ticket.gpus:
-            unlisted = (gpu.memory_used or 0) - sum(process.memory or 0 for process in gpu.processes)
-            if gpu.memory_tells and unlisted >= max(survey.policy.idle_memory, 1):
+            if unlisted_memory(gpu, survey.policy):
                 return True
             if any(process.job is None and is_work(process, survey.policy) for process in gpu.processes):
                 return True

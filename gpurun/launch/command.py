@@ -4,7 +4,6 @@ import errno
 import os
 import re
 import resource
-import signal
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -71,8 +70,7 @@ def become(command: Command, granted: Granted, lock: int | None, mark: int, ids:
     if lock is not None:
         room = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         os.set_inheritable(daemon.above_stdio(lock, _LOCK_FD) if room > 2 * _LOCK_FD else lock, True)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and keeps no record of what they were.
-        signal.signal(number, signal.SIG_DFL)
+    daemon.restore_hidden_signals()
     try:
         try:
             os.execve(path, words, settings)

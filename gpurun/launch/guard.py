@@ -208,10 +208,7 @@ def _request(config: files.Config, entries: list[str] | None) -> tuple[Request, 
     from_environment, *from_files = options.below_command_line()
     mode = layer(2, **{config.guard.mode: True}) if config.guard.mode else {}
     own_choice = layer(0, gpus=len(entries)) if entries else {}
-    settings = options.merged([own_choice, from_environment, mode, *from_files, layer(4, wait=True)])
-    for name in options.FOR_COMMANDS:
-        settings.pop(name, None)
-    return options.request_from(settings), bool(options.value(settings, "quiet"))
+    return options.request_for_process([own_choice, from_environment, mode, *from_files, layer(4, wait=True)])
 
 
 def _take_lease(ask: Ask, wanted: tuple[Request, bool], words: list[str], caller: dict[str, str], turn: int) -> Verdict:

@@ -48,12 +48,6 @@ def label(text: str) -> str:
     return text
 
 
-def limit(text: str) -> float:
-    if (seconds := units.parse_duration(text)) <= 0:
-        raise BadValue("must be longer than nothing", "30m")
-    return seconds
-
-
 def _booking(text: str) -> int:
     if (size := units.parse_size(text)) <= 0:
         raise BadValue("must be more than nothing", "10G")
@@ -109,7 +103,7 @@ SECTIONS = {
     "When": (
         Option("-w --wait/--no-wait", None, _switch, "Queue until granted, or exit 75. [default: no-wait]"),
         Option("--wait-timeout", "DURATION", units.parse_duration, "Wait, but no longer than this."),
-        Option("-t --time", "DURATION", limit, "Run limit: 90s, 1h30m, 2d. Short jobs start sooner."),
+        Option("-t --time", "DURATION", units.parse_period, "Run limit: 90s, 1h30m, 2d. Short jobs start sooner."),
         Option("--deadline", "WHEN", _deadline, "Should finish by then: 24h, 18:00. Needs --time."),
         Option("--priority", "LEVEL", _one_of("low", "normal", "high"), "low, normal or, where allowed, high."),
         Option("--preemptible", None, _switch, "Use any gap, and give way to other jobs."),
@@ -135,7 +129,7 @@ OPTIONS = {option.name: option for section in SECTIONS.values() for option in se
 # These would apply again to every gpurun that the job itself calls, and make no sense as a habit.
 _COMMAND_LINE_ONLY = ("each_line",)
 # Defaults that mean nothing to a process that takes a lease for itself.
-FOR_COMMANDS = ("detach", "output", "max_parallel", "kill_leftovers", "bind_cpus", "slurm", "nodes")
+_FOR_COMMANDS = ("detach", "output", "max_parallel", "kill_leftovers", "bind_cpus", "slurm", "nodes")
 # Within a group, the first layer that sets anything hides the layers below it.
 _GROUPS = (("exclusive", "shared", "fraction", "gpu_memory"), ("gpus", "devices"), ("quiet", "verbose"))
 _IMPLY_WAIT = ("detach", "each_line", "after", "deadline", "wait_timeout")
@@ -261,6 +255,12 @@ def request_from(settings: Layer) -> Request:
         bind_cpus=value(settings, "bind_cpus", False),
         kill_leftovers=value(settings, "kill_leftovers", False),
     )
+
+
+def request_for_process(layers: Sequence[Layer]) -> tuple[Request, bool]:
+    """For a process that takes a lease for itself: its request, and whether to be quiet."""
+    settings = {name: setting for name, setting in merged(layers).items() if name not in _FOR_COMMANDS}
+    return request_from(settings), bool(value(settings, "quiet"))
 
 
 def _waits(settings: Layer) -> bool:

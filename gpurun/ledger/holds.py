@@ -32,6 +32,10 @@ class Orders(NamedTuple):
     drains: dict[str, Drain]
     released: dict[int, float]
 
+    def end_of(self, held: Reservation) -> float:
+        """Its own end, unless an administrator released it before that."""
+        return min(held.end, self.released.get(held.id, held.end))
+
 
 def orders(folder: Folder, names: Iterable[str], is_administrator: Callable[[int], bool]) -> Orders:
     found = Orders({}, {})

@@ -114,6 +114,12 @@ def is_work(process: GpuProcess, policy: Policy) -> bool:
     return process.compute and process.name not in policy.ignore_processes
 
 
+def unlisted_memory(gpu: Gpu, policy: Policy) -> int:
+    """Memory in use that no listed process accounts for, if it is enough to be a sign of work. Otherwise 0."""
+    unlisted = (gpu.memory_used or 0) - sum(process.memory or 0 for process in gpu.processes)
+    return unlisted if gpu.memory_tells and unlisted >= max(policy.idle_memory, 1) else 0
+
+
 def top_level(tickets: Iterable[Ticket]) -> dict[int, int]:
     """For each ticket, the outermost one that it is nested in. One whose parent is gone stands for itself."""
     roots: dict[int, int] = {}
@@ -169,8 +175,7 @@ def _fill(seat: Seat, leases: Mapping[int, Ticket], roots: Mapping[int, int], no
             desktop += process.memory or 0
     seat.tenants = [_tenant(leases[owner], seat, size, now) for owner, size in sorted(used.items())]
 
-    unlisted = (gpu.memory_used or 0) - sum(process.memory or 0 for process in gpu.processes)
-    unexplained = unlisted if gpu.memory_tells and unlisted >= max(policy.idle_memory, 1) else 0
+    unexplained = unlisted_memory(gpu, policy)
     if hidden := [ticket for ticket in holders if ticket.hidden]:
         # What we cannot attribute is most likely theirs, and their bookings already count.
         unexplained += sum(process.memory or 0 for process in seat.strangers if process.uid is None)

@@ -18,7 +18,7 @@ def _job_id(text: str) -> int:
 
 JOB = Parsed("id", _job_id)
 COUNT = Parsed("n", options.count)
-DURATION = Parsed("duration", options.limit)
+DURATION = Parsed("duration", units.parse_period)
 TEXT = Parsed("text", options.label)
 GPU_LIST = Parsed("list", options.gpu_list)
 PAST = Parsed("when", lambda text: units.parse_when(text, time.time(), past=True))
