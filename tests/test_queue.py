@@ -62,6 +62,23 @@ def test_the_end_of_a_job_wakes_the_next_with_no_timer(one):
     third.started()
 
 
+def test_an_orphan_that_ends_just_as_a_waiter_turns_to_watch_it_is_not_missed(one):
+    env = without_polling(one)
+    holder = one.hold()
+    one.kill_keeper(holder.id)
+    with (one.work / "sitecustomize.py").open("a") as file:
+        file.write(
+            "watch = lookout.Lookout._watch\n"
+            "def late(*arguments):\n"
+            f"    orphan = lookout.Pinned({holder.pid})\n"
+            "    orphan.send(9)\n"
+            "    while orphan.alive: pass\n"
+            "    return watch(*arguments)\n"
+            "lookout.Lookout._watch = late\n"
+        )
+    assert one.mask("-w", env=env) == "0"
+
+
 def test_a_wait_can_time_out(one):
     one.hold()
     assert "gave up after 1s" in one.refusal("--wait-timeout", "1s", status=75)

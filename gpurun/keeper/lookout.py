@@ -27,6 +27,7 @@ class Lookout:
         self._pinned: list[Pinned] = []
         self._planned: dict[int, float] = {}
         self._poked: set[tuple[int, object]] = set()
+        self._slipped: set[int] = set()
 
     def plan(self, survey: Survey, ticket: Ticket) -> Plan:
         """The plan, passing over waiters whose keepers do not take what they are granted."""
@@ -68,10 +69,13 @@ class Lookout:
         else:
             jitter = 1 + os.urandom(1)[0] / 1024
             interval = TAKE_WITHIN if plan.grants else min(_POLL * wait.place**2, _SLOWEST_POLL) * jitter
-        self._watch(survey, ids, pids)
+        slipped, self._slipped = self._slipped, self._watch(survey, ids, pids)
+        if self._slipped - slipped:  # It may have ended since the survey, and nothing would tell us.
+            return 0.0
         return interval if len(self._lines) == len(ids) else min(interval, _POLL)
 
-    def _watch(self, survey: Survey, wanted: set[int], pids: Iterable[int]) -> None:
+    def _watch(self, survey: Survey, wanted: set[int], pids: Iterable[int]) -> set[int]:
+        """Returns the tickets that have neither a keeper nor a command left to watch."""
         for number in set(self._lines) - wanted:
             self._lines.pop(number).close()
         for pinned in self._pinned:
@@ -80,8 +84,9 @@ class Lookout:
             if line := doors.connect(self._machine.folder, number):
                 self._lines[number] = line
         unreachable = [survey.tickets[number] for number in wanted - set(self._lines) if number in survey.tickets]
-        self._pinned = [Pinned(pid) for pid in pids]
-        self._pinned += [Pinned(ticket.job.pid, ticket.job.start) for ticket in unreachable if not ticket.hidden]
+        commands = {ticket.id: Pinned(ticket.job.pid, ticket.job.start) for ticket in unreachable if not ticket.hidden}
+        self._pinned = [*map(Pinned, pids), *commands.values()]
+        return {number for number, pinned in commands.items() if pinned.fd is None}
 
     def fds(self) -> list[int]:
         return [line.fileno() for line in self._lines.values()] + [p.fd for p in self._pinned if p.fd is not None]
