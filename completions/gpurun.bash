@@ -55,7 +55,7 @@ _gpurun() {
     fi
 }
 _gpuctl() {
-    local flags='--version --help -h' kind='status top why metrics cancel wait logs extend adopt reserve release drain resume history report config doctor sandbox shell-init'
+    local flags='--version --help -h' kind='status top why metrics cancel wait logs extend adopt reserve release drain resume history report config doctor sandbox install uninstall fence shell-init'
     ((COMP_CWORD > 1)) && case ${COMP_WORDS[1]} in
     status)
         flags='--json --help' kind=''
@@ -144,6 +144,19 @@ _gpuctl() {
         flags='--gpus -g --help' kind=''
         case $3 in
         --gpus|-g) kind='' ;;
+        esac ;;
+    install)
+        flags='--fence --no-fence --guard --no-guard --python --yes -y --dry-run --help' kind=''
+        case $3 in
+        --python) kind='files' ;;
+        esac ;;
+    uninstall)
+        flags='--yes -y --dry-run --help' kind=''
+        case $3 in
+        esac ;;
+    fence)
+        flags='--help' kind=''
+        case $3 in
         esac ;;
     shell-init)
         flags='--guard --wrap --help' kind='bash zsh fish'

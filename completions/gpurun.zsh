@@ -57,7 +57,7 @@ _gpurun() {
         '*::command:_gpurun_command'
 }
 _gpuctl() {
-    local -a subcommands=('status:GPUs, who holds them, and the queue' 'top:The same, live, with load history' 'why:Why a job waits, behind whom, and until about when' 'metrics:The state of the machine as Prometheus text' 'cancel:End jobs' 'wait:Wait for jobs, and exit as the first that failed did' 'logs:Print a detached jobs output' 'extend:Add to a running jobs time limit, if that delays nobody' 'adopt:Put a running process of yours under a lease, and print the id' 'reserve:Hold GPUs with no command, and print the reservations id' 'release:End reservations' 'drain:Take GPUs out of service, across reboots' 'resume:Put drained GPUs back in service' 'history:Past jobs, and why each ended' 'report:Each users GPU-hours, how busy they were, and their waits' 'config:The settings in force, and where each comes from' 'doctor:What is wrong here, and how to mend it' 'sandbox:Run a command, or a shell, on stand-in GPUs' 'shell-init:Print completions, aliases and the guard, for a login profile')
+    local -a subcommands=('status:GPUs, who holds them, and the queue' 'top:The same, live, with load history' 'why:Why a job waits, behind whom, and until about when' 'metrics:The state of the machine as Prometheus text' 'cancel:End jobs' 'wait:Wait for jobs, and exit as the first that failed did' 'logs:Print a detached jobs output' 'extend:Add to a running jobs time limit, if that delays nobody' 'adopt:Put a running process of yours under a lease, and print the id' 'reserve:Hold GPUs with no command, and print the reservations id' 'release:End reservations' 'drain:Take GPUs out of service, across reboots' 'resume:Put drained GPUs back in service' 'history:Past jobs, and why each ended' 'report:Each users GPU-hours, how busy they were, and their waits' 'config:The settings in force, and where each comes from' 'doctor:What is wrong here, and how to mend it' 'sandbox:Run a command, or a shell, on stand-in GPUs' 'install:Enforce leases for all users' 'uninstall:Undo gpuctl install' 'fence:Put the fence up again' 'shell-init:Print completions, aliases and the guard, for a login profile')
     ((CURRENT == 2)) && { _describe command subcommands; return }
     shift words; ((CURRENT--))
     case $words[1] in
@@ -114,6 +114,20 @@ _gpuctl() {
     sandbox) _arguments '--gpus=[How many stand-in GPUs]:value: ' \
         '-g+[How many stand-in GPUs]:value: ' \
         '--help[Show this message and exit]' ;;
+    install) _arguments '--fence[Enforce leases in the kernel]' \
+        '--no-fence[Enforce leases in the kernel]' \
+        '--guard[Turn the guard on for every login]' \
+        '--no-guard[Turn the guard on for every login]' \
+        '--python=[The interpreter for roots copy]:value:_files' \
+        '--yes[Do not ask]' \
+        '-y[Do not ask]' \
+        '--dry-run[Only show what would change]' \
+        '--help[Show this message and exit]' ;;
+    uninstall) _arguments '--yes[Do not ask]' \
+        '-y[Do not ask]' \
+        '--dry-run[Only show what would change]' \
+        '--help[Show this message and exit]' ;;
+    fence) _arguments '--help[Show this message and exit]' ;;
     shell-init) _arguments '--guard[Make CUDA programs take a lease by themselves]' \
         '--wrap=[Send these commands through gpurun -w]:value: ' \
         '--help[Show this message and exit]' '*:value:(bash zsh fish)' ;;

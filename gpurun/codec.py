@@ -17,10 +17,11 @@ def dumps(value: Any, **extra: Any) -> bytes:
     return json.dumps(extra | plain(value), separators=(",", ":")).encode() + b"\n"
 
 
-def stored(value: Any, version: int) -> bytes:
-    """For a file of the ledger, where the owner is the file's and never a field."""
+def stored(value: Any, version: int, *, with_uid: bool = False) -> bytes:
+    """For a file of the ledger, where the owner is the file's and no field, unless every file is root's."""
     fields = plain(value)
-    fields.pop("uid", None)
+    if not with_uid:
+        fields.pop("uid", None)
     return dumps(fields, version=version)
 
 

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from enforced import Site, why_no_site
 from harness import Box
 from hypothesis import HealthCheck, settings
 
@@ -101,6 +102,23 @@ def machine(shared_folder, public):
     for box in boxes:
         box.close()
         shutil.rmtree(box.folder)
+
+
+@pytest.fixture
+def bare_site(shared_folder):
+    """A Site on which nothing has been installed yet."""
+    if reason := why_no_site():
+        pytest.skip(reason)
+    found = Site(_public_folder(), shared_folder)
+    yield found
+    found.dismantle()
+    shutil.rmtree(found.folder)
+
+
+@pytest.fixture
+def site(bare_site):
+    bare_site.install_as_before()
+    return bare_site
 
 
 @pytest.fixture

@@ -102,15 +102,16 @@ class Box:
         self.work.chmod(0o777)
         self._public = public
         self._spawned = []
-        self.configure("")
+        self.policy_file = folder / "policy.toml"
+        self.policy_file.touch(0o644)
         self.env = clean_environment() | (hardware.environment(libraries) if hardware else {})
-        self.env |= {"GPURUN_STATE_DIR": str(self.ledger), "GPURUN_CONFIG": str(folder / "policy.toml")}
+        self.env |= {"GPURUN_STATE_DIR": str(self.ledger), "GPURUN_CONFIG": str(self.policy_file)}
 
     def configure(self, text):
-        draft = self.folder / "policy.new"
+        draft = self.policy_file.with_suffix(".new")
         draft.write_bytes(text if isinstance(text, bytes) else text.encode())
         draft.chmod(0o644)
-        draft.replace(self.folder / "policy.toml")
+        draft.replace(self.policy_file)
 
     def policy(self, **keys):
         self.configure("[policy]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))

@@ -24,9 +24,9 @@ _BY_GPURUN = (causes.CANCELLED, causes.TIME_LIMIT, causes.PREEMPTED, causes.IDLE
 def latest(machine: Machine, limit: int | None, since: float, uid: int | None) -> list[Record]:
     """The last `limit` records, oldest first, reading no more of the history than that takes."""
     found = [record for record in _unburied(machine) if uid in (None, record.uid) and record.ended >= since]
-    for name, status in history.files(machine.folder):
-        if uid in (None, status.st_uid) and status.st_mtime + 1 >= since:
-            found += islice((record for record in history.read(machine.folder, name) if record.ended >= since), limit)
+    for file in history.files(machine.folder, *machine.former_ledgers()):
+        if uid in (None, file.uid) and file.written + 1 >= since:
+            found += islice((record for record in history.read(file) if record.ended >= since), limit)
         if limit is not None and len(found) >= limit:
             found = heapq.nlargest(limit, found, key=lambda record: record.ended)
             since = found[-1].ended
@@ -129,9 +129,9 @@ def report(machine: Machine, since: float) -> list[Json]:
 
 
 def _everything(machine: Machine, since: float) -> Iterator[Record]:
-    for name, status in history.files(machine.folder):
-        if status.st_mtime + 1 >= since:
-            yield from history.read(machine.folder, name)
+    for file in history.files(machine.folder, *machine.former_ledgers()):
+        if file.written + 1 >= since:
+            yield from history.read(file)
     yield from _unburied(machine)
     survey, today, epoch = machine.survey(None), time.time(), system.epoch()
     for ticket in survey.tickets.values():

@@ -9,13 +9,15 @@ from configparser import ConfigParser
 from configparser import Error as BadIni
 from contextlib import suppress
 from itertools import combinations
-from typing import NamedTuple
 
+from gpurun.admin.findings import OK, PROBLEM, WARNING, Finding, failure
+from gpurun.admin.install import checks
 from gpurun.admin.overview import read_once
 from gpurun.config import files
 from gpurun.errors import GpurunError
 from gpurun.host import processes, system, users
 from gpurun.keeper.machine import Machine
+from gpurun.keeper.visitor import this_machine
 from gpurun.ledger import locks
 from gpurun.model.gpu import Gpu
 from gpurun.model.ticket import ORPHANED
@@ -23,31 +25,23 @@ from gpurun.policy import devices
 from gpurun.text import counted, printable
 from gpurun.units import MIB, format_size
 
-OK, WARNING, PROBLEM = "ok", "warning", "problem"
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse")
 _LOGIND = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd")
 
 
-class Finding(NamedTuple):
-    check: str
-    level: str
-    message: str
-    cure: str | None = None
-
-
-def failure(check: str, error: GpurunError) -> Finding:
-    message, _, cure = str(error).partition("\n")
-    return Finding(check, PROBLEM, message, cure or "Correct it, and run gpuctl doctor again.")
-
-
 def examine() -> Iterator[Finding]:
+    config = files.Config()
     try:
-        files.machine()
+        config = files.machine()
     except GpurunError as error:
         yield failure("config", error)
+    installation = list(checks.examine(config.enforce))
+    yield from installation
+    if any(each.level == PROBLEM and each.check in ("launcher", "fence") for each in installation):
+        return  # All the rest goes through those.
     gpus: Sequence[Gpu] = ()
     try:
-        machine = Machine(lenient=True)
+        machine = this_machine(lenient=True)
         yield from _ledger(machine)
     except GpurunError as error:
         yield failure("ledger", error)
@@ -76,12 +70,13 @@ def examine() -> Iterator[Finding]:
 def _ledger(machine: Machine) -> Iterator[Finding]:
     folder = machine.folder
     status, space = os.fstat(folder.fd), os.fstatvfs(folder.fd)
-    with locks.mutex(folder), folder.explained("write to"):
-        name = folder.own_name("probe")
-        folder.write(name, b"\n")
-        folder.remove(name)
+    if folder.writes_for(os.geteuid()):
+        with locks.mutex(folder), folder.explained("write to"):
+            name = folder.own_name("probe")
+            folder.write(name, b"\n")
+            folder.remove(name)
     yield Finding("ledger", OK, f"{folder.path} is usable, and belongs to {users.name_of(status.st_uid)}")
-    if stat.S_IMODE(status.st_mode) & 0o1777 != 0o1777:
+    if stat.S_IMODE(status.st_mode) & 0o1777 != 0o1777 and not folder.enforced:
         effect = "anyone can delete anyone's ticket" if status.st_mode & 0o2 else "not every user can join the queue"
         message = f"its mode is {stat.S_IMODE(status.st_mode):04o}, so {effect}"
         yield Finding("ledger", WARNING, message, f"chmod 1777 {folder.path}")
@@ -96,7 +91,9 @@ def _ledger(machine: Machine) -> Iterator[Finding]:
     if mount and mount.kind.startswith(_NETWORK_FILE_SYSTEMS):
         message = f"it is on a network file system ({mount.kind})"
         yield Finding("ledger", WARNING, message, "Each machine needs a ledger of its own: use a local folder.")
-    if folder.path != files.DEFAULT_LEDGER and "GPURUN_SANDBOX" not in os.environ:
+    if folder.enforced and (ignored := [name for name in ("GPURUN_STATE_DIR", "GPURUN_CONFIG") if name in os.environ]):
+        yield Finding("ledger", WARNING, f"enforced mode ignores {' and '.join(ignored)}", f"unset {' '.join(ignored)}")
+    if not folder.enforced and folder.path != files.DEFAULT_LEDGER and "GPURUN_SANDBOX" not in os.environ:
         cure = "Set it to the same folder for every user, or unset it."
         yield Finding("ledger", WARNING, "GPURUN_STATE_DIR moves it, so users without that have another queue", cure)
 

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpurun.admin.compiler import SOURCES, build_libraries
@@ -13,11 +14,16 @@ from gpurun.host import interpreter
 LIBRARY = "libgpurun-guard.so"
 
 
+def script(python: str = "", folders: Sequence[str] = ()) -> str:
+    """What the library runs. The program decides what Ctrl-C means, so its helper ignores it."""
+    return f"trap '' INT QUIT\nexec {shlex.join(interpreter.calling('gpurun.launch.guard', 'main', python, folders))}\n"
+
+
 def build() -> Path:
     """The library's path. It is built once, and kept among data rather than caches, since profiles name it."""
-    # The program decides what Ctrl-C means, so its helper ignores it.
-    script = f"trap '' INT QUIT\nexec {shlex.join(interpreter.calling('gpurun.launch.guard', 'main'))}\n"
-    version = hashlib.sha256(os.fsencode(script + os.uname().machine) + (SOURCES / "guard.c").read_bytes()).hexdigest()
+    version = hashlib.sha256(
+        os.fsencode(script() + os.uname().machine) + (SOURCES / "guard.c").read_bytes()
+    ).hexdigest()
     data = Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")).absolute()
     folder = data / "gpurun" / f"guard-{version[:12]}"
     if not (folder / LIBRARY).exists():
@@ -25,7 +31,7 @@ def build() -> Path:
         draft = Path(tempfile.mkdtemp(dir=folder.parent))
         try:
             build_libraries({draft / LIBRARY: ["guard.c"]}, "the guard")
-            (draft / "ask").write_bytes(os.fsencode(script))
+            (draft / "ask").write_bytes(os.fsencode(script()))
             folder.mkdir(exist_ok=True)
             for name in ("ask", LIBRARY):  # The library last, as it marks the folder complete.
                 (draft / name).replace(folder / name)

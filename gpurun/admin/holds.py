@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from gpurun.admin.overview import read_once
 from gpurun.errors import Unavailable, UsageError
 from gpurun.host import system, users
-from gpurun.keeper import books, drafting, explain
+from gpurun.keeper import books, drafting, errands, explain
 from gpurun.keeper.lookout import Lookout
 from gpurun.keeper.machine import Machine, Survey
 from gpurun.keeper.protocol import Ask
+from gpurun.keeper.visitor import Visitor
 from gpurun.ledger import holds, locks
 from gpurun.ledger.holds import Drain
 from gpurun.model.gpu import Gpu, Reading
@@ -26,9 +27,18 @@ from gpurun.units import format_duration
 _FULL_UUID = r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 
+def request_for(
+    gpus: int | None, length: float, named: tuple[str, ...], pool: str | None, model: str | None, name: str
+) -> Request:
+    return Request(gpus, mode_chosen=True, devices=named, pool=pool, model=model, time=length, name=name)
+
+
 def reserve(machine: Machine, request: Request, at: float | None, holder: str | None) -> tuple[Reservation, list[str]]:
     """The reservation, and warnings about what may still be on its GPUs when it begins."""
-    uid, length = os.geteuid(), request.time or 0.0
+    if isinstance(machine, Visitor):
+        reserved = machine.ask(errands.Reserve(request, at, holder), errands.Reserved)
+        return reserved.reservation, list(reserved.warnings)
+    uid, length = users.caller(), request.time or 0.0
     if at is not None or holder is not None:
         _check_administrator(machine, "reserve with --at or --for")
     if length > machine.policy.max_reservation and not machine.is_administrator(uid):
@@ -70,7 +80,7 @@ def _by_order(request: Request, survey: Survey, start: float) -> tuple[list[Gpu]
     """The administrator's reservation takes the GPUs that will be free soonest, and ends no job."""
     pools = tuple(pool._replace(allow=None, mode=None, max_time=None) for pool in survey.policy.pools)
     policy = survey.policy._replace(pools=pools if request.pool else (), max_gpus_per_user=None)
-    admission = admit(request, survey.gpus, policy, users.user(os.geteuid()))
+    admission = admit(request, survey.gpus, policy, users.user(users.caller()))
     seats = seat_all(admission.gpus, list(survey.tickets.values()), policy, survey.now, survey.reservations)
     end, count = start + (request.time or 0), admission.request.gpus or 0
     unreserved = [
@@ -96,20 +106,23 @@ def _by_order(request: Request, survey: Survey, start: float) -> tuple[list[Gpu]
 
 
 def own_reservations(machine: Machine) -> list[Reservation]:
-    return [held for held in machine.survey(None).reservations if held.uid == os.geteuid() and not held.holder]
+    return [held for held in machine.survey(None).reservations if held.uid == users.caller() and not held.holder]
 
 
 def release(machine: Machine, numbers: Sequence[int]) -> None:
     """Jobs that run on the GPUs go on as ordinary leases."""
+    if isinstance(machine, Visitor):
+        machine.ask(errands.Unreserve(tuple(numbers)))
+        return
     with locks.mutex(machine.folder):
         stored = {held.id: held for held in holds.reservations(machine.folder, machine.folder.names())}
         for number in numbers:
             if number not in stored:
                 raise UsageError(f"there is no reservation {number}.\nTo see them: gpuctl status")
-            if stored[number].uid != os.geteuid():
+            if stored[number].uid != users.caller():
                 _check_administrator(machine, f"release {users.name_of(stored[number].uid)}'s reservation")
         for held in map(stored.__getitem__, dict.fromkeys(numbers)):
-            if held.uid == os.geteuid():
+            if machine.folder.writes_for(held.uid):
                 books.end_reservation(machine, held, min(time.time(), held.end))
             else:
                 holds.give_orders(machine.folder, released=[(held.id, time.time())])
@@ -117,6 +130,8 @@ def release(machine: Machine, numbers: Sequence[int]) -> None:
 
 def set_drained(machine: Machine, words: Sequence[str], drained: bool, reason: str = "") -> list[str]:
     """Returns the labels of the GPUs. A full UUID need not be of a GPU that is there now."""
+    if isinstance(machine, Visitor):
+        return list(machine.ask(errands.SetDrained(tuple(words), drained, reason), errands.Drained).labels)
     _check_administrator(machine, "drain and resume GPUs")
     reading = read_once(machine)
     everything = list(words) == ["all"]
@@ -148,7 +163,7 @@ def wake_queue(machine: Machine, reading: Reading) -> None:
 
 
 def _check_administrator(machine: Machine, action: str) -> None:
-    if not machine.is_administrator(os.geteuid()):
+    if not machine.is_administrator(users.caller()):
         owner = os.fstat(machine.folder.fd).st_uid
         names = [
             "root",

@@ -14,7 +14,7 @@ from gpurun.keeper.machine import Machine
 from gpurun.keeper.protocol import CANCEL, EXTEND, Command, ready
 from gpurun.keeper.reader import SLOWEST_ANSWER
 from gpurun.keeper.signalling import Signaller
-from gpurun.ledger import doors, history, holds, locks, tickets
+from gpurun.ledger import doors, history, holds, locks
 from gpurun.model.ticket import CANCELLED, WAIT_TIMEOUT, Record, Reservation, Ticket
 from gpurun.text import printable
 
@@ -29,14 +29,16 @@ def find(machine: Machine, number: int) -> Ticket | Reservation | Record:
     return found
 
 
-def check_owner(job: Ticket | Reservation | Record, verb: str) -> None:
-    if os.geteuid() not in (0, job.uid):
-        owner = users.name_of(job.uid)
-        raise UsageError(f"job {job.id} belongs to {owner}. Only its owner or root may {verb} it.")
+def check_owner(machine: Machine, job: Ticket | Reservation | Record, verb: str) -> None:
+    """Operators can act on others' jobs only through root's keeper, which reads no logs."""
+    operators = machine.folder.enforced and machine.policy.operators and verb in (CANCEL, EXTEND)
+    if users.caller() not in (0, job.uid) and not (operators and machine.is_administrator(users.caller())):
+        who = "its owner, an operator or root" if operators else "its owner or root"
+        raise UsageError(f"job {job.id} belongs to {users.name_of(job.uid)}. Only {who} may {verb} it.")
 
 
 def cancel(machine: Machine, ticket: Ticket) -> str:
-    reply = remote.command(machine.folder, ticket.id, Command(CANCEL), 15)
+    reply = remote.command(machine, ticket.id, Command(CANCEL), 15)
     if reply is not None:
         return reply
     orphan = machine.census(machine.folder.names()).live.get(ticket.id)
@@ -61,24 +63,25 @@ def _end_orphan(machine: Machine, ticket: Ticket) -> None:
         pinned = Pinned(*min(left))
         ready([] if pinned.fd is None else [pinned.fd], _POLL)
         pinned.close()
-    if ticket.uid == os.geteuid():
+    if machine.folder.writes_for(ticket.uid):
         with locks.mutex(machine.folder):
-            if any(dead.id == ticket.id for dead in machine.census(machine.folder.names()).dead):
+            census = machine.census(machine.folder.names())
+            if any(dead.id == ticket.id for dead in census.dead):
                 record = books.record_of(ticket, CANCELLED, time.time(), system.epoch())
-                history.append(machine.folder, record._replace(detail=f"cancelled by {users.name_of(ticket.uid)}"))
+                history.append(machine.folder, record._replace(detail=f"cancelled by {users.name_of(users.caller())}"))
                 books.settle(machine, record)
-                tickets.remove(machine.folder, ticket.id)
+                books.tidy(machine, census)
 
 
 def extend(machine: Machine, number: int, seconds: float) -> str:
     job = find(machine, number)
-    check_owner(job, "extend")
+    check_owner(machine, job, "extend")
     if isinstance(job, Record):
         raise UsageError(f"job {number} has already ended ({explain.outcome(job)}).")
     if isinstance(job, Reservation):
         raise UsageError(f"{number} is a reservation. Release it, and reserve again for longer.")
     reply = remote.command(
-        machine.folder, number, Command(EXTEND, seconds), machine.policy.driver_timeout * SLOWEST_ANSWER + 15
+        machine, number, Command(EXTEND, seconds), machine.policy.driver_timeout * SLOWEST_ANSWER + 15
     )
     if reply is None:
         raise UsageError(f"job {number} has no keeper, so nothing will end it at its time limit.")
@@ -112,9 +115,12 @@ def log(machine: Machine, number: int, follow: bool) -> Iterator[bytes]:
     path = job.request.log if isinstance(job, Ticket) else job.log if isinstance(job, Record) else None
     if path is None:
         raise UsageError(f"job {number} has no log: only detached jobs and the lines of sweeps do.")
-    check_owner(job, "read the log of")
+    check_owner(machine, job, "read the log of")
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        with users.rights_of(
+            job.uid
+        ):  # The path is the owner's word, and root must not follow it any further than they.
+            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except (OSError, ValueError) as error:
         raise GpurunError(f"cannot read the log {printable(path)}: {getattr(error, 'strerror', error)}.") from None
     with open(fd, "rb", buffering=0) as file:

@@ -14,7 +14,7 @@ _LISTED = ("jobs", "pools", "gpus")
 _VALUES = {
     **dict.fromkeys(("--devices", "--among", "drain", "resume"), "gpus"),
     **dict.fromkeys(("--after", "why", "cancel", "wait", "logs", "extend", "release"), "jobs"),
-    **dict.fromkeys(("--output", "--each-line"), "files"),
+    **dict.fromkeys(("--output", "--each-line", "--python"), "files"),
     "--pool": "pools",
     "--priority": "low normal high",
     "--ids": "index uuid",
@@ -214,6 +214,11 @@ complete -c gpurun -e
 complete -c gpuctl -e
 complete -c gpurun -xa '(complete -C (string join " " -- (__gpurun_command) (commandline -ct)))'
 """ + "".join(f"{rule}\n" for rule in rules)
+
+
+def zsh_autoloaded() -> str:
+    """As a file on fpath, which zsh runs at the first Tab."""
+    return f'#compdef gpurun gpuctl\n{zsh()}_$service "$@"\n'
 
 
 SCRIPTS = {"bash": bash, "zsh": zsh, "fish": fish}

@@ -17,6 +17,7 @@ _COMMANDS = {
     "holding": ("reserve", "release", "drain", "resume"),
     "past": ("history", "report"),
     "setup": ("config", "doctor", "sandbox"),
+    "installing": ("install", "uninstall", "fence"),
     "shells": ("shell-init", "_words"),
 }
 

@@ -5,8 +5,9 @@ import stat
 import sys
 from typing import Any, NamedTuple
 
+from gpurun import places
 from gpurun.errors import ConfigError
-from gpurun.model.settings import Guard, Policy
+from gpurun.model.settings import Enforce, Guard, Policy
 from gpurun.text import decoded
 
 DEFAULT_LEDGER = "/var/tmp/gpurun"
@@ -24,15 +25,20 @@ class Config(NamedTuple):
     guard: Guard = Guard()
     slurm_arguments: tuple[str, ...] = ()
     cpu_slots: bool = False
+    enforce: Enforce = Enforce()
 
 
 def ledger_path() -> str:
-    return os.path.abspath(os.environ.get("GPURUN_STATE_DIR") or DEFAULT_LEDGER)
+    return (
+        places.ENFORCED_LEDGER
+        if places.is_enforced()
+        else os.path.abspath(os.environ.get("GPURUN_STATE_DIR") or DEFAULT_LEDGER)
+    )
 
 
 def chosen_path() -> str | None:
     chosen = os.environ.get("GPURUN_CONFIG")
-    return os.path.abspath(chosen) if chosen else None
+    return os.path.abspath(chosen) if chosen and not places.is_enforced() else None
 
 
 def policy_path(ledger: str, chosen: str | None) -> str | None:
@@ -78,13 +84,20 @@ def load(path: str | None, *, personal: bool = False) -> Config:
         Guard(**schema.table(path, tables, "guard")),
         schema.table(path, tables, "slurm").get("args", ()),
         schema.table(path, tables, "batch").get("cpu_slots", False),
+        Enforce(**schema.table(path, tables, "enforce")),
     )
 
 
 def _read(path: str) -> bytes:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            if stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
+            status = os.fstat(file.fileno())
+            if path == MACHINE_FILE and (status.st_uid != 0 or status.st_mode & 0o022) and places.is_enforced():
+                raise ConfigError(
+                    f"{path} can be changed by others than root, so it cannot be enforced.\n"
+                    f"Read it, and then: sudo chown root {path} && sudo chmod 644 {path}"
+                )
+            if stat.S_ISFIFO(status.st_mode):
                 raise ConfigError(f"{path} is a pipe, and every keeper must be able to read the policy. Use a file.")
             data = file.read(SIZE_LIMIT + 1) or b""
     except OSError as error:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from gpurun import units
@@ -66,6 +67,24 @@ def _action(value: Any) -> str:
     return str(value)
 
 
+def _cgroup(value: Any) -> str:
+    names = [name for name in value.split("/") if name] if isinstance(value, str) else [".."]
+    if not all(name.isprintable() and name not in (".", "..") for name in names) or names[:3] == [
+        "sys",
+        "fs",
+        "cgroup",
+    ]:
+        raise BadValue("is not a path from the root of the cgroup tree", "/user.slice")
+    return "/" + "/".join(names)
+
+
+def _cgroups(value: Any) -> tuple[str, ...]:
+    with suppress(BadValue):
+        if isinstance(value, list) and "/" not in (found := tuple(map(_cgroup, value))):
+            return found
+    raise BadValue("is not a list of paths beneath the root of the cgroup tree", '["/machine.slice"]')
+
+
 def _shares(value: Any) -> tuple[tuple[str, float], ...]:
     if not isinstance(value, dict) or not all(type(n) in (int, float) and 1e-6 <= n <= 1e6 for n in value.values()):
         raise BadValue("does not give each name a number above 0", '{ "@vision" = 2, "@nlp" = 1 }')
@@ -101,8 +120,10 @@ POOL_KEYS: dict[str, Callable[[Any], Any]] = {
     "default": _switch,
 }
 GUARD_KEYS: dict[str, Callable[[Any], Any]] = {"action": _action, "mode": _mode}
+ENFORCE_KEYS: dict[str, Callable[[Any], Any]] = {"scope": _cgroup, "exempt": _cgroups, "max_requests": _count}
 _SMALL_TABLES: dict[str, Mapping[str, Callable[[Any], Any]]] = {
     "guard": GUARD_KEYS,
+    "enforce": ENFORCE_KEYS,
     "slurm": {"args": _arguments},
     "batch": {"cpu_slots": _switch},
 }

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpurun.host import processes
+from gpurun.host import cgroups, processes
 from gpurun.host.processes import Process
 from gpurun.model.ticket import Job
 
@@ -77,6 +77,21 @@ class Members:
         if leader is not None and leader.start != self._job.start:  # The number has been reused.
             return False
         return processes.owner(found.pid) == self._uid and (parent is None or parent.group != found.group)
+
+
+class Enclosed(Members):
+    """In enforced mode: what the kernel has in the job's cgroup, and the launched process. Marks can be copied."""
+
+    def scan(self) -> list[Member]:
+        job = self._job
+        listed = map(processes.process, set(cgroups.pids(job.cgroup)) - {job.pid} if job.cgroup else ())
+        # Asked again once we have the start time, so that the answer is about that process, and no later one.
+        inside = [found for found in listed if found and cgroups.is_within(cgroups.of(found.pid), job.cgroup)]
+        return [Member(found, True, True) for found in (processes.process(job.pid, job.start), *inside) if found]
+
+
+def members_of(job: Job, uid: int) -> Members:
+    return Members(job, uid) if job.cgroup is None else Enclosed(job, uid)
 
 
 class Traces:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import pynvml
 
 from gpurun.errors import DriverError
-from gpurun.host import processes, system
+from gpurun.host import cgroups, processes, system
 from gpurun.model.gpu import FARTHEST, NVLINK, Gpu, GpuProcess, Reading
 
 T = TypeVar("T")
@@ -142,12 +142,13 @@ def _read_card(index: int, known: Mapping[str, Gpu], detailed: bool) -> list[Gpu
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         uuid = pynvml.nvmlDeviceGetUUID(handle)
         old = known.get(uuid)
-        if old and old.name and old.near_cpus:
-            gpu = Gpu(index, uuid, old.name, near_cpus=old.near_cpus)
+        if old and old.name and old.near_cpus and old.minor is not None:
+            gpu = Gpu(index, uuid, old.name, near_cpus=old.near_cpus, minor=old.minor)
         else:
             words = _extra(pynvml.nvmlDeviceGetCpuAffinity, handle, _CPU_WORDS) or ()
             near = sum(word << 64 * at for at, word in enumerate(words))
-            gpu = Gpu(index, uuid, _extra(pynvml.nvmlDeviceGetName, handle) or "", near_cpus=f"{near:x}")
+            name, minor = _extra(pynvml.nvmlDeviceGetName, handle), _extra(pynvml.nvmlDeviceGetMinorNumber, handle)
+            gpu = Gpu(index, uuid, name or "", near_cpus=f"{near:x}", minor=minor)
         mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
         if mode not in (None, pynvml.NVML_COMPUTEMODE_DEFAULT):
             prohibited = mode == pynvml.NVML_COMPUTEMODE_PROHIBITED
@@ -166,7 +167,6 @@ def _with_details(gpu: Gpu, handle: Any) -> Gpu:
     milliwatts = _extra(pynvml.nvmlDeviceGetPowerUsage, handle)
     persistent = _extra(pynvml.nvmlDeviceGetPersistenceMode, handle)
     return gpu._replace(
-        minor=_extra(pynvml.nvmlDeviceGetMinorNumber, handle),
         temperature=_extra(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
         power=None if milliwatts is None else milliwatts // 1000,
         persistent=None if persistent is None else bool(persistent),
@@ -224,7 +224,7 @@ def _describe(pid: int, memory: int | None, compute: bool) -> GpuProcess:
     if found is None:
         return GpuProcess(pid, memory, compute)
     name, uid, mark = processes.program(pid), processes.owner(pid), processes.mark_of(pid)
-    return GpuProcess(pid, memory, compute, name, uid, mark, found.group)
+    return GpuProcess(pid, memory, compute, name, uid, mark, found.group, cgroup=cgroups.of(pid))
 
 
 def _distances(gpus: Sequence[Gpu]) -> list[tuple[int, ...]]:

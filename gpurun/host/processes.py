@@ -5,7 +5,9 @@ import os
 import resource
 import select
 import signal
+import stat
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -51,6 +53,29 @@ def process(pid: int, start: int | None = None) -> Process | None:
 def ticks() -> int:
     """The present, on the clock of `Process.start`."""
     return int(now() * os.sysconf("SC_CLK_TCK"))
+
+
+def started_at(pid: int) -> float:
+    """On the boot clock."""
+    found = process(pid)
+    return found.start / os.sysconf("SC_CLK_TCK") if found else now()
+
+
+def uids(pid: int) -> tuple[int, ...]:
+    """Real, effective, saved and for files. Empty if it has ended."""
+    with suppress(OSError):
+        return tuple(map(int, slurp(f"/proc/{pid}/status").partition(b"\nUid:")[2].split()[:4]))
+    return ()
+
+
+def open_devices(pid: int) -> Iterator[tuple[int, int]]:
+    """Major and minor of the character devices that it has open or mapped."""
+    for folder in (f"/proc/{pid}/fd", f"/proc/{pid}/map_files"):
+        with suppress(OSError):
+            for name in os.listdir(folder):
+                with suppress(OSError):
+                    if stat.S_ISCHR((status := os.stat(f"{folder}/{name}")).st_mode):
+                        yield os.major(status.st_rdev), os.minor(status.st_rdev)
 
 
 def owner(pid: int) -> int | None:

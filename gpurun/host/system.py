@@ -103,4 +103,6 @@ def cpus_by_core(pid: int) -> list[int]:
             return int(siblings.replace(b"-", b",").split(b",")[0]), cpu
         return cpu, cpu
 
-    return sorted(os.sched_getaffinity(pid), key=first_sibling)
+    with suppress(ProcessLookupError):
+        return sorted(os.sched_getaffinity(pid), key=first_sibling)
+    return cpus_by_core(0)

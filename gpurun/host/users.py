@@ -3,10 +3,29 @@
 import grp
 import os
 import pwd
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 
 from gpurun.model.settings import User
+
+_NO_GROUP = 65534
+_served: tuple[int, list[int]] | None = None
+
+
+def serve(uid: int, gids: list[int]) -> None:
+    """Make this process, which is root, act for another user from now on."""
+    global _served
+    _served = uid, gids
+
+
+def is_serving() -> bool:
+    return _served is not None
+
+
+def caller() -> int:
+    """The user for whom this process acts."""
+    return _served[0] if _served else os.geteuid()
 
 
 @cache
@@ -19,10 +38,10 @@ def name_of(uid: int) -> str:
 
 @cache
 def user(uid: int) -> User:
-    """Groups go by name and by number. Our own are those that the kernel has for this process."""
+    """Groups go by name and by number. The caller's are those that the kernel has for their process."""
     gids: list[int] = []
-    if uid == os.geteuid():
-        gids = [os.getegid(), *os.getgroups()]
+    if uid == caller():
+        gids = _served[1] if _served else [os.getegid(), *os.getgroups()]
     else:
         with suppress(KeyError):
             entry = pwd.getpwuid(uid)
@@ -32,6 +51,25 @@ def user(uid: int) -> User:
         with suppress(KeyError):
             groups.add(grp.getgrgid(gid).gr_name)
     return User(uid, name_of(uid), frozenset(groups))
+
+
+@contextmanager
+def rights_of(uid: int) -> Iterator[None]:
+    """Root has only this user's rights for a while. For anybody else, nothing changes."""
+    if os.geteuid() != 0 or uid == 0:
+        yield
+        return
+    gid, groups = os.getegid(), os.getgroups()
+    theirs = [int(group) for group in user(uid).groups if group.isdecimal()]
+    try:
+        os.setgroups(theirs)
+        os.setegid(theirs[0] if theirs else _NO_GROUP)
+        os.seteuid(uid)
+        yield
+    finally:
+        os.seteuid(0)
+        os.setegid(gid)
+        os.setgroups(groups)
 
 
 def uid_of(name: str) -> int | None:

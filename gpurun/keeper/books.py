@@ -1,6 +1,5 @@
 """Closing the books on a job: its history, its owner's usage, and what dead keepers left behind."""
 
-import os
 import time
 
 from gpurun.host import system
@@ -60,56 +59,62 @@ def settle(machine: Machine, record: Record, released: float | None = None) -> N
         weight = record.weight if record.parent is None else 0.0
         usage = order.accrued(weight, record.ended - record.started, machine.policy)
         stamps = dict.fromkeys(record.gpus, released or system.now())
-        _charge(machine, order.decayed(usage, time.time() - record.ended, machine.policy), stamps)
+        _charge(machine, record.uid, order.decayed(usage, time.time() - record.ended, machine.policy), stamps)
 
 
 def end_reservation(machine: Machine, held: Reservation, end: float) -> None:
-    """One of our own. Hold the mutex."""
+    """One that we can write for. Hold the mutex."""
     history.append(machine.folder, reservation_record(held, end))
     holds.unreserve(machine.folder, held.id)
     if held.holder is None:
-        _charge(machine, reserved_usage(held, end, time.time(), machine.policy), {})
+        _charge(machine, held.uid, reserved_usage(held, end, time.time(), machine.policy), {})
 
 
 def tidy(machine: Machine, census: Census) -> None:
-    """Bury our own dead tickets and ended reservations. Remember to skip other users' dead. Hold the mutex."""
-    folder, uid, today = machine.folder, os.geteuid(), time.time()
+    """Bury the dead tickets and ended reservations that we can. Remember to skip the other dead. Hold the mutex."""
+    folder, today = machine.folder, time.time()
+    if folder.enforced and census.dead:
+        from gpurun.keeper import enclosure
+
+        enclosure.bury(machine, census.dead)
     for ticket in census.dead:
-        if ticket.uid == uid:
+        if folder.writes_for(ticket.uid):
             if not ticket.opaque and not is_recorded(machine, ticket):
                 record = lost_record(machine, ticket)
                 history.append(folder, record)
                 settle(machine, record)
             tickets.remove(folder, ticket.id)
-    if others := [ticket.id for ticket in census.dead if ticket.uid != uid]:
+    if others := [ticket.id for ticket in census.dead if not folder.writes_for(ticket.uid)]:
         dead = sorted(machine.forget(others))[-_MOST_FORGOTTEN:]
         machine.accounts.save(machine.accounts.own()._replace(dead=tuple(dead)))
 
     names = folder.names()
     folder.tidy(names, today)
-    if mine := [held for held in holds.reservations(folder, names) if held.uid == uid]:
+    if mine := [held for held in holds.reservations(folder, names) if folder.writes_for(held.uid)]:
         orders = holds.orders(folder, names, machine.is_administrator)
         for held in mine:
             if (end := orders.end_of(held)) <= today:
                 end_reservation(machine, held, end)
 
 
-def _charge(machine: Machine, usage: float, released: dict[str, float]) -> None:
-    account, today = machine.accounts.own(), time.time()
+def _charge(machine: Machine, uid: int, usage: float, released: dict[str, float]) -> None:
+    account, today = machine.accounts.own(uid), time.time()
     stamps = dict(account.released if account.boot == system.boot_id() else ())
     stamps.update((uuid, max(when, stamps.get(uuid, 0))) for uuid, when in released.items())
     total = order.decayed(account.usage, today - account.usage_at, machine.policy) + usage
     machine.accounts.save(
-        account._replace(usage=total, usage_at=today, boot=system.boot_id(), released=tuple(stamps.items()))
+        account._replace(usage=total, usage_at=today, boot=system.boot_id(), released=tuple(stamps.items())), uid
     )
 
 
 def fate(machine: Machine, number: int) -> Ticket | Record | None:
     """The ticket of a job that has not ended, or the record of one that has. None if there is no such job."""
-    entry = machine.tickets.entry(number)
+    entry = machine.entry(number)
     if entry and (entry.kept or number in machine.census(machine.folder.names()).live):
         return entry.ticket
     record = history.find(machine.folder, number)
+    for former in machine.former_ledgers() if entry is None else ():
+        record = record or history.find(former, number)
     if entry and (record is None or record.requeued):
         return lost_record(machine, entry.ticket)
     return record

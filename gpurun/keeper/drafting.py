@@ -1,36 +1,59 @@
 """Turning what a client asked into a ticket for the machine as it is now, and a grant into its answer."""
 
 import os
+from collections.abc import Iterable
 
 from gpurun.errors import GpurunError, Unavailable, UsageError
-from gpurun.host import processes, system, users
+from gpurun.host import cgroups, processes, system, users
 from gpurun.keeper import explain
 from gpurun.keeper.machine import Survey
 from gpurun.keeper.protocol import Ask, Granted
 from gpurun.ledger.tickets import LAST_ID
 from gpurun.model.plan import Grant
+from gpurun.model.request import Request
 from gpurun.model.settings import User
 from gpurun.model.ticket import RUNNING, Job, Ticket
 from gpurun.policy import cores, devices
 from gpurun.policy.admission import admit, share_of
 from gpurun.policy.seats import is_work
+from gpurun.text import printable
 
 
-def first_draft(ask: Ask) -> Ticket:
-    """It has a provisional id until it enters the ledger."""
-    client = processes.process(ask.pid)
+def first_draft(ask: Ask, start: int | None = None) -> Ticket:
+    """It has a provisional id until it enters the ledger. `start` is that of the process, if it has been pinned."""
+    client = processes.process(ask.pid, start)
     if client is None:
         raise GpurunError(f"there is no process {ask.pid}.")
     job = Job(
         system.boot_id(), system.pid_namespace(), ask.pid, client.start, client.session, ask.mark, program=ask.program
     )
-    return Ticket(LAST_ID, os.geteuid(), ask.request, ask.arrived, job=job, keeper=os.getpid(), epoch=system.epoch())
+    job = job._replace(cgroup="") if users.is_serving() else job
+    ticket = Ticket(LAST_ID, users.caller(), ask.request, ask.arrived, job=job, keeper=os.getpid())
+    return ticket._replace(epoch=system.epoch(), renumbered=ask.fenced)
+
+
+def surrounding(ask: Ask, tickets: Iterable[Ticket]) -> Ticket | None:
+    """The lease that the client is in: by its cgroup, its mark or, where `su` has erased that, its environment."""
+    holders = [ticket for ticket in tickets if ticket.gpus and not ticket.opaque]
+    by_mark = [ticket for ticket in holders if ticket.job.mark == ask.outer_mark]
+    if any(ticket.job.cgroup for ticket in holders):
+        cgroup = cgroups.of(ask.pid)
+        found = [ticket for ticket in reversed(holders) if cgroups.is_within(cgroup, ticket.job.cgroup)]
+        # A process that has given up its lease may go back into it, while its workers keep that alive.
+        left = [
+            ticket for ticket in by_mark if ticket.job.pid == ask.pid and processes.process(ask.pid, ticket.job.start)
+        ]
+        return next(iter(found + left), None)
+    by_id = [ticket for ticket in holders if ticket.id == ask.outer_job and ticket.gpus == ask.outer_uuids]
+    return next(iter(by_mark + by_id), None)
 
 
 def admitted(ticket: Ticket, ask: Ask, survey: Survey) -> Ticket:
     """Done again at every look, since GPUs, the policy and the job around this one can all change during a wait."""
     request, policy = ask.request, survey.policy
-    parent = ask.surrounding(other for other in survey.tickets.values() if other.id < ticket.id)
+    parent = surrounding(ask, (other for other in survey.tickets.values() if other.id < ticket.id))
+    if ticket.job.cgroup is not None:
+        request = _enforceable(ticket, ask, parent, survey)
     if request.mask is not None and _is_inherited(request.mask, ask, survey):
         request = request._replace(mask=None)
     named = policy.names_users or any(held.holder for held in survey.reservations)
@@ -51,6 +74,33 @@ def admitted(ticket: Ticket, ask: Ask, survey: Survey) -> Ticket:
         share=share_of(user, policy),
         weight=admission.weight,
     )
+
+
+def _enforceable(ticket: Ticket, ask: Ask, parent: Ticket | None, survey: Survey) -> Request:
+    """The request, less what it would gain by the client's word alone."""
+    request, others = ask.request, (other for other in survey.tickets.values() if other.id != ticket.id)
+    if (around := surrounding(ask, others)) and around != parent:
+        raise UsageError(f"process {ask.pid} has become a part of job {around.id} while it waited.")
+    if request.sweep in survey.tickets and survey.tickets[request.sweep or 0].uid != ticket.uid:
+        raise UsageError(f"job {request.sweep} is not yours.")
+    if not ask.fenced:
+        return request
+    if ask.adopt and parent is None:
+        raise UsageError(
+            "in enforced mode, a process cannot be adopted: that would skip the queue.\nRestart it with gpurun."
+        )
+    if request.allocation:  # Anybody can set a batch system's variables, so they narrow the choice and waive nothing.
+        given = devices.allocated(request.allocation, survey.gpus)
+        among = [gpu.uuid for gpu in devices.named(request.among, survey.gpus) or given if gpu in given]
+        if not among:
+            raise UsageError(f"{printable(request.allocation.system)} gave this job only GPU {devices.labels(given)}.")
+        request = request._replace(allocation=None, among=tuple(among))
+    outer = [gpu for gpu in survey.gpus if gpu.uuid in (parent.gpus if parent else ask.outer_uuids)]
+    if request.mask is not None and outer and not request.mask.startswith(("GPU-", "MIG-")):
+        as_seen = [gpu._replace(index=at) for at, gpu in enumerate(outer)]  # Behind the fence, CUDA counts from 0.
+        if shown := devices.masked(request.mask, as_seen):
+            return request._replace(mask=",".join(gpu.uuid for gpu in shown))
+    return request
 
 
 def _is_inherited(mask: str, ask: Ask, survey: Survey) -> bool:
@@ -85,7 +135,13 @@ def granted(ticket: Ticket, grant: Grant, survey: Survey) -> Ticket:
         claim=None,
         gpus=grant.gpus,
         labels=tuple(labels[uuid] for uuid in grant.gpus),
-        by_uuid=ticket.request.ids == "uuid" or (ticket.request.ids is None and _index_risk(survey) is not None),
+        minors=tuple(
+            g.minor
+            for g in survey.gpus
+            if g.uuid in grant.gpus and g.minor is not None and ticket.job.cgroup is not None
+        ),
+        by_uuid=ticket.request.ids == "uuid"
+        or (ticket.request.ids is None and _index_risk(ticket, survey) is not None),
         cpus=_cpus(ticket, grant, survey) if ticket.request.bind_cpus and grant.gpus else (),
         weight=grant.weight,
         started=survey.now,
@@ -103,7 +159,7 @@ def _cpus(ticket: Ticket, grant: Grant, survey: Survey) -> tuple[int, ...]:
     gpus = [gpu for gpu in peers if gpu.uuid in grant.gpus]
     taken = (cpu for other in survey.tickets.values() if other.parent == ticket.parent for cpu in other.cpus)
     part = grant.weight / len(grant.gpus) if request.booked else 1.0
-    allowed = system.cpus_by_core(0)  # The caller's, which we have inherited.
+    allowed = system.cpus_by_core(ticket.job.pid)
     return tuple(cores.share(gpus, part, [gpu for gpu in peers if not gpu.partitioned], allowed, taken))
 
 
@@ -125,15 +181,18 @@ def announcement(ticket: Ticket, ask: Ask, survey: Survey) -> Granted:
         ticket.gpus,
         ticket.labels,
         tuple(gpu.name for gpu in gpus),
-        _index_risk(survey),
+        _index_risk(ticket, survey),
         None if booking is None else round(booking / largest, 9),
         request.time,
         tuple(notes),
         ticket.cpus,
+        ticket.ordinals,
     )
 
 
-def _index_risk(survey: Survey) -> str | None:
+def _index_risk(ticket: Ticket, survey: Survey) -> str | None:
+    if ticket.job.cgroup is not None and ticket.request.allocation:  # Root's keeper may see more GPUs than the job.
+        return "a batch system may renumber the GPUs"
     if any(gpu.partitioned for gpu in survey.gpus):
         return "a GPU is in MIG mode"
     if any(not gpu.capacity for gpu in survey.gpus):

@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 
 from gpurun.errors import GpurunError
-from gpurun.host import processes, system, users
+from gpurun.host import cgroups, processes, system, users
 from gpurun.host.processes import Pinned
 from gpurun.keeper import books, explain, extension
 from gpurun.keeper.meter import Meter
@@ -64,11 +64,17 @@ class Holding:
     def _program_runs(self) -> bool:
         """The guard's lease may be for a worker, while the program that it worked for has joined and goes on."""
         job = self._ticket.job
-        return job.program not in (0, job.pid) and processes.mark_of(job.program) == job.mark
+        if job.program in (0, job.pid):
+            return False
+        return (
+            cgroups.is_within(cgroups.of(job.program), job.cgroup)
+            if job.cgroup
+            else processes.mark_of(job.program) == job.mark
+        )
 
     def run(self) -> Record:
         self._signaller.members.scan()  # Now, so that the scan at the end has little to read.
-        while self._job_lives():
+        while self._job_lives() or not self._post.vacate():
             last_read = self._last_read
             self._keep_time()
             self._try_sample()
@@ -91,14 +97,14 @@ class Holding:
             pinned.close()
         members = self._signaller.members.scan() if self._ticket.gpus else []
         self._leftovers = [Pinned(found.pid, found.start) for found, *_ in members[:_MOST_PINNED]]
-        if not members and not self._post.lock.job_locked:
+        if not members and not self._post.is_occupied:
             return False
         self._post.still_held()
         if self._ticket.request.kill_leftovers and self._kill_at is None:
             self._terminate()
         # What merely carries the mark has until the KILL to show itself on the GPU. After that it keeps no ended lease.
         overdue = self._ticket.ending and self._kill_at is not None and self._last_read >= self._kill_at
-        return not overdue or bool(self._signaller.targets())
+        return not overdue or bool(self._post.enclosure or self._signaller.targets())
 
     def _note_exit(self) -> None:
         self._exited = system.now()
@@ -167,7 +173,8 @@ class Holding:
 
     def _sample(self, reading: Reading) -> None:
         survey = self._machine.survey(reading)
-        self._post.update(self._meter.sample(self._ticket, survey, None if self._program_runs else self._exited))
+        goes_on = self._program_runs or (self._exited and self._post.enclosure and self._post.enclosure.is_in_use)
+        self._post.update(self._meter.sample(self._ticket, survey, None if goes_on else self._exited))
         self._signaller.vouch(self._meter.pids)
         if self._kill_at is not None:
             self._signaller.follow(family(self._ticket, survey.tickets.values()))
@@ -179,6 +186,7 @@ class Holding:
             self._give_way(reading)
 
     def _give_way(self, reading: Reading) -> None:
+        ticket = self._ticket
         with locks.mutex(self._machine.folder):
             survey = self._machine.survey(reading)
             eviction = survey.plan().evictions.get(self._ticket.id)
@@ -187,8 +195,11 @@ class Holding:
             self._post.update(self._ticket._replace(ending=eviction.cause, ends=survey.now + survey.policy.grace))
         needy = explain.job(survey.tickets[eviction.for_job])
         if eviction.cause == causes.LINGER:  # The command is long over, so this is no failure, and nobody is signalled.
-            self._post.ticket = self._ticket._replace(ending=None)
-            self._detail, self._released = f"its leftover processes lost the GPU to {needy}", True
+            if self._post.vacate():
+                self._post.ticket = self._ticket._replace(ending=None)
+                self._detail, self._released = f"its leftover processes lost the GPU to {needy}", True
+            else:
+                self._post.update(ticket._replace(yields=None))
         elif eviction.cause == causes.IDLE:
             idle = format_duration(survey.now - (self._ticket.idle_since or self._started))
             self._end(causes.IDLE, f"no GPU work for {idle} while {needy} waited")
@@ -231,7 +242,10 @@ class Holding:
         if self._exited is None and self._ticket.request.kill_leftovers:
             alarms.append(now + min(max((now - self._started) / 10, 0.05), 2.0))
         if len(pinned) < len(watched) or not watched:
-            alarms.append(now + _POLL)
+            # A cgroup counts a process for a moment after its end.
+            alarms.append(
+                now + (min(max(now - self._exited, 0.001), _POLL) if self._post.enclosure and self._exited else _POLL)
+            )
         timeout = min(alarm for alarm in alarms if alarm is not None) - now
         client = [self._client.fileno()] * self._listening
         woken = ready([*pinned, *client, *self._sensor.fds(), *self._post.door.fds()], timeout)
@@ -244,7 +258,10 @@ class Holding:
         """The process goes on, but is no longer the job. What it started meanwhile carries the mark, and still is."""
         self._listening = False
         with suppress(EOFError):  # An exec hangs up too, and keeps the lease.
-            self._client.receive(Release)
+            if self._client.receive(Release, timeout=1) is None:
+                return
+            if self._post.enclosure:
+                self._post.enclosure.let_out(self._ticket.job.pid)
             self._signaller = Signaller(self._ticket._replace(job=self._ticket.job._replace(pid=-1, members=())))
             self._exited, self._status = system.now(), 0
             self._notices.close()

@@ -4,12 +4,15 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from gpurun import places
 from gpurun.config import files
 from gpurun.errors import ConfigError, LedgerError
-from gpurun.host import processes, system, users
+from gpurun.host import cgroups, processes, system, users
 from gpurun.host.members import Members, Traces
+from gpurun.keeper.reader import Reader, start_reader
 from gpurun.ledger import holds, tickets
 from gpurun.ledger.accounts import Accounts
 from gpurun.ledger.folder import Folder
@@ -51,16 +54,15 @@ class Survey(NamedTuple):
 
 
 class Machine:
-    def __init__(self, *, lenient: bool = False) -> None:
+    def __init__(self, *, lenient: bool = False, ledger: str | None = None) -> None:
         """With `lenient`, a broken policy file gives the default policy: cancelling a job must not depend on it."""
-        path = files.ledger_path()
+        path = ledger or files.ledger_path()
         if system.is_private_tmp(os.path.realpath(path)):
             raise LedgerError(
                 f"the ledger {path} is private to this service (systemd's PrivateTmp), so nobody else would see its "
                 f"jobs.\nIn the unit, set PrivateTmp=no, or add BindPaths={path}"
             )
-        # Any user can plant a link in /var/tmp, but a folder that the caller named is the caller's business.
-        self.folder = Folder(path, follow=path != files.DEFAULT_LEDGER or _is_roots(path))
+        self.folder = _opened(path)
         self.tickets = Tickets(self.folder)
         self.accounts = Accounts(self.folder)
         self._chosen_config = files.chosen_path()
@@ -78,6 +80,20 @@ class Machine:
     @property
     def policy(self) -> Policy:
         return self.config.policy
+
+    def start_reader(self) -> Reader:
+        return start_reader()
+
+    def entry(self, number: int) -> Entry | None:
+        return self.tickets.entry(number)
+
+    def former_ledgers(self) -> list[Folder]:
+        """The other mode's, for its history. Root's keeper never looks into a folder that users can write."""
+        other = files.DEFAULT_LEDGER if self.folder.enforced else places.ENFORCED_LEDGER
+        usual = self.folder.path in (files.DEFAULT_LEDGER, places.ENFORCED_LEDGER)
+        with suppress(LedgerError):
+            return [_opened(other)] if usual and not users.is_serving() and os.path.isdir(other) else []
+        return []
 
     def reload_policy(self) -> None:
         """Follow edits to the policy file. While it is broken, the last good policy stays in force."""
@@ -118,6 +134,10 @@ class Machine:
                 reservations.append(held._replace(start=held.start - today + now, end=end - today + now))
         holders = [ticket for ticket in census.live.values() if ticket.gpus]
         seen = [_attributed(_with_drain(gpu, gpus, orders), holders) for gpu in gpus]
+        if self.folder.enforced:
+            seen = [
+                g if g.fault or g.minor is not None else g._replace(fault="has no device node to fence") for g in seen
+            ]
         return Survey(now, self.policy, seen, census, dict(usage), reservations, released)
 
     def census(self, names: Iterable[str], uuids: Collection[str] = (), *, everything: bool = False) -> Census:
@@ -151,16 +171,21 @@ class Machine:
         return self._dead
 
     def _lives(self, entry: Entry, ticket: Ticket, census: Census, traces: Traces) -> bool:
+        job = ticket.job
+        enclosed = bool(job.cgroup and job.boot == system.boot_id())
         if ticket.hidden:
-            return entry.kept or entry.job_locked
+            return entry.kept or entry.job_locked or (enclosed and cgroups.is_populated(job.cgroup or ""))
         if entry.kept and not ticket.gpus:  # Its keeper leaves the queue within moments of its client.
             return True
-        if processes.process(ticket.job.pid, ticket.job.start):
+        if processes.process(job.pid, job.start):
             return True
-        if ticket.gpus and (entry.job_locked or (traces.of(ticket.job) and Members(ticket.job, ticket.uid).scan())):
+        if enclosed:
+            remains = cgroups.is_populated(job.cgroup or "")
+        else:
+            remains = bool(ticket.gpus and (entry.job_locked or (traces.of(job) and Members(job, ticket.uid).scan())))
+        if remains:
             census.closing.add(ticket.id)
-            return True
-        return False
+        return remains
 
     def _config_state(self) -> tuple[str | None, tuple[int, ...]]:
         path = files.policy_path(self.folder.path, self._chosen_config)
@@ -175,8 +200,9 @@ def reserved_usage(held: Reservation, end: float, today: float, policy: Policy) 
     return order.decayed(order.accrued(len(held.gpus), max(end - held.start, 0), policy), today - end, policy)
 
 
-def _is_roots(path: str) -> bool:
-    return os.path.islink(path) and os.lstat(path).st_uid == 0
+def _opened(path: str) -> Folder:
+    """Any user can plant a link in /var/tmp, but a folder that the caller named is the caller's business."""
+    return Folder(path, follow=path != files.DEFAULT_LEDGER or (os.path.islink(path) and os.lstat(path).st_uid == 0))
 
 
 def _is_hidden(ticket: Ticket) -> bool:
@@ -204,6 +230,8 @@ def _attributed(gpu: Gpu, holders: Sequence[Ticket]) -> Gpu:
 
 def _job_of(process: GpuProcess, holders: Sequence[Ticket]) -> int | None:
     """The innermost lease that the process belongs to. A mark is good across PID namespaces; a pid is not."""
+    if any(ticket.job.cgroup for ticket in holders):
+        return next((each.id for each in reversed(holders) if cgroups.is_within(process.cgroup, each.job.cgroup)), None)
     for ticket in holders:
         if process.mark == ticket.job.mark and not ticket.opaque:
             return ticket.id

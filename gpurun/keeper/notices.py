@@ -1,11 +1,12 @@
 """Telling a running job's user something, on the stderr that the keeper inherited."""
 
 import os
-import select
-import signal
 from contextlib import suppress
 
+from gpurun import alarm
 from gpurun.keeper.protocol import ready
+
+_PATIENCE = 0.2
 
 
 class Notices:
@@ -24,22 +25,11 @@ class Notices:
 
     def say(self, text: str) -> None:
         """Dropped rather than waited for. O_NONBLOCK is no use, as the job shares the flag."""
-
-        def expire(*_: object) -> None:
-            raise TimeoutError
-
-        if ready([2], 0, select.POLLOUT):
-            before = signal.signal(signal.SIGALRM, expire)
-            with suppress(OSError):
-                try:
-                    signal.setitimer(signal.ITIMER_REAL, 0.2)  # The job may fill the pipe before we write.
-                    os.write(2, f"gpurun: {text}\n".encode(errors="replace"))
-                finally:
-                    signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, before)
+        if ready([2], 0, writable=True):
+            with suppress(OSError), alarm.deadline(_PATIENCE):  # The job may fill the pipe before we write.
+                os.write(2, f"gpurun: {text}\n".encode(errors="replace"))
 
     def close(self) -> None:
         """`$(gpurun ... 2>&1)` returns only when nobody holds the pipe."""
-        null = os.open(os.devnull, os.O_WRONLY)
-        os.dup2(null, 2)
-        os.close(null)
+        with open(os.devnull, "wb") as null, suppress(TimeoutError), alarm.deadline(_PATIENCE):
+            os.dup2(null.fileno(), 2)

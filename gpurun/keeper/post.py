@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from gpurun import codec
 from gpurun.errors import GpurunError, LedgerError
@@ -14,12 +15,16 @@ from gpurun.ledger.doors import Call, Door
 from gpurun.ledger.tickets import OwnTicket
 from gpurun.model.ticket import Record, Ticket
 
+if TYPE_CHECKING:
+    from gpurun.keeper.enclosure import Enclosure
+
 
 class Post:
     def __init__(self, machine: Machine, ticket: Ticket) -> None:
         """Enter the ledger. Hold the mutex."""
         self.machine = machine
         self.ticket = ticket
+        self.enclosure: Enclosure | None = None
         self._released: float | None = None
         self._open()
 
@@ -91,11 +96,25 @@ class Post:
             if not command.verb:
                 poked = True
                 call.answer(b"")
+            elif call.uid == 0 and command.by is not None:
+                allowed.append((command, call._replace(uid=command.by)))
             elif call.uid in (0, os.geteuid()):
                 allowed.append((command, call))
             else:
                 answer(call, GpurunError(f"job {self.ticket.id} is not yours. Only its owner or root may do that."))
         return poked, allowed
+
+    @property
+    def is_occupied(self) -> bool:
+        """Whether the kernel says that something of the job remains, whatever a scan of processes has found."""
+        return self.enclosure.is_populated if self.enclosure else self.lock.job_locked
+
+    def vacate(self) -> bool:
+        """Take the GPUs away from what remains of the job. False if that cannot be done, as it has one open."""
+        if self.enclosure and not self.enclosure.close():
+            return False
+        self.enclosure = None
+        return True
 
     def foresee_release(self) -> None:
         """The command has ended. If it left nothing behind, the next in line reads the driver while we find out."""

@@ -5,20 +5,15 @@ import select
 import socket
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from gpurun import codec, errors
 from gpurun.host.daemon import above_stdio
+from gpurun.host.system import now
 from gpurun.model.request import Request
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from gpurun.model.ticket import Ticket
 
 CANCEL = "cancel"
 EXTEND = "extend"
-_LINE_LIMIT = 4 << 20
 
 
 class Ask(NamedTuple):
@@ -38,13 +33,7 @@ class Ask(NamedTuple):
     in_process: bool = False  # The client is `pid`, stays connected, and may send Release.
     adopt: bool = False  # `pid` may be on the GPUs already, in which case there is nothing to queue for.
     program: int = 0
-
-    def surrounding(self, tickets: "Iterable[Ticket]") -> "Ticket | None":
-        """The lease that the client is in: by its mark or, where `su` has erased that, by its environment."""
-        holders = [ticket for ticket in tickets if ticket.gpus and not ticket.opaque]
-        by_mark = (ticket for ticket in holders if ticket.job.mark == self.outer_mark)
-        by_id = (ticket for ticket in holders if ticket.id == self.outer_job and ticket.gpus == self.outer_uuids)
-        return next(by_mark, None) or next(by_id, None)
+    fenced: bool = False  # Set by root's keeper, whatever the client says.
 
 
 class Release(NamedTuple):
@@ -74,6 +63,13 @@ class Granted(NamedTuple):
     time: float | None = None
     notes: tuple[str, ...] = ()
     cpus: tuple[int, ...] = ()
+    ordinals: tuple[str, ...] = ()  # CUDA's indices inside the job, which differ from the labels behind the fence.
+
+    def in_order(self, positions: list[int]) -> "Granted":
+        uuids, labels, ordinals = (
+            tuple(names[at] for at in positions) for names in (self.uuids, self.labels, self.ordinals)
+        )
+        return self._replace(uuids=uuids, labels=labels, ordinals=ordinals)
 
 
 class Refused(NamedTuple):
@@ -104,6 +100,7 @@ class Command(NamedTuple):
 
     verb: str = ""
     seconds: float = 0.0
+    by: int | None = None  # The user for whom root asks.
 
 
 class Reply(NamedTuple):
@@ -112,6 +109,8 @@ class Reply(NamedTuple):
 
 class Channel:
     """Either end. `receive` raises EOFError once the other has gone; `send` then does nothing."""
+
+    line_limit = 16 << 20
 
     def __init__(self, fd: int) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fd)
@@ -134,27 +133,34 @@ class Channel:
 
     def send(self, message: Any, fd: int | None = None, *, droppable: bool = False) -> None:
         """A `droppable` message is not sent to a peer that has stopped reading, so that it cannot block us."""
-        if droppable and not ready([self.fileno()], 0, select.POLLOUT):
+        if droppable and not ready([self.fileno()], 0, writable=True):
             return
-        data = codec.dumps(message, type=type(message).__name__)
-        rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fd.to_bytes(4, sys.byteorder))]
         with suppress(ConnectionError):
-            sent = self._socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
-            if sent < len(data):
-                self._socket.sendall(data[sent:], socket.MSG_NOSIGNAL)
+            self._write(codec.dumps(message, type=type(message).__name__), fd)
+
+    def _write(self, data: bytes, fd: int | None) -> None:
+        rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fd.to_bytes(4, sys.byteorder))]
+        sent = self._socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
+        if sent < len(data):
+            self._socket.sendall(data[sent:], socket.MSG_NOSIGNAL)
+
+    def _read(self) -> bytes:
+        data, extras, *_ = self._socket.recvmsg(1 << 18, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
+        self._fds += [above_stdio(fd) for *_, packed in extras for fd in memoryview(packed).cast("i")]
+        return data
 
     def receive(self, *kinds: type, timeout: float | None = None) -> Any:
         """The next message, which must be of one of these kinds, or None after `timeout`."""
+        end = None if timeout is None else now() + timeout
         while b"\n" not in self._buffer:
-            if not ready([self.fileno()], timeout):
+            if not ready([self.fileno()], None if end is None else end - now()):
                 return None
             try:
-                data, extras, *_ = self._socket.recvmsg(1 << 16, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
+                data = self._read()
             except ConnectionError:
                 raise EOFError from None
-            self._fds += [above_stdio(fd) for *_, packed in extras for fd in memoryview(packed).cast("i")]
             self._buffer += data
-            if not data or len(self._buffer) > _LINE_LIMIT:
+            if not data or len(self._buffer) > self.line_limit:
                 raise EOFError
         line, _, self._buffer = self._buffer.partition(b"\n")
         fields = codec.parse(line)
@@ -168,9 +174,9 @@ class Channel:
         return self._fds.pop(0) if self._fds else None
 
 
-def ready(fds: list[int], timeout: float | None, event: int = select.POLLIN) -> set[int]:
+def ready(fds: list[int], timeout: float | None, *, writable: bool = False) -> set[int]:
     """Those of `fds` that are ready, or hung up, within `timeout` seconds."""
     poller = select.poll()
     for fd in fds:
-        poller.register(fd, event)
+        poller.register(fd, select.POLLOUT if writable else select.POLLIN)
     return {fd for fd, _ in poller.poll(None if timeout is None else min(max(timeout, 0), 86400) * 1000)}

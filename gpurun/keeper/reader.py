@@ -21,7 +21,7 @@ class Read(NamedTuple):
 
 
 class Reader(NamedTuple):
-    pid: int
+    pid: int | None  # None for root's, which reads on a user's behalf.
     channel: Channel
 
 

@@ -1,20 +1,25 @@
 """Giving a command to another process's keeper."""
 
 from gpurun.errors import GpurunError
-from gpurun.keeper.protocol import Channel, Command, Refused, Reply
+from gpurun.host import users
+from gpurun.keeper.errands import Cancel, Extend
+from gpurun.keeper.machine import Machine
+from gpurun.keeper.protocol import CANCEL, Channel, Command, Refused, Reply
+from gpurun.keeper.visitor import Visitor
 from gpurun.ledger import doors
-from gpurun.ledger.folder import Folder
 
 
-def command(folder: Folder, number: int, order: Command, timeout: float) -> str | None:
+def command(machine: Machine, number: int, order: Command, timeout: float) -> str | None:
     """The keeper's reply, or None if there is no keeper. Raises its refusal."""
+    if isinstance(machine, Visitor):
+        return str(machine.ask(Cancel(number) if order.verb == CANCEL else Extend(number, order.seconds)).text)
     for _ in range(3):  # A keeper whose ticket changes hangs up on those who have not spoken yet.
-        line = doors.connect(folder, number)
+        line = doors.connect(machine.folder, number)
         if line is None:
             return None
         channel = Channel(line.detach())
         try:
-            channel.send(order)
+            channel.send(order._replace(by=users.caller()))
             reply: Reply | Refused | None = channel.receive(Reply, Refused, timeout=timeout)
         except EOFError:
             continue

@@ -8,7 +8,7 @@ from gpurun.errors import DriverError
 from gpurun.host import system
 from gpurun.keeper.machine import Machine
 from gpurun.keeper.protocol import Refused, ready
-from gpurun.keeper.reader import SLOWEST_ANSWER, Read, Reader, start_reader
+from gpurun.keeper.reader import SLOWEST_ANSWER, Read, Reader
 from gpurun.ledger import readings
 from gpurun.model.gpu import Reading
 
@@ -57,10 +57,10 @@ class Sensor:
     def dismiss(self) -> None:
         """Let go of the driver. A reader is never waited for: in a hung driver it cannot even be killed."""
         if self._reader is not None:
-            if self.deadline is not None:
+            if self._reader.pid and self.deadline is not None:
                 os.kill(self._reader.pid, signal.SIGKILL)
             self._reader.channel.close()
-            self._dismissed.append(self._reader.pid)
+            self._dismissed += filter(None, [self._reader.pid])
         self._reader = self.deadline = None
         for pid in list(self._dismissed):
             with suppress(ChildProcessError):
@@ -103,7 +103,7 @@ class Sensor:
             if self._reader and ready([self._reader.channel.fileno()], 0):  # Somebody killed it while it was idle.
                 self.dismiss()
             try:
-                self._reader = self._reader or start_reader()
+                self._reader = self._reader or self._machine.start_reader()
             except OSError as error:
                 raise DriverError(
                     f"cannot start a process to read the driver: {error.strerror}.\nCheck ulimit -u, and free memory."

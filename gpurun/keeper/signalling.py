@@ -3,7 +3,8 @@
 import signal
 from collections.abc import Collection, Iterable
 
-from gpurun.host.members import Members
+from gpurun.host import cgroups
+from gpurun.host.members import members_of
 from gpurun.host.processes import Pinned
 from gpurun.model.ticket import Ticket
 
@@ -12,7 +13,8 @@ class Signaller:
     """Follows a job and those nested in it. Only processes known by more than their mark are ever signalled."""
 
     def __init__(self, ticket: Ticket) -> None:
-        self.members = Members(ticket.job, ticket.uid)
+        self.members = members_of(ticket.job, ticket.uid)
+        self._cgroup = ticket.job.cgroup
         self._session = ticket.job.session
         self._followed = {ticket.id: self.members}
         self._warned: set[tuple[int, int]] = set()
@@ -24,7 +26,7 @@ class Signaller:
             if ticket.hidden or ticket.id in self._followed:
                 continue
             if job.session == self._session or (job.pid, job.start) in self.targets():
-                self._followed[ticket.id] = Members(ticket.job, ticket.uid)
+                self._followed[ticket.id] = members_of(ticket.job, ticket.uid)
 
     def vouch(self, pids: Collection[int]) -> None:
         for members in self._followed.values() if pids else ():
@@ -42,6 +44,8 @@ class Signaller:
 
     def kill(self) -> None:
         _send(self.targets(), signal.SIGKILL)
+        if self._cgroup:
+            cgroups.kill(self._cgroup)
 
 
 def _send(targets: Iterable[tuple[int, int]], *signals: int) -> None:

@@ -3,14 +3,16 @@
 import os
 from contextlib import suppress
 
+from gpurun import places
 from gpurun.host import daemon
 from gpurun.keeper.protocol import Channel
 
 
 def start_keeper(stderr: int = 2) -> Channel:
     """Fork a keeper, which waits for an Ask. Of our descriptors it keeps only `stderr`, for its notices."""
+    if places.is_enforced():
+        return _launched(stderr)
     ours, theirs = Channel.pair()
-
     try:
         daemon.fork_away(lambda: _keep(theirs, stderr))
     finally:
@@ -20,6 +22,8 @@ def start_keeper(stderr: int = 2) -> Channel:
 
 def spawn_keeper() -> Channel:
     """The same from a fresh Python, for a process that may have threads or CUDA, and so must not fork."""
+    if places.is_enforced():
+        return _launched(2)
     import subprocess
 
     from gpurun.host import interpreter
@@ -30,6 +34,12 @@ def spawn_keeper() -> Channel:
     finally:
         theirs.close()
     return ours
+
+
+def _launched(stderr: int) -> Channel:
+    from gpurun.keeper import launcher
+
+    return launcher.launch(stderr)
 
 
 def spawned() -> None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from gpurun import places
 from gpurun.errors import Cancelled, DriverError, GpurunError, LedgerError, Unavailable, UsageError
 from gpurun.host import processes, system, users
 from gpurun.host.processes import Pinned
@@ -42,7 +43,7 @@ class Waiting:
         self._client = client
         self._ask = ask
         self._post = post
-        self._ticket = post.ticket if post else drafting.first_draft(ask)
+        self._ticket = post.ticket if post else drafting.first_draft(ask, process.start)
         self._process = process
         self._lookout = Lookout(machine)
         self._needed: float | None = ask.arrived  # A look is due, on a reading begun at this time or later.
@@ -74,6 +75,8 @@ class Waiting:
             self._lookout.close()
 
     def _try_look(self) -> None:
+        if not self._machine.folder.enforced and places.is_enforced():  # The client will start root's keeper instead.
+            raise self._give_up(causes.LEFT, "moved to the enforced queue", None)
         try:
             self._sensor.collect()
             while self._needed is not None and not self._granted:
@@ -112,13 +115,13 @@ class Waiting:
             if self._must_reread(reading, fresh, survey, grant.gpus if grant else ticket.eligible, bool(grant)):
                 return
             if grant:
-                self._enter(drafting.granted(ticket, grant, survey))
+                self._enter(drafting.granted(ticket, grant, survey), survey)
                 self._granted = drafting.announcement(self._ticket, self._ask, survey)
                 self._wake_others = partial(self._lookout.wake_others, survey, plan, ticket.id)
                 return
             wait = plan.waits[ticket.id]
             if self._ask.request.wait or wait.cause == why.EVICTING:
-                self._enter(ticket._replace(claim=plan.claims.get(ticket.id)))
+                self._enter(ticket._replace(claim=plan.claims.get(ticket.id)), survey)
             self._next_look = survey.now + self._lookout.keep_watch(ticket, survey, plan, self._after)
             if self._ask.live:
                 self._next_look = min(self._next_look, survey.now + _LIVE_POLL)
@@ -145,7 +148,9 @@ class Waiting:
         """Take over the ticket of an earlier keeper of this request. True if that had been granted already."""
         for number in survey.census.unkept if self._post is None else ():
             left = survey.tickets[number]
-            if (left.uid, left.job.mark, left.job.pid) == (self._ticket.uid, self._ask.mark, self._ask.pid):
+            if (left.uid, left.job.mark, left.job.pid) == (self._ticket.uid, self._ask.mark, self._ask.pid) and (
+                left.job.start == self._process.start
+            ):
                 state = causes.WAITING if left.started is None else causes.RUNNING
                 self._ticket = left._replace(keeper=os.getpid(), state=state, ending=None)
                 self._post = Post(self._machine, self._ticket)
@@ -162,22 +167,32 @@ class Waiting:
                 raise  # Otherwise the GPU that it needs may be the one that cannot be read just now.
         return ticket._replace(paused=causes.AFTER if self._after else causes.STOPPED if self._stopped() else None)
 
-    def _enter(self, ticket: Ticket) -> None:
+    def _enter(self, ticket: Ticket, survey: Survey) -> None:
+        if self._post is None and not self._ask.dry_run:
+            ticket = ticket._replace(id=self._machine.accounts.next_id())
+        if ticket.gpus and self._machine.folder.enforced:
+            from gpurun.keeper import enclosure
+
+            ticket = enclosure.placed(ticket, survey.tickets.get(ticket.parent or 0))
         if self._post:
             self._post.commit(ticket)
         elif not self._ask.dry_run:
-            ticket = ticket._replace(id=self._machine.accounts.next_id())
             self._post = Post(self._machine, ticket)
         self._ticket = ticket
 
     def _hand_over(self, post: Post, granted: Granted) -> None:
-        lock = tickets.job_lock(self._machine.folder, granted.id, granted.uuids) if granted.uuids else None
+        lock = None
+        if post.ticket.job.cgroup:
+            from gpurun.keeper.enclosure import Enclosure
+
+            post.enclosure = Enclosure(self._machine, post.ticket, self._process)
+        elif granted.uuids:
+            lock = tickets.job_lock(self._machine.folder, granted.id, granted.uuids)
         self._client.send(granted, lock)
         if lock is not None:
             os.close(lock)
-        if not (
-            self._ask.supervised or self._ask.in_process
-        ):  # The exec hangs up. Until then, those whom we wake would compete with it.
+        if not (self._ask.supervised or self._ask.in_process):
+            # The exec hangs up. Until then, those whom we wake would compete with it.
             ready([self._client.fileno()], _EXEC_WITHIN)
         self._wake_others()
         post.door.ring()
@@ -247,7 +262,7 @@ class Waiting:
 
     def _sleep(self) -> None:
         timeout = self._ask.request.wait_timeout
-        limit = None if timeout is None else self._ask.arrived + max(timeout, 0 if self._told else _FIRST_LOOK)
+        limit = None if timeout is None else self._ticket.arrived + max(timeout, 0 if self._told else _FIRST_LOOK)
         stopped = self._ticket.paused == causes.STOPPED
         alarms = (
             self._next_look if self._needed is None else None,
@@ -271,7 +286,7 @@ class Waiting:
             self._needed = max(now - (_FRESH if self._sensor.is_warm else _LIVE_POLL), self._ask.arrived)
         if limit is not None and now >= limit:
             news = self._told or Queued(0, 0, "the NVIDIA driver has not answered yet", "")
-            raise self._refuse(news, f"gave up after {format_duration(round(limit - self._ask.arrived, 3))}: ")
+            raise self._refuse(news, f"gave up after {format_duration(round(limit - self._ticket.arrived, 3))}: ")
 
     def _obey(self) -> bool:
         if self._post is None:

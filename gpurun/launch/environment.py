@@ -30,7 +30,7 @@ def inherited() -> dict[str, str]:
 
 def mask(granted: Granted, ids: str | None) -> str:
     by_uuid = ids == "uuid" or (ids is None and granted.index_risk is not None)
-    return ",".join(granted.uuids if by_uuid else granted.labels)
+    return ",".join(granted.uuids if by_uuid else granted.ordinals)
 
 
 def for_job(caller: Mapping[str, str], granted: Granted, ids: str | None, words: Sequence[str] = ()) -> dict[str, str]:

@@ -13,8 +13,11 @@ from typing import NamedTuple
 from gpurun.config import files
 from gpurun.errors import GpurunError, UsageError
 from gpurun.host import processes, system
+from gpurun.keeper.drafting import surrounding
+from gpurun.keeper.errands import Join
 from gpurun.keeper.machine import Machine
 from gpurun.keeper.protocol import Ask, Granted, Queued, Refused
+from gpurun.keeper.visitor import Visitor, this_machine
 from gpurun.launch import display, environment, options, redaction
 from gpurun.launch.environment import MASK
 from gpurun.launch.petition import Petition, ask_for
@@ -58,7 +61,7 @@ def _decide(pid: int, caller: dict[str, str]) -> Verdict:
     except UsageError as no_allocation:  # A batch job on CPUs may well ask whether there is a GPU.
         display.say(str(no_allocation).partition("\n")[0] + " CUDA will see none.")
         return Verdict({MASK: ""})
-    machine = Machine()
+    machine = this_machine()
     turn = _take_turn()
     while (lease := _lease_around(ask, entries, machine)) and not lease.gpus:
         fcntl.flock(turn, fcntl.LOCK_UN)
@@ -117,7 +120,7 @@ def _take_turn(fd: int | None = None) -> int:
 def _lease_around(ask: Ask, entries: list[str] | None, machine: Machine) -> Ticket | None:
     """The lease that this process is in, or else the guard's lease or request for a process of the same program."""
     live = [ticket for ticket in machine.census(machine.folder.names()).live.values() if not ticket.opaque]
-    if around := ask.surrounding(live):
+    if around := surrounding(ask, live):
         return around
     mine = processes.ancestry(ask.pid)
     for ticket in live:
@@ -127,7 +130,7 @@ def _lease_around(ask: Ask, entries: list[str] | None, machine: Machine) -> Tick
             elsewhere = (
                 entries is not None
                 and ticket.gpus
-                and not any(_position(entry, ticket) is not None for entry in entries)
+                and not any(_position(entry, ticket._replace(renumbered=False)) is not None for entry in entries)
             )
             if related and not elsewhere and ticket.job.pid != ask.pid:
                 return ticket
@@ -155,7 +158,7 @@ def _as_typed(words: list[str]) -> str:
 
 
 def _position(entry: str, lease: Ticket) -> int | None:
-    names = enumerate(zip(lease.labels, lease.gpus, strict=False))
+    names = enumerate(zip(lease.ordinals, lease.gpus, strict=False))
     return next((at for at, (label, uuid) in names if entry == label or uuid.startswith(entry)), None)
 
 
@@ -163,7 +166,10 @@ def _join(
     lease: Ticket, ask: Ask, caller: dict[str, str], entries: list[str] | None, machine: Machine
 ) -> Verdict | None:
     """Keep the process within `lease`. None if that has just ended."""
-    positions = [_position(entry, lease) for entry in entries or lease.labels]
+    inside = surrounding(ask, [lease]) is not None
+    positions = [_position(entry, lease) for entry in entries or lease.ordinals]
+    if entries and None in positions and lease.renumbered:  # A mask from outside the fence, by nvidia-smi's indices.
+        positions = [_position(entry, lease._replace(renumbered=False)) for entry in entries]
     if entries and None in positions:
         where = f"job {lease.id} has {counted(len(lease.gpus), 'GPU')} ({','.join(lease.labels)})"
         if not all(entry.isdigit() and int(entry) < len(lease.gpus) for entry in entries):
@@ -184,7 +190,7 @@ def _join(
             f"{MASK}={printable(caller[MASK])} is read as nvidia-smi's index, not as a position among job {lease.id}'s "
             f"GPUs ({','.join(lease.labels)}). To divide them, nest gpurun calls."
         )
-    names = lease.gpus if lease.by_uuid else lease.labels
+    names = lease.gpus if lease.by_uuid else lease.ordinals
     settings = {
         MASK: ",".join(names[at or 0] for at in positions),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
@@ -192,7 +198,10 @@ def _join(
         "GPURUN_UUIDS": ",".join(lease.gpus),
     }
     lock = None
-    if ask.surrounding([lease]) is None:  # A relative, from before the lease. The lock makes it a part of the job.
+    if not inside and lease.job.cgroup:  # A relative, from before the lease.
+        if not Visitor(lenient=True).ask_once(Join(lease.id, ask.pid)):
+            return None
+    elif not inside:  # The lock makes it a part of the job.
         lock = tickets.job_lock(machine.folder, lease.id, lease.gpus)
         if not (locks.is_held(lock, locks.JOB) or processes.process(lease.job.pid, lease.job.start)):
             os.close(lock)
@@ -233,9 +242,11 @@ def _take_lease(ask: Ask, wanted: tuple[Request, bool], words: list[str], caller
     if not quiet and (line.news or os.isatty(2)):
         display.say(display.started(news, system.now() - ask.arrived if line.news else None))
     processes.set_mark(ask.mark, ask.pid)
+    if sorted(own := caller.get(MASK, "").split(",")) == sorted(news.labels):
+        news = news.in_order([news.labels.index(label) for label in own])
     settings = environment.for_job(caller, news, request.ids)
-    if sorted(settings[MASK].split(",")) == sorted(caller.get(MASK, "").split(",")):
-        settings[MASK] = caller[MASK]  # In the program's own order.
+    if sorted(own) == sorted(news.uuids):
+        settings[MASK] = caller[MASK]
     return Verdict(
         {name: value for name, value in settings.items() if caller.get(name) != value}, petition.keeper.take_fd()
     )

@@ -56,10 +56,7 @@ class OwnLease:
         if told is not None:
             self._say(display.started(news, system.now() - ask.arrived))
         if self._seen:  # In CUDA's order, which is settled.
-            order = sorted(
-                zip(news.uuids, news.labels, strict=True), key=lambda gpu: (self._seen or []).index(gpu[0][4:])
-            )
-            return news._replace(uuids=tuple(gpu[0] for gpu in order), labels=tuple(gpu[1] for gpu in order))
+            return news.in_order([[uuid[4:] for uuid in news.uuids].index(uuid) for uuid in self._seen])
         return news
 
     def _is_like(self, request: Request) -> bool:

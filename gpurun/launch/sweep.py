@@ -13,9 +13,9 @@ import gpurun.keeper.life  # noqa: F401
 from gpurun.errors import Cancelled, GpurunError
 from gpurun.host import daemon, system
 from gpurun.keeper import explain, remote
-from gpurun.keeper.machine import Machine
 from gpurun.keeper.protocol import CANCEL, Ask, Granted, ready
 from gpurun.keeper.protocol import Command as Order
+from gpurun.keeper.visitor import this_machine
 from gpurun.launch import command, foreground, lines, logs, redaction
 from gpurun.launch.command import Command
 from gpurun.launch.lines import Line
@@ -235,7 +235,7 @@ class Sweep:
             audience.event(f"ending {counted(len(self.running), 'running job')}. Interrupt again to kill them.")
         for run in self.running:
             with suppress(GpurunError):
-                if not again and remote.command(Machine(lenient=True).folder, run.job.id or 0, Order(CANCEL), 5):
+                if not again and remote.command(this_machine(lenient=True), run.job.id or 0, Order(CANCEL), 5):
                     continue
             run.job.kill()
 

@@ -10,6 +10,7 @@ from gpurun.ledger.tickets import LAST_ID, id_in
 
 VERSION = 1
 _KIND = "account"
+_NUMBERED = ("lock", "json", "sock", "reservation")
 
 
 class Account(NamedTuple):
@@ -30,26 +31,29 @@ class Accounts:
         """(uid, account) pairs."""
         return [found for name in names if name.startswith(f"{_KIND}.") and (found := self._load(name))]
 
-    def own(self) -> Account:
-        found = self._load(self._folder.own_name(_KIND))
+    def own(self, user: int = 0) -> Account:
+        found = self._load(self._folder.own_name(_KIND, user))
         return found[1] if found else Account()
 
-    def save(self, account: Account) -> None:
+    def save(self, account: Account, user: int = 0) -> None:
         """Hold the mutex. A full disk loses some fairness, which is no reason to keep a GPU from being released."""
         with suppress(OSError):
-            self._folder.write(self._folder.own_name(_KIND), codec.stored(account, VERSION))
+            self._folder.write(self._folder.own_name(_KIND, user), codec.stored(account, VERSION))
 
     def next_id(self) -> int:
         """Hold the mutex."""
-        names = self._folder.names()
-        taken = {number for name in names if (number := id_in(name, "lock", "json", "sock", "reservation"))}
-        issued = taken.union(account.last_id for _, account in self.all(names))
-        # One junk file with a huge number must not use up the ids.
-        number = max((number for number in issued if 0 < number < LAST_ID // 2), default=0) + 1
-        while number in taken:
+        number = self.last_id() + 1
+        while any(self._folder.has(f"{number}.{kind}") for kind in _NUMBERED):
             number += 1
         self.save(self.own()._replace(last_id=number))
         return number
+
+    def last_id(self) -> int:
+        names = self._folder.names()
+        taken = {number for name in names if (number := id_in(name, *_NUMBERED))}
+        issued = taken.union(account.last_id for _, account in self.all(names))
+        # One junk file with a huge number must not use up the ids.
+        return max((number for number in issued if 0 < number < LAST_ID // 2), default=0)
 
     def _load(self, name: str) -> tuple[int, Account] | None:
         found = self._folder.read(name)
@@ -62,4 +66,4 @@ class Accounts:
                 known = self._parsed[name] = data, codec.build(Account, codec.parse(data))
             except ValueError:
                 return None
-        return status.st_uid, known[1]
+        return self._folder.owner(status, name.split(".")[1]), known[1]

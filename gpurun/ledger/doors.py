@@ -35,7 +35,9 @@ class Door:
         self._callers: list[socket.socket] = []
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         folder.remove(name)
-        umask = os.umask(0o111)  # bind takes no mode, and a chmod by name would follow a link.
+        umask = os.umask(
+            0o777 ^ folder.lock_mode(0o666)
+        )  # bind takes no mode, and a chmod by name would follow a link.
         try:
             with folder.explained("write to"):
                 self._listener.bind(f"/proc/self/fd/{folder.fd}/{name}")  # A socket's path is limited to 107 bytes.

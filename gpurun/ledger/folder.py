@@ -1,4 +1,4 @@
-"""Safe reading and writing in a sticky folder that every user can write to."""
+"""Safe reading and writing in a sticky folder that every user can write to or, in enforced mode, in root's."""
 
 import errno
 import fcntl
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 
+from gpurun import places
 from gpurun.errors import LedgerError
 
 MUTEX = "mutex"
@@ -21,6 +22,7 @@ class Folder:
 
     def __init__(self, path: str, *, follow: bool) -> None:
         self.path = path
+        self.enforced = path == places.ENFORCED_LEDGER
         self._flags = os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC | (0 if follow else os.O_NOFOLLOW)
         self.fd = self._open()
 
@@ -29,8 +31,13 @@ class Folder:
             try:
                 fd = os.open(self.path, self._flags)
             except FileNotFoundError:
-                _create(self.path)
+                _create(self.path, self.enforced)
                 fd = os.open(self.path, self._flags)
+        if self.enforced and ((status := os.fstat(fd)).st_uid != 0 or status.st_mode & 0o022):
+            raise LedgerError(
+                f"the ledger {self.path} can be written by others than root, so nothing in it can be believed.\n"
+                "Move it away, and install again: sudo gpuctl install"
+            )
         with suppress(OSError):  # systemd-tmpfiles leaves a locked folder alone, however old a job's files get.
             fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return fd
@@ -58,6 +65,9 @@ class Folder:
     def names(self) -> list[str]:
         with self.explained("list"):
             return os.listdir(self.fd)
+
+    def has(self, name: str) -> bool:
+        return os.access(name, os.F_OK, dir_fd=self.fd, follow_symlinks=False)
 
     def status(self, name: str) -> os.stat_result | None:
         """Of a regular file. Anything else counts as absent."""
@@ -104,9 +114,9 @@ class Folder:
         if durable:
             os.fsync(self.fd)
 
-    def provide(self, name: str, mode: int) -> None:
-        """Make an empty file unless there is one. Nobody ever sees it with the umask's mode."""
-        with self._draft(name, b"", mode, False) as draft, suppress(FileExistsError):
+    def provide(self, name: str) -> None:
+        """Make a file to lock, unless there is one. Nobody ever sees it with the umask's mode."""
+        with self._draft(name, b"", self.lock_mode(0o666), False) as draft, suppress(FileExistsError):
             os.link(draft, name, src_dir_fd=self.fd, dst_dir_fd=self.fd)
 
     @contextmanager
@@ -133,11 +143,26 @@ class Folder:
             if status and status.st_uid == os.geteuid() and abs(now - status.st_mtime) > 3600:
                 self.remove(name)
 
-    def own_name(self, kind: str) -> str:
-        """This user's file of a kind. The usual name can be taken: by junk, or by the same uid in a user namespace."""
+    def lock_mode(self, mode: int) -> int:
+        """Even a read-only descriptor can block a lock, so in enforced mode no user gets one."""
+        return 0o600 if self.enforced else mode
+
+    def writes_for(self, uid: int) -> bool:
+        return os.geteuid() == (0 if self.enforced else uid)
+
+    def owner(self, status: os.stat_result, told: object) -> int:
+        """Whom a file is about. What its name or a field has `told` counts only where root alone can write."""
+        uid = int(told) if isinstance(told, str) and told.isascii() and told.isdigit() else told
+        return uid if self.enforced and isinstance(uid, int) else status.st_uid
+
+    def own_name(self, kind: str, user: int = 0) -> str:
+        """Our file of a kind or, in enforced mode, the one that root keeps for `user`.
+
+        The usual name can be taken: by junk, or by the same uid in a user namespace.
+        """
         uid = os.geteuid()
         for attempt in count():
-            name = f"{kind}.{uid}" + (f".{attempt}" if attempt else "")
+            name = f"{kind}.{user if self.enforced else uid}" + (f".{attempt}" if attempt else "")
             try:
                 found = os.stat(name, dir_fd=self.fd, follow_symlinks=False)
             except FileNotFoundError:
@@ -147,7 +172,7 @@ class Folder:
         return name
 
 
-def _create(path: str) -> None:
+def _create(path: str, enforced: bool) -> None:
     """mkdir then chmod would let another user in between, to a folder that they cannot write."""
     path = os.path.abspath(path)
     draft = f"{path}.{os.urandom(6).hex()}"
@@ -156,9 +181,9 @@ def _create(path: str) -> None:
     try:
         os.chmod(draft, 0o700)  # The umask may have taken our own rights away.
         # It must not be empty, or the rename of somebody racing us would replace it while we use it.
-        os.close(os.open(mutex, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
-        os.chmod(mutex, 0o666)
-        os.chmod(draft, 0o1777)
+        os.close(os.open(mutex, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        os.chmod(mutex, 0o600 if enforced else 0o666)
+        os.chmod(draft, 0o755 if enforced else 0o1777)
         os.rename(draft, path)
     except OSError:
         with suppress(OSError):
@@ -173,6 +198,8 @@ def _cure(folder: Folder, error: OSError) -> str:
         return "Free some space on that file system, and try again."
     if error.errno == errno.EFBIG:
         return "Raise your file size limit (ulimit -f), and try again."
+    if folder.enforced:
+        return "An administrator can put it back: sudo gpuctl install"
     if error.errno in (errno.EACCES, errno.EPERM) and os.path.isdir(folder.path):
         return f"Its owner can open it to everyone: chmod 1777 {folder.path}"
     return "It must be a folder that all users can write. If it cannot be, set the same GPURUN_STATE_DIR for everyone."

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from gpurun import codec
 from gpurun.ledger.folder import Folder
@@ -15,10 +16,17 @@ _KIND = "history"
 _ROTATED = "history-old"
 
 
+class File(NamedTuple):
+    folder: Folder
+    name: str
+    uid: int
+    written: float
+
+
 def append(folder: Folder, record: Record) -> None:
     """A full disk loses the record, which is no reason to keep a GPU from being released."""
     with suppress(OSError):
-        name = folder.own_name(_KIND)
+        name = folder.own_name(_KIND, record.uid)
         status = folder.status(name)
         if status and status.st_size >= ROTATE_AT:
             _rotate(folder, name)
@@ -35,7 +43,7 @@ def append(folder: Folder, record: Record) -> None:
 
 
 def _rotate(folder: Folder, name: str) -> None:
-    prefix = f"{_ROTATED}.{os.geteuid()}."
+    prefix = f"{_ROTATED}.{name.split('.')[1]}."
     suffixes = (old.removeprefix(prefix) for old in folder.names() if old.startswith(prefix))
     numbers = sorted(int(suffix) for suffix in suffixes if suffix.isascii() and suffix.isdigit())
     os.rename(name, f"{prefix}{numbers[-1] + 1 if numbers else 1}", src_dir_fd=folder.fd, dst_dir_fd=folder.fd)
@@ -43,34 +51,39 @@ def _rotate(folder: Folder, name: str) -> None:
         folder.remove(f"{prefix}{number}")
 
 
-def files(folder: Folder) -> list[tuple[str, os.stat_result]]:
+def files(*folders: Folder) -> list[File]:
     """Every user's files, the last written first."""
-    names = (name for name in folder.names() if name.startswith((f"{_KIND}.", f"{_ROTATED}.")))
-    found = [(name, status) for name in names if (status := folder.status(name))]
-    return sorted(found, key=lambda file: -file[1].st_mtime_ns)
+    found = [
+        File(folder, name, folder.owner(status, name.split(".")[1]), status.st_mtime)
+        for folder in folders
+        for name in folder.names()
+        if name.startswith((f"{_KIND}.", f"{_ROTATED}.")) and (status := folder.status(name))
+    ]
+    return sorted(found, key=lambda file: -file.written)
 
 
-def read(folder: Folder, name: str, containing: bytes = b"") -> Iterator[Record]:
-    """One file's records, newest first. A line that cannot be read is skipped."""
+def read(file: File, containing: bytes = b"") -> Iterator[Record]:
+    """Newest first. A line that cannot be read is skipped."""
     try:
-        fd = folder.open(name)
+        fd = file.folder.open(file.name)
     except OSError:
         return
-    with open(fd, "rb") as file:
+    with open(fd, "rb") as stream:
         status = os.fstat(fd)
-        file.seek(max(status.st_size - 2 * ROTATE_AT, 0))
-        data = file.read(2 * ROTATE_AT)
+        stream.seek(max(status.st_size - 2 * ROTATE_AT, 0))
+        data = stream.read(2 * ROTATE_AT)
+    owner = {"uid": file.folder.owner(status, file.uid)}
     for line in reversed(data.splitlines()) if containing in data else ():
         if containing in line:
             with suppress(ValueError):
-                yield codec.build(Record, codec.parse(line) | {"uid": status.st_uid})
+                yield codec.build(Record, codec.parse(line) | owner)
 
 
 def find(folder: Folder, number: int, uid: int | None = None, since: float = 0) -> Record | None:
     """The last record of a job. Knowing whose it is, and when it arrived, saves reading most files."""
-    for name, status in files(folder):
-        if uid in (None, status.st_uid) and status.st_mtime + 1 >= since:
-            for record in read(folder, name, b'"id":%d,' % number):
+    for file in files(folder):
+        if uid in (None, file.uid) and file.written + 1 >= since:
+            for record in read(file, b'"id":%d,' % number):
                 if record.id == number and record.ended + 1 >= since:
                     return record
     return None

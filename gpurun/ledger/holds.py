@@ -70,13 +70,15 @@ def reservations(folder: Folder, names: Iterable[str]) -> list[Reservation]:
     for name in names:
         if (number := id_in(name, _RESERVATION)) and (found := folder.read(name)):
             with suppress(ValueError):
-                held.append(codec.build(Reservation, codec.parse(found[0]) | {"id": number, "uid": found[1].st_uid}))
+                fields = codec.parse(found[0])
+                fields |= {"id": number, "uid": folder.owner(found[1], fields.get("uid"))}
+                held.append(codec.build(Reservation, fields))
     return sorted(held, key=lambda reservation: reservation.id)
 
 
 def reserve(folder: Folder, reservation: Reservation) -> None:
     """Hold the mutex."""
-    data = codec.stored(reservation, VERSION)
+    data = codec.stored(reservation, VERSION, with_uid=folder.enforced)
     with folder.explained("write to"):
         folder.write(f"{reservation.id}.{_RESERVATION}", data, durable=True)
 

@@ -3,11 +3,11 @@
 import binascii
 import fcntl
 import os
-import signal
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from gpurun import alarm
 from gpurun.errors import LedgerError
 from gpurun.ledger.folder import MUTEX, Folder
 
@@ -18,6 +18,7 @@ JOB = 1
 _PLANNING = 0
 _READING = 1
 
+_SLOTS = "slots"
 _FLOCK = struct.Struct("hhqqi4x")
 _PATIENCE = 5.0
 
@@ -36,6 +37,21 @@ def is_held(fd: int, byte: int) -> bool:
     """By a description other than `fd`'s."""
     answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
     return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+
+def slot(folder: Folder, uid: int, kind: int, most: int) -> int | None:
+    """A descriptor that holds one of a user's `most` places of a kind, or None if all are taken."""
+    with folder.explained("lock"):
+        if folder.status(_SLOTS) is None:
+            folder.provide(_SLOTS)
+        fd = folder.open(_SLOTS, os.O_RDWR)
+    first = uid << 24 | kind << 20
+    for byte in range(first, first + most):
+        with suppress(BlockingIOError):
+            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+            return fd
+    os.close(fd)
+    return None
 
 
 @contextmanager
@@ -71,7 +87,7 @@ def turn_to_read(folder: Folder, timeout: float) -> Iterator[bool]:
 def _mutex_file(folder: Folder) -> Iterator[int]:
     with folder.explained("lock"):
         if folder.status(MUTEX) is None:
-            folder.provide(MUTEX, 0o666)
+            folder.provide(MUTEX)
         try:
             fd = folder.open(MUTEX, os.O_RDWR)
         except (FileNotFoundError, PermissionError):
@@ -86,21 +102,10 @@ def _mutex_file(folder: Folder) -> Iterator[int]:
 
 
 def _wait_for(fd: int, byte: int, timeout: float) -> bool:
-    def expire(*_: object) -> None:
-        raise TimeoutError
-
-    before = signal.signal(signal.SIGALRM, expire)
-    try:
-        try:
-            signal.setitimer(signal.ITIMER_REAL, timeout)
-            fcntl.lockf(fd, fcntl.LOCK_EX, 1, byte)
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-    except TimeoutError:
-        return False
-    finally:
-        signal.signal(signal.SIGALRM, before)
-    return True
+    with suppress(TimeoutError), alarm.deadline(timeout):
+        fcntl.lockf(fd, fcntl.LOCK_EX, 1, byte)
+        return True
+    return False
 
 
 def _holder(fd: int, byte: int) -> int | None:

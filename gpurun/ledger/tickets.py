@@ -84,7 +84,7 @@ class Tickets:
             found = self._folder.read(name)
             if found is None:
                 return None
-            known = self._parsed[number] = _identity(found[1]), _parse(found[0], number, found[1].st_uid)
+            known = self._parsed[number] = _identity(found[1]), _parse(self._folder, number, *found)
         return known[1]
 
 
@@ -92,11 +92,12 @@ def _identity(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
-def _parse(data: bytes, number: int, uid: int) -> Ticket | None:
+def _parse(folder: Folder, number: int, data: bytes, status: os.stat_result) -> Ticket | None:
     try:
         fields = codec.parse(data)
     except ValueError:
         return None
+    uid = folder.owner(status, fields.get("uid"))
     with suppress(ValueError):
         if fields.get("version") == VERSION:
             ticket = codec.build(Ticket, fields | {"id": number, "uid": uid, "hidden": False, "opaque": False})
@@ -134,7 +135,9 @@ class OwnTicket:
         self._lock = f"{number}.lock"
         with folder.explained("write to"):
             left = folder.status(self._lock)
-            self._fd = folder.open(self._lock, os.O_RDWR) if left else folder.create(self._lock)
+            self._fd = (
+                folder.open(self._lock, os.O_RDWR) if left else folder.create(self._lock, mode=folder.lock_mode(0o644))
+            )
             locks.take(self._fd, locks.KEEPER)
 
     @property
@@ -144,7 +147,7 @@ class OwnTicket:
 
     def write(self, ticket: Ticket) -> None:
         with self._folder.explained("write to"):
-            self._folder.write(f"{ticket.id}.json", codec.stored(ticket, VERSION))
+            self._folder.write(f"{ticket.id}.json", codec.stored(ticket, VERSION, with_uid=self._folder.enforced))
             for uuid in ticket.gpus:
                 locks.take(self._fd, locks.gpu_byte(uuid))
 

@@ -15,6 +15,7 @@ class GpuProcess(NamedTuple):
     mark: int | None = None
     group: int | None = None
     job: int | None = None  # The ticket that it belongs to.
+    cgroup: str | None = None
 
 
 class Gpu(NamedTuple):
@@ -63,4 +64,4 @@ class Reading(NamedTuple):
     gpus: tuple[Gpu, ...]
     driver: str | None = None
     cuda: str | None = None
-    detailed: bool = False  # It has minor numbers, temperature, power and persistence mode.
+    detailed: bool = False  # It has temperature, power and persistence mode.

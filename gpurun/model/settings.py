@@ -29,6 +29,22 @@ class Guard(NamedTuple):
     mode: str | None = None
 
 
+class Enforce(NamedTuple):
+    """Cgroups are paths from the root of the v2 tree."""
+
+    scope: str = "/"
+    exempt: tuple[str, ...] = (  # Where container engines and Slurm put work whose devices they decide on themselves.
+        "/docker",
+        "/docker.slice",
+        "/machine.slice",
+        "/kubepods",
+        "/kubepods.slice",
+        "/system.slice/slurmd.service",
+        "/system.slice/*slurmstepd.scope",
+    )
+    max_requests: int = 256
+
+
 class Policy(NamedTuple):
     idle_memory: int = GIB
     min_free_memory: int = GIB

@@ -42,6 +42,8 @@ class Job(NamedTuple):
     since: int = 0  # The grant. Unmarked processes from before it are bystanders, such as the `less` of a pipeline.
     program: int = 0  # For the guard's leases: the process that `pid` is a worker of, or else `pid`.
     members: tuple[tuple[int, int], ...] = ()  # (pid, start) of descendants that have lost the mark.
+    cgroup: str | None = None  # In enforced mode, where it alone decides. Empty until there are GPUs.
+    origin: str = ""  # The cgroup that `pid` came from.
 
 
 class Claim(NamedTuple):
@@ -57,7 +59,7 @@ class Claim(NamedTuple):
 
 class Ticket(NamedTuple):
     id: int
-    uid: int  # The file's owner. Never stored.
+    uid: int  # The file's owner. Stored only in a ledger where every file is root's.
     request: Request = Request()  # As admitted: the number of GPUs, the mode and the time limit are final.
     arrived: float = 0.0
     state: str = WAITING
@@ -76,6 +78,8 @@ class Ticket(NamedTuple):
     labels: tuple[str, ...] = ()
     cpus: tuple[int, ...] = ()
     by_uuid: bool = False  # The form of its mask.
+    minors: tuple[int, ...] = ()  # The device nodes that the fence opens for it.
+    renumbered: bool = False  # It can open no other GPU, so CUDA counts its own from 0.
     weight: float = 0.0  # In GPUs, for accounting: three thirds weigh 1.
     started: float | None = None
     urgent: bool = False  # It went ahead of others for its deadline.
@@ -87,6 +91,14 @@ class Ticket(NamedTuple):
 
     hidden: bool = False  # Set by observers that cannot see its processes.
     opaque: bool = False  # Set by observers that cannot read it.
+
+    @property
+    def ordinals(self) -> tuple[str, ...]:
+        """The indices by which CUDA, inside the job, knows its GPUs."""
+        if not self.renumbered:
+            return self.labels
+        ranked = sorted(self.labels, key=lambda label: (len(label), label))
+        return tuple(str(ranked.index(label)) for label in self.labels)
 
 
 class Reservation(NamedTuple):

@@ -10,7 +10,7 @@ from gpurun.cli.common import Parsed, say
 from gpurun.errors import BadValue
 from gpurun.host import processes
 from gpurun.keeper import explain
-from gpurun.keeper.machine import Machine
+from gpurun.keeper.visitor import this_machine
 from gpurun.launch import display, redaction
 from gpurun.model.ticket import Record, Reservation
 
@@ -28,10 +28,10 @@ def _pid(text: str) -> int:
 @_IDS
 def cancel(numbers: tuple[int, ...]) -> None:
     """End jobs: TERM, then KILL after the grace period."""
-    machine = Machine(lenient=True)
+    machine = this_machine(lenient=True)
     found = [jobs.find(machine, number) for number in dict.fromkeys(numbers)]
     for job in found:
-        jobs.check_owner(job, "cancel")
+        jobs.check_owner(machine, job, "cancel")
     # Waiters first, or one would start on the GPU of a job that is cancelled just before it.
     for job in sorted(found, key=lambda job: bool(job.gpus)):
         if isinstance(job, Record):
@@ -47,7 +47,7 @@ def cancel(numbers: tuple[int, ...]) -> None:
 @_IDS
 def wait(numbers: tuple[int, ...]) -> int:
     """Wait for jobs, and exit as the first that failed did."""
-    machine = Machine(lenient=True)
+    machine = this_machine(lenient=True)
     for number in numbers:
         jobs.find(machine, number)
     status = 0
@@ -64,7 +64,7 @@ def wait(numbers: tuple[int, ...]) -> int:
 @_ID
 def logs(number: int, follow: bool) -> None:
     """Print a detached job's output."""
-    for chunk in jobs.log(Machine(lenient=True), number, follow):
+    for chunk in jobs.log(this_machine(lenient=True), number, follow):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
 
@@ -74,7 +74,7 @@ def logs(number: int, follow: bool) -> None:
 @click.argument("duration", type=kinds.DURATION)
 def extend(number: int, duration: float) -> None:
     """Add to a running job's time limit, if that delays nobody."""
-    say(f"job {number} {jobs.extend(Machine(lenient=True), number, duration)}.")
+    say(f"job {number} {jobs.extend(this_machine(lenient=True), number, duration)}.")
 
 
 @click.command()
@@ -85,6 +85,6 @@ def adopt(pid: int, name: str) -> None:
     from gpurun.admin import adoption
 
     command = redaction.shown(processes.command_line(pid))
-    granted = adoption.adopt(Machine(), pid, redaction.redacted(name), command)
+    granted = adoption.adopt(this_machine(), pid, redaction.redacted(name), command)
     say(display.started(granted, None))
     click.echo(granted.id)

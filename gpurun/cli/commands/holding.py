@@ -10,9 +10,8 @@ from gpurun.cli.commands import kinds
 from gpurun.cli.common import Parsed, say
 from gpurun.errors import BadValue, UsageError
 from gpurun.keeper import explain
-from gpurun.keeper.machine import Machine
+from gpurun.keeper.visitor import this_machine
 from gpurun.launch import options
-from gpurun.model.request import Request
 
 _GPUS = click.argument("gpus", metavar="LIST|all", type=kinds.GPU_LIST)
 
@@ -49,8 +48,8 @@ def reserve(
     from gpurun.cli.views.parts import moment
 
     count = Parsed("n", options.gpu_count).convert(gpus, None, None) if gpus else None if devices else 1
-    request = Request(count, mode_chosen=True, devices=devices or (), pool=pool, model=model, time=length, name=name)
-    held, warnings = holds.reserve(Machine(), request, at, holder)
+    request = holds.request_for(count, length, devices or (), pool, model, name)
+    held, warnings = holds.reserve(this_machine(), request, at, holder)
     period = f"from {moment(held.start)} until {moment(held.end)}" if at else f"until {moment(held.end)}"
     say(
         f"GPU {','.join(held.labels)} reserved for {explain.holder_of(held)} {period}. "
@@ -65,7 +64,7 @@ def reserve(
 @click.argument("numbers", metavar="[ID]...", type=kinds.JOB, nargs=-1)
 def release(numbers: tuple[int, ...]) -> None:
     """End reservations: by default, all that you hold for yourself."""
-    machine = Machine()
+    machine = this_machine()
     numbers = numbers or tuple(held.id for held in holds.own_reservations(machine))
     if not numbers:
         raise UsageError("you hold no reservation.\nTo see all of them: gpuctl status")
@@ -78,7 +77,7 @@ def release(numbers: tuple[int, ...]) -> None:
 @click.option("--reason", type=kinds.TEXT, default="", help="Shown to everyone who wonders.")
 def drain(gpus: tuple[str, ...], reason: str) -> None:
     """Take GPUs out of service, across reboots. Running jobs go on."""
-    labels = ",".join(holds.set_drained(Machine(), gpus, True, reason))
+    labels = ",".join(holds.set_drained(this_machine(), gpus, True, reason))
     say(f"GPU {labels} drained: running jobs go on, and no new ones start. To undo: gpuctl resume {labels}")
 
 
@@ -86,4 +85,4 @@ def drain(gpus: tuple[str, ...], reason: str) -> None:
 @_GPUS
 def resume(gpus: tuple[str, ...]) -> None:
     """Put drained GPUs back in service."""
-    say(f"GPU {','.join(holds.set_drained(Machine(), gpus, False))} back in service.")
+    say(f"GPU {','.join(holds.set_drained(this_machine(), gpus, False))} back in service.")

@@ -7,7 +7,7 @@ from gpurun.cli.commands import kinds
 from gpurun.cli.common import print_csv, print_json
 from gpurun.errors import UsageError
 from gpurun.host import users
-from gpurun.keeper.machine import Machine
+from gpurun.keeper.visitor import this_machine
 from gpurun.model.ticket import Record
 from gpurun.text import printable
 
@@ -27,7 +27,7 @@ def history(last: int | None, user: str | None, since: float | None, as_json: bo
         raise UsageError(f"there is no user {printable(user)} here. A uid will do too.")
     if last is None and since is None and not (as_json or as_csv):
         last = 20
-    rows = map(accounting.row, accounting.latest(Machine(lenient=True), last, since or 0, uid))
+    rows = map(accounting.row, accounting.latest(this_machine(lenient=True), last, since or 0, uid))
     if as_json:
         print_json({"version": VERSION, "jobs": list(rows)})
     elif as_csv:
@@ -44,7 +44,7 @@ def history(last: int | None, user: str | None, since: float | None, as_json: bo
 @kinds.as_csv
 def report(since: float | None, as_json: bool, as_csv: bool) -> None:
     """Each user's GPU-hours, how busy they were, and their waits."""
-    rows = accounting.report(Machine(lenient=True), since or 0)
+    rows = accounting.report(this_machine(lenient=True), since or 0)
     if as_json:
         print_json({"version": VERSION, "since": since, "users": rows})
     elif as_csv:

@@ -8,18 +8,19 @@ import click
 from gpurun.admin import doctor as checks
 from gpurun.admin import sandbox as stand_in
 from gpurun.admin import settings
+from gpurun.admin.findings import OK, PROBLEM, WARNING, failure
 from gpurun.admin.overview import read_once
 from gpurun.batch import gres
 from gpurun.cli.commands import kinds
 from gpurun.cli.common import print_json, say
 from gpurun.config import files
 from gpurun.errors import GpurunError, UsageError
-from gpurun.keeper.machine import Machine
+from gpurun.keeper.visitor import this_machine
 from gpurun.launch import options
 from gpurun.text import printable
 
 _MOST_GPUS = 64
-_COLOURS = {checks.OK: "green", checks.WARNING: "yellow", checks.PROBLEM: "red"}
+_COLOURS = {OK: "green", WARNING: "yellow", PROBLEM: "red"}
 
 
 @click.command()
@@ -28,7 +29,7 @@ _COLOURS = {checks.OK: "green", checks.WARNING: "yellow", checks.PROBLEM: "red"}
 def config(as_json: bool, for_slurm: bool) -> None:
     """The settings in force, and where each comes from."""
     if for_slurm:
-        click.echo("\n".join(gres.lines(read_once(Machine(lenient=True)))))
+        click.echo("\n".join(gres.lines(read_once(this_machine(lenient=True)))))
         return
     defaults = options.merged(options.below_command_line())
     found = [
@@ -56,7 +57,7 @@ def doctor(as_json: bool) -> int:
     try:
         options.request_from(options.merged(options.below_command_line()))
     except GpurunError as error:
-        findings += {checks.failure("config", error)} - set(findings)
+        findings += {failure("config", error)} - set(findings)
     if as_json:
         print_json({"version": 1, "findings": [finding._asdict() for finding in findings]})
     else:
@@ -74,7 +75,7 @@ def doctor(as_json: bool) -> int:
             ]
             console.print(parts.cell(finding.level.ljust(9), _COLOURS[finding.level]), end="")
             console.print(f"\n{' ' * 9}".join(lines), soft_wrap=True)
-    return int(any(finding.level == checks.PROBLEM for finding in findings))
+    return int(any(finding.level == PROBLEM for finding in findings))
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

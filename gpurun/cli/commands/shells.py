@@ -12,7 +12,8 @@ from gpurun.admin.overview import read_once
 from gpurun.cli.common import say
 from gpurun.config.files import DEFAULT_LEDGER
 from gpurun.errors import GpurunError, UsageError
-from gpurun.keeper.machine import Machine
+from gpurun.keeper.visitor import this_machine
+from gpurun.places import ENFORCED_LEDGER
 from gpurun.text import printable
 
 _GUARD = "CUDA_INJECTION64_PATH"
@@ -51,7 +52,8 @@ def shell_init(shell: str, guard: bool, wrap: str) -> None:
 def _posix(gpurun: str, names: list[str], library: str | None, completions: str) -> str:
     code = f'[ -n "${{{_GUARD}-}}" ] || export {_GUARD}={shlex.quote(library)}\n' if library else ""
     for name in names:
-        code += f'function {name} {{ if [ -e "${{GPURUN_STATE_DIR:-{DEFAULT_LEDGER}}}/${{GPURUN_JOB-}}.lock" ]; '
+        code += f'function {name} {{ if [ -e "${{GPURUN_STATE_DIR:-{DEFAULT_LEDGER}}}/${{GPURUN_JOB-}}.lock" ] || '
+        code += f'[ -e "{ENFORCED_LEDGER}/${{GPURUN_JOB-}}.lock" ]; '
         code += f'then command {name} "$@"; '
         code += f'else command {shlex.quote(gpurun)} -w {name} "$@"; fi; }}\n'
     return f"{code}case $- in *i*)\n{completions};; esac\n"
@@ -64,7 +66,8 @@ def _fish(gpurun: str, names: list[str], library: str | None, completions: str) 
     code = f'test -n "${_GUARD}"; or set -gx {_GUARD} {quote(library)}\n' if library else ""
     for name in names:
         code += f"function {name}; set -l ledger $GPURUN_STATE_DIR {DEFAULT_LEDGER}; "
-        code += f'if test -e "$ledger[1]/$GPURUN_JOB.lock"; command {name} $argv; '
+        code += f'if test -e "$ledger[1]/$GPURUN_JOB.lock"; or test -e "{ENFORCED_LEDGER}/$GPURUN_JOB.lock"; '
+        code += f"command {name} $argv; "
         code += f"else; command {quote(gpurun)} -w {name} $argv; end; end\n"
     return f"{code}if status is-interactive\n{completions}end\n"
 
@@ -73,7 +76,7 @@ def _fish(gpurun: str, names: list[str], library: str | None, completions: str) 
 @click.argument("kind", type=click.Choice(["jobs", "pools", "gpus"]))
 def words(kind: str) -> None:
     """For completions, which expand what they are given, so only plain words are."""
-    machine = Machine(lenient=True)
+    machine = this_machine(lenient=True)
     if kind == "jobs":
         survey = machine.survey(None)
         found = [str(number) for number in (*survey.tickets, *(held.id for held in survey.reservations))]

@@ -7,7 +7,7 @@ from gpurun.admin.accounting import row
 from gpurun.cli.commands import kinds
 from gpurun.cli.common import print_json
 from gpurun.host import users
-from gpurun.keeper.machine import Machine
+from gpurun.keeper.visitor import this_machine
 from gpurun.launch.display import safe_limit
 from gpurun.model.ticket import Record
 from gpurun.text import ordinal, printable
@@ -20,7 +20,7 @@ _SHOWN_AHEAD = 5
 @kinds.as_json
 def status(as_json: bool) -> None:
     """GPUs, who holds them, and the queue. [default]"""
-    machine = Machine()
+    machine = this_machine()
     state = overview.overview(machine, overview.read_once(machine))
     if as_json:
         print_json(state)
@@ -37,7 +37,7 @@ def top(interval: float) -> None:
     """The same, live, with load history."""
     from gpurun.cli.top import run
 
-    run(Machine(), max(interval, 0.1))
+    run(this_machine(), max(interval, 0.1))
 
 
 @click.command()
@@ -45,7 +45,7 @@ def top(interval: float) -> None:
 @kinds.as_json
 def why(number: int, as_json: bool) -> None:
     """Why a job waits, behind whom, and until about when."""
-    machine = Machine()
+    machine = this_machine()
     found = jobs.find(machine, number)
     answer = None if isinstance(found, Record) else overview.why(machine, number)
     if answer is None:
@@ -94,7 +94,7 @@ def _live(job: overview.Json) -> list[str]:
 @click.command("metrics")
 def metrics_command() -> None:
     """The state of the machine as Prometheus text."""
-    machine = Machine()
+    machine = this_machine()
     state = overview.overview(machine, overview.read_once(machine))
     usage = {users.name_of(uid): seconds for uid, seconds in machine.survey(None).usage.items()}
     click.echo(metrics.exposition(state, usage).encode(), nl=False)

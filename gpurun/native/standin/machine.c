@@ -2,7 +2,10 @@
 #include "machine.h"
 
 #include <dirent.h>
+#include <dlfcn.h>
+#include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <limits.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -22,7 +25,8 @@ struct field {
 
 static const struct field driver_fields[] = {
     NUMBER(machine, init_error), NUMBER(machine, init_delay_ms), NUMBER(machine, hang),
-    NUMBER(machine, crash),      NUMBER(machine, old_driver),    {NULL, 0, 0},
+    NUMBER(machine, crash),      NUMBER(machine, old_driver),    NUMBER(machine, nodes),
+    {NULL, 0, 0},
 };
 static const struct field device_fields[] = {
     TEXT(device, uuid),           TEXT(device, name),          TEXT(device, unsupported), NUMBER(device, memory),
@@ -39,6 +43,10 @@ static const struct field process_fields[] = {
 bool sandbox_path(char *path, unsigned size, const char *name)
 {
     const char *folder = getenv("GPURUN_SANDBOX");
+    char library[PATH_MAX];
+    Dl_info self;
+    if (!folder && dladdr(driver_fields, &self) && realpath(self.dli_fname, library))
+        folder = dirname(library);
     return folder && (unsigned)snprintf(path, size, "%s/%s", folder, name) < size;
 }
 
@@ -66,11 +74,21 @@ static void fill(void *target, const struct field *fields, char *pairs)
     }
 }
 
+/* With no kernel driver behind it, a node that may be opened answers ENXIO. */
+static bool may_open(const struct device *device)
+{
+    char path[32];
+    snprintf(path, sizeof path, "/dev/nvidia%lld", device->minor);
+    int fd = open(path, O_RDWR | O_CLOEXEC);
+    return fd >= 0 ? close(fd) == 0 : errno != EPERM && errno != EACCES;
+}
+
 /* A MIG instance follows its parent, and a process its device. */
 static void read_description(struct machine *machine, FILE *file)
 {
     char line[1024];
     int gpus = 0;
+    bool fenced = false;
     memset(machine, 0, sizeof *machine);
     while (fgets(line, sizeof line, file)) {
         char *rest = line;
@@ -80,8 +98,11 @@ static void read_description(struct machine *machine, FILE *file)
         } else if (strcmp(kind, "device") == 0 && machine->devices < MAX_DEVICES) {
             struct device *device = &machine->device[machine->devices++];
             fill(device, device_fields, rest);
-            device->index = device->instance < 0 ? gpus++ : gpus - 1;
-        } else if (strcmp(kind, "process") == 0 && machine->devices && machine->processes < MAX_PROCESSES) {
+            if (device->instance < 0)
+                fenced = machine->nodes && !may_open(device);
+            machine->devices -= fenced;
+            device->index = device->instance < 0 && !fenced ? gpus++ : gpus - 1;
+        } else if (strcmp(kind, "process") == 0 && !fenced && machine->devices && machine->processes < MAX_PROCESSES) {
             struct process *process = &machine->process[machine->processes++];
             fill(process, process_fields, rest);
             process->device = machine->devices - 1;

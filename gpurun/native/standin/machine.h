@@ -2,6 +2,7 @@
  *
  * $GPURUN_SANDBOX/machine describes the hardware and its faults; gpurun.admin.standin writes it.
  * $GPURUN_SANDBOX/contexts holds one file for each CUDA context, locked by its process for as long as that lives.
+ * A process with no such variable, as root's keeper is, takes the folder that the library itself is in.
  */
 #ifndef STANDIN_MACHINE_H
 #define STANDIN_MACHINE_H
@@ -31,7 +32,7 @@ struct process {
 };
 
 struct machine {
-    long long init_error, init_delay_ms, hang, crash, old_driver;
+    long long init_error, init_delay_ms, hang, crash, old_driver, nodes;
     int64_t stamp;
     int devices, processes, scripted; /* The first `scripted` processes come from the description. */
     struct device device[MAX_DEVICES];

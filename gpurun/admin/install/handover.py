@@ -1,0 +1,69 @@
+"""From cooperative to enforced mode: what the new ledger takes over from the old."""
+
+import os
+import shutil
+import time
+
+from gpurun import places
+from gpurun.admin.install.transaction import Transaction
+from gpurun.config import files
+from gpurun.keeper import explain
+from gpurun.keeper.machine import Machine
+from gpurun.ledger import holds, locks
+from gpurun.ledger.holds import Drain
+from gpurun.model.ticket import Reservation
+from gpurun.text import counted, printable
+
+
+class Handover:
+    """Any user could have written these, so the administrator is shown each before it becomes binding."""
+
+    def __init__(self) -> None:
+        self._drains: list[Drain] = []
+        self._reservations: list[Reservation] = []
+        self._last_id = self._running = 0
+        self._policy: str | None = None
+        if os.path.isdir(files.DEFAULT_LEDGER):
+            old = Machine(ledger=files.DEFAULT_LEDGER, lenient=True)
+            names = old.folder.names()
+            orders = holds.orders(old.folder, names, old.is_administrator)
+            self._drains = [drain for drain in orders.drains.values() if drain.drained]
+            self._reservations = [
+                held for held in holds.reservations(old.folder, names) if orders.end_of(held) > time.time()
+            ]
+            self._last_id = old.accounts.last_id()
+            self._running = sum(bool(ticket.gpus) for ticket in old.census(names).live.values())
+            self._policy = files.policy_path(old.folder.path, None)
+
+    def description(self) -> str:
+        carried = [f"the drain of {printable(drain.uuid)}" for drain in self._drains]
+        carried += [
+            f"reservation {held.id} of GPU {printable(','.join(held.labels))} for {explain.holder_of(held)}"
+            for held in self._reservations
+        ]
+        return f"make root's ledger, {places.ENFORCED_LEDGER}" + "".join(f"\n    with {each}" for each in carried)
+
+    def warnings(self) -> list[str]:
+        found = []
+        if self._running:
+            found.append(
+                f"{counted(self._running, 'job')} from cooperative mode will run on as unmanaged use. They keep the "
+                "GPUs that they have open, but a process that they start later can open none."
+            )
+        if self._policy not in (None, files.MACHINE_FILE):
+            found.append(
+                f"The policy in {self._policy} will no longer apply. To keep it, read it, and then: "
+                f"sudo install -D -m 644 {self._policy} {files.MACHINE_FILE}"
+            )
+        return found
+
+    def carry_out(self, changes: Transaction) -> None:
+        if not os.path.isdir(places.ENFORCED_LEDGER):
+            changes.on_failure(lambda: shutil.rmtree(places.ENFORCED_LEDGER))
+        new = Machine(ledger=places.ENFORCED_LEDGER, lenient=True)
+        with locks.mutex(new.folder):
+            new.accounts.save(new.accounts.own()._replace(last_id=max(self._last_id, new.accounts.last_id())))
+            if self._drains:
+                holds.give_orders(new.folder, [drain._replace(serial=0) for drain in self._drains])
+            for held in self._reservations:
+                holds.reserve(new.folder, held)

@@ -1,0 +1,159 @@
+/* The setuid launcher. It starts gpurun's root-owned keeper, and nothing else.
+ *
+ * The caller chose everything that this process inherits, so nothing is kept but two Unix sockets: the request on
+ * descriptor 0, and notices on 2. The keeper learns who called from its arguments, which come from the kernel:
+ *
+ *     PYTHON -I -S KEEPER uid gid [group ...]
+ *
+ * PYTHON, KEEPER and LAUNCHER are absolute paths, compiled in. No argument is ever read, as there may be none.
+ */
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <grp.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <sys/time.h>
+#include <unistd.h>
+
+#define CHECK(call) ((call) < 0 ? fail("the launcher failed at " #call, errno) : (void)0)
+
+static uid_t caller;
+static gid_t groups[NGROUPS_MAX];
+static char numbers[NGROUPS_MAX + 2][11];
+static char *arguments[NGROUPS_MAX + 7] = {PYTHON, "-I", "-S", KEEPER};
+static char *const environment[] = {"LC_ALL=C.UTF-8", NULL};
+
+/* Descriptor 2 may be any file of the caller's choosing, so it is written with the caller's rights alone. */
+static _Noreturn void fail(const char *what, int error)
+{
+    if (setresuid(caller, caller, caller) == 0)
+        dprintf(2, "gpurun: %s%s%s.\n", what, error ? ": " : "", error ? strerror(error) : "");
+    _exit(125);
+}
+
+static const char *why_not_root(void)
+{
+    struct statvfs mount;
+    struct stat file;
+    if (prctl(PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0) == 1)
+        return "the launcher cannot become root, because this process has no_new_privs";
+    if (statvfs(LAUNCHER, &mount) == 0 && (mount.f_flag & ST_NOSUID))
+        return "the launcher cannot become root, because its file system is mounted nosuid";
+    if (stat(LAUNCHER, &file) == 0 && (file.st_uid != 0 || !(file.st_mode & S_ISUID)))
+        return "the launcher is not setuid root, or this is a user namespace";
+    return "the launcher cannot become root under a debugger or a tracer";
+}
+
+static int is_unix_stream(int fd)
+{
+    int domain, type;
+    socklen_t size = sizeof(int);
+    return getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &domain, &size) == 0 && domain == AF_UNIX &&
+           getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &size) == 0 && type == SOCK_STREAM;
+}
+
+/* All three uids, or the caller could stop and kill the keeper. */
+static void become_root(void)
+{
+    uid_t real, effective, saved;
+    gid_t real_group, effective_group, saved_group;
+    int count = getgroups(NGROUPS_MAX, groups);
+    CHECK(count);
+    for (int at = 0; at < count + 2; at++) {
+        unsigned id = at == 0 ? caller : at == 1 ? getgid() : groups[at - 2];
+        CHECK(snprintf(numbers[at], sizeof numbers[at], "%u", id));
+        arguments[4 + at] = numbers[at];
+    }
+    CHECK(setgroups(0, NULL));
+    CHECK(setresgid(0, 0, 0));
+    CHECK(setresuid(0, 0, 0));
+    CHECK(getresuid(&real, &effective, &saved));
+    CHECK(getresgid(&real_group, &effective_group, &saved_group));
+    if (real || effective || saved || real_group || effective_group || saved_group || getgroups(0, NULL))
+        fail("the launcher did not become root", 0);
+}
+
+/* Ignoring a signal discards it if it is pending. The C library refuses only those that cannot be changed. */
+static void reset_signals(void)
+{
+    sigset_t none;
+    for (int timer = ITIMER_REAL; timer <= ITIMER_PROF; timer++)
+        CHECK(setitimer(timer, &(struct itimerval){0}, NULL));
+    for (int number = 1; number < NSIG; number++)
+        if ((signal(number, SIG_IGN) == SIG_ERR || signal(number, SIG_DFL) == SIG_ERR) && errno != EINVAL)
+            fail("the launcher cannot reset a signal", errno);
+    CHECK(sigemptyset(&none));
+    CHECK(sigprocmask(SIG_SETMASK, &none, NULL));
+}
+
+static void set_limit(int resource, rlim_t soft)
+{
+    struct rlimit limit;
+    CHECK(getrlimit(resource, &limit));
+    if (setrlimit(resource, &(struct rlimit){soft, soft > limit.rlim_max ? soft : limit.rlim_max}) < 0)
+        fail("the launcher cannot lift a hard limit (see ulimit -H -a)", errno);
+}
+
+static void close_the_rest(void)
+{
+    DIR *open_files = opendir("/proc/self/fd");
+    if (!open_files)
+        fail("the launcher cannot list /proc/self/fd", errno);
+    for (struct dirent *entry; errno = 0, (entry = readdir(open_files));)
+        if (atoi(entry->d_name) > 2 && atoi(entry->d_name) != dirfd(open_files))
+            close(atoi(entry->d_name)); /* Linux closes it even where it reports an error. */
+    if (errno || closedir(open_files) < 0)
+        fail("the launcher cannot list /proc/self/fd", errno);
+}
+
+int main(void)
+{
+    int null, started[2];
+    caller = getuid();
+    for (int fd = 0; fd <= 2; fd++)
+        if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDWR) != fd)
+            _exit(125);
+    if (geteuid() != 0)
+        fail(why_not_root(), 0);
+    if (!is_unix_stream(0))
+        fail("this launcher is for gpurun and gpuctl to call", 0);
+    become_root();
+    reset_signals();
+    set_limit(RLIMIT_CPU, RLIM_INFINITY);
+    set_limit(RLIMIT_FSIZE, RLIM_INFINITY);
+    set_limit(RLIMIT_DATA, RLIM_INFINITY);
+    set_limit(RLIMIT_AS, RLIM_INFINITY);
+    set_limit(RLIMIT_STACK, 8 << 20);
+    set_limit(RLIMIT_NOFILE, 4096);
+    set_limit(RLIMIT_CORE, 0);
+    umask(022);
+    CHECK(chdir("/"));
+    close_the_rest();
+    CHECK(null = open("/dev/null", O_RDWR | O_CLOEXEC));
+    CHECK(dup2(null, 1));
+
+    /* The keeper is no child of the caller's, and has no terminal, since Ctrl-Z stops even root. */
+    CHECK(pipe2(started, O_CLOEXEC));
+    pid_t keeper = fork();
+    CHECK(keeper);
+    if (keeper > 0) { /* The pipe ends at the exec or with a failure, which has then been written. */
+        CHECK(close(started[1]));
+        CHECK(read(started[0], &(char){0}, 1));
+        return 0;
+    }
+    CHECK(setsid());
+    if (!is_unix_stream(2))
+        CHECK(dup2(null, 2));
+    execve(PYTHON, arguments, environment);
+    fail("the launcher cannot start " PYTHON, errno);
+}
