@@ -34,7 +34,7 @@ done
 mount -t tmpfs -o mode=1777 tmp /var/tmp
 mount -t tmpfs -o mode=755 run /run
 mkdir -p "$1/dev/pts" /etc/cron.d /etc/profile.d
-cp -a /dev/null /dev/zero /dev/urandom /dev/tty /dev/fd /dev/stdin /dev/stdout /dev/stderr "$1/dev"
+cp -a /dev/null /dev/full /dev/zero /dev/urandom /dev/tty /dev/fd /dev/stdin /dev/stdout /dev/stderr "$1/dev"
 mount --bind /dev/pts "$1/dev/pts"
 mount --rbind "$1/dev" /dev
 rm -rf /etc/gpurun /var/lib/gpurun /usr/local/lib/gpurun /usr/local/bin/gpurun /usr/local/bin/gpuctl /etc/ld.so.cache
@@ -47,17 +47,6 @@ for name in libnvidia-ml.so.1 libcuda.so.1; do
 done
 echo ready
 exec cat
-"""
-_PROBE = r"""#!/usr/bin/python3 -IS
-import errno, glob, os
-def answer(minor):
-    try:
-        os.close(os.open(f"/dev/nvidia{minor}", os.O_RDWR))
-    except OSError as error:
-        assert error.errno in (errno.EPERM, errno.ENXIO), error
-        return error.errno == errno.ENXIO
-    return True
-print(*filter(answer, sorted(int(path[11:]) for path in glob.glob("/dev/nvidia[0-9]*"))), flush=True)
 """
 
 
@@ -100,9 +89,9 @@ class Site(Box):
         self.env = {name: value for name, value in self.env.items() if not name.startswith(ours)}
         self.env["PATH"] = f"/usr/local/bin:/usr/bin:/bin:/usr/sbin:{self.work}"
         self.make_nodes()
-        (self.work / "openable").write_text(_PROBE)
-        (self.work / "openable").chmod(0o755)
-        shutil.copy(ROOT / "tests/programs/cuda_job.py", self.work)
+        for name in ("openable", "cuda_job.py", "raw_client.py"):
+            shutil.copy(ROOT / "tests/programs" / name, self.work)
+            (self.work / name).chmod(0o755)
 
     def path(self, inside):
         return Path(f"/proc/self/fd/{self._root}{inside}")

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from enforced import ANN, BOB, GPUCTL, MINORS, PYTHON
@@ -14,15 +15,19 @@ pytestmark = pytest.mark.root
 EVERY_GPU = sorted(MINORS)
 
 
+def described(path):
+    content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
+    return os.path.lexists(path) and (path.lstat().st_mode, path.lstat().st_uid, content)
+
+
 def snapshot(site):
     """All that has been written over the machine's own files, and the cgroups."""
     layers = site.path(f"{site.folder}/layers")
     found = {}
     for path in (path for top in ("usr", "etc", "var") for path in (layers / top).rglob("*")):
-        inside = "/" + str(path.relative_to(layers))
-        if not (path.is_dir() and os.path.isdir(inside)):  # An overlay keeps its copy of a folder that was there.
-            content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
-            found[inside] = path.lstat().st_mode, content
+        inside = Path("/", path.relative_to(layers))
+        if described(path) != described(inside):  # An overlay keeps its copy of whatever was once touched.
+            found[inside] = described(path)
     return found, sorted(path.name for path in site.cgroup("").rglob("*") if path.is_dir())
 
 
@@ -121,8 +126,7 @@ def test_an_upgrade_goes_on_under_running_jobs_and_older_copies_find_it(site):
     assert (job.ask("openable"), site.openable(uid=ANN)) == ("3", [])
     own_copy = (PYTHON, "-c", "from gpurun.cli.entry import gpurun; gpurun()")
     assert site.openable(*own_copy, "--devices", "0", uid=BOB, env={"PYTHONPATH": old}) == [5]
-    site.run("gpuctl", "extend", job.id, "1h", uid=ANN)
-    job.finish()
+    site.run("gpuctl", "cancel", job.id, uid=ANN)
     waiter.started().finish()
     site.until(lambda: not site.jobs(), "the queue to empty")
     site.install()

@@ -1,10 +1,9 @@
-"""The setuid launcher and root's keeper, called by an ordinary user who chooses everything that they inherit or read."""
+"""The setuid launcher and root's keeper, called by an ordinary user who chooses all that they inherit or read."""
 
 import ctypes
 import json
 import os
 import resource
-import shutil
 import signal
 import socket
 import struct
@@ -14,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from enforced import ANN, BOB, PYTHON
-from harness import HOLD, ROOT, is_alive, wait_until
+from harness import HOLD, is_alive, wait_until
 
 from gpurun.host import cgroups
 from gpurun.places import LAUNCHER
@@ -35,7 +34,6 @@ def ask(pid="PID", **request):
 
 
 def raw(site, *lines, uid=ANN):
-    shutil.copy(ROOT / "tests/programs/raw_client.py", site.work)
     client = site.spawn(PYTHON, "raw_client.py", uid=uid, bufsize=0)
     for line in lines:
         client.stdin.write((line if isinstance(line, str) else json.dumps(line) + "\n").encode())

@@ -90,12 +90,12 @@ class Sum:
     def add(self, record: Record, since: float) -> None:
         if record.started is None or not record.gpus or record.parent is not None or record.ended < since:
             return
-        hours = record.weight * max(record.ended - max(record.started, since), 0) / 3600
+        hours = max(record.weight, 0) * max(record.ended - max(record.started, since), 0) / 3600
         if record.cause in (causes.EXPIRED, causes.RELEASED):
             self.reserved += hours
             return
         self.held += hours
-        self.busy += hours * (record.busy or 0)
+        self.busy += hours * min(max(record.busy or 0, 0), 1)  # Any user can write a record.
         if record.peak_memory is not None:
             self.peak_memory = max(self.peak_memory or 0, record.peak_memory)
         if not record.requeued:

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from gpurun.config import manifest
@@ -74,44 +74,48 @@ def _serve(client: WaryChannel, errand: Any, machine: Machine) -> None:
     sensor = Sensor(machine, detailed=True)
     while errand is not None:
         try:
-            client.send(_read(sensor, errand) if isinstance(errand, Read) else _ERRAND[type(errand)](errand))
+            client.send(_read(sensor, errand) if isinstance(errand, Read) else _run(errand))
         except GpurunError as error:
             client.send(Refused.of(error))
         errand = client.receive(*_SERVED, timeout=_IDLE)
+
+
+def _run(errand: Any) -> Any:
+    machine = Machine(lenient=not isinstance(errand, errands.Reserve | errands.SetDrained))
+    with closing(machine.folder):
+        return _ERRAND[type(errand)](machine, errand)
 
 
 def _read(sensor: Sensor, read: Read) -> Reading:
     return sensor.read(min(read.not_before, system.now()))
 
 
-def _count(errand: errands.Count) -> errands.Counted:
-    machine = Machine(lenient=True)
+def _count(machine: Machine, errand: errands.Count) -> errands.Counted:
     census = machine.census(machine.folder.names(), errand.uuids[:256], everything=True)
     return errands.Counted(tuple(census.live.values()), tuple(census.closing), tuple(census.unkept), tuple(census.dead))
 
 
-def _find(errand: errands.Find) -> errands.Found:
-    return errands.Found(Machine(lenient=True).entry(errand.id))
+def _find(machine: Machine, errand: errands.Find) -> errands.Found:
+    return errands.Found(machine.entry(errand.id))
 
 
-def _cancel(errand: errands.Cancel) -> Reply:
+def _cancel(machine: Machine, errand: errands.Cancel) -> Reply:
     from gpurun.admin import jobs
 
-    machine = Machine(lenient=True)
     job = jobs.find(machine, errand.id)
     jobs.check_owner(machine, job, "cancel")
     return Reply(jobs.cancel(machine, job) if isinstance(job, Ticket) else "had just ended")
 
 
-def _extend(errand: errands.Extend) -> Reply:
+def _extend(machine: Machine, errand: errands.Extend) -> Reply:
     from gpurun.admin import jobs
 
     if not vetting.is_period(errand.seconds):
         raise UsageError("a job can be extended only by a positive time, such as 1h.")
-    return Reply(jobs.extend(Machine(lenient=True), errand.id, errand.seconds))
+    return Reply(jobs.extend(machine, errand.id, errand.seconds))
 
 
-def _reserve(errand: errands.Reserve) -> errands.Reserved:
+def _reserve(machine: Machine, errand: errands.Reserve) -> errands.Reserved:
     from gpurun.admin import holds
 
     asked = errand.request
@@ -119,27 +123,27 @@ def _reserve(errand: errands.Reserve) -> errands.Reserved:
     if not asked.time or asked.gpus == 0 or len(errand.holder or "") > 256 or not 0 <= (errand.at or 0) < 2**33:
         raise UsageError("a reservation needs GPUs and a length, such as: gpuctl reserve -g 1 -t 2h")
     request = holds.request_for(asked.gpus, asked.time, asked.devices, asked.pool, asked.model, asked.name)
-    held, warnings = holds.reserve(Machine(), request, errand.at, errand.holder)
+    held, warnings = holds.reserve(machine, request, errand.at, errand.holder)
     return errands.Reserved(held, tuple(warnings))
 
 
-def _unreserve(errand: errands.Unreserve) -> Reply:
+def _unreserve(machine: Machine, errand: errands.Unreserve) -> Reply:
     from gpurun.admin import holds
 
-    holds.release(Machine(), errand.ids)
+    holds.release(machine, errand.ids)
     return Reply("released")
 
 
-def _set_drained(errand: errands.SetDrained) -> errands.Drained:
+def _set_drained(machine: Machine, errand: errands.SetDrained) -> errands.Drained:
     from gpurun.admin import holds
 
-    return errands.Drained(tuple(holds.set_drained(Machine(), *errand)))
+    return errands.Drained(tuple(holds.set_drained(machine, *errand)))
 
 
-def _join(errand: errands.Join) -> Reply:
+def _join(machine: Machine, errand: errands.Join) -> Reply:
     """Under the mutex, or the job could be seen to be over, and its GPU granted, just before the process enters."""
-    machine, process = Machine(lenient=True), vetting.own_process(errand.pid)
-    with locks.mutex(machine.folder), enclosure.explained("join the job"):
+    process = vetting.own_process(errand.pid)
+    with closing(process), locks.mutex(machine.folder), enclosure.explained("join the job"):
         live = machine.census(machine.folder.names()).live
         job = live.get(errand.id)
         if job is None or not job.job.cgroup or not cgroups.is_populated(job.job.cgroup):
@@ -152,8 +156,9 @@ def _join(errand: errands.Join) -> Reply:
     return Reply("joined")
 
 
-def _step_out(errand: errands.StepOut) -> Reply:
-    machine, process = Machine(lenient=True), vetting.own_process(errand.pid)
+def _step_out(machine: Machine, errand: errands.StepOut) -> Reply:
+    process = vetting.own_process(errand.pid)
+    process.close()
     around = _jobs_around(process.pid, machine.census(machine.folder.names()).live)
     for job in around:
         if job.uid != users.caller():
@@ -172,10 +177,10 @@ def _jobs_around(pid: int, live: dict[int, Ticket]) -> list[Ticket]:
     return [ticket for ticket in live.values() if cgroups.is_within(cgroup, ticket.job.cgroup)]
 
 
-_ERRAND: dict[type, Callable[[Any], Any]] = {
+_ERRAND: dict[type, Callable[[Machine, Any], Any]] = {
     errands.Count: _count,
     errands.Find: _find,
-    errands.Inspect: lambda errand: enclosure.inspect(errand.pid),
+    errands.Inspect: lambda _, errand: enclosure.inspect(errand.pid),
     errands.Cancel: _cancel,
     errands.Extend: _extend,
     errands.Reserve: _reserve,

@@ -93,7 +93,7 @@ def is_period(seconds: float) -> bool:
 
 
 def _are_words(words: tuple[str, ...]) -> bool:
-    return len(words) <= _MOST_WORDS and all(len(word) <= _LONGEST_WORD for word in words)
+    return len(words) <= _MOST_WORDS and all(len(word) <= _LONGEST_WORD and word.isprintable() for word in words)
 
 
 def _require(condition: bool, what: str) -> None:

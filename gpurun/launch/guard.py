@@ -24,6 +24,7 @@ from gpurun.launch.petition import Petition, ask_for
 from gpurun.ledger import locks, tickets
 from gpurun.model.request import Request
 from gpurun.model.ticket import Ticket
+from gpurun.policy import devices
 from gpurun.text import counted, printable, quoted
 
 _RANKS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
@@ -52,8 +53,8 @@ def main() -> None:
 
 
 def _decide(pid: int, caller: dict[str, str]) -> Verdict:
-    entries = _entries(caller.get(MASK))
-    if entries == []:
+    entries = devices.entries(caller[MASK]) if MASK in caller else None
+    if entries is not None and not 0 < len(set(entries)) == len(entries):  # CUDA will see no GPU.
         return Verdict()
     words = processes.command_line(pid)
     try:
@@ -82,18 +83,6 @@ def _decide(pid: int, caller: dict[str, str]) -> Verdict:
         display.say(f"this program is using CUDA without a lease. Next time: gpurun -w {retyped}")
         return Verdict()
     return _take_lease(ask, _request(config, entries), words, caller, turn)
-
-
-def _entries(mask: str | None) -> list[str] | None:
-    """The part of the mask that CUDA would read."""
-    if mask is None:
-        return None
-    found = []
-    for entry in mask.split(","):
-        if not (match := re.match(r"\s*([0-9]{1,9}|(?:GPU|MIG)-\S+)", entry)):
-            break
-        found.append(str(int(match[1])) if match[1].isdigit() else match[1])
-    return found if len(set(found)) == len(found) else []
 
 
 def _program(pid: int) -> int:

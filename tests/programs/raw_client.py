@@ -1,10 +1,9 @@
-"""Talks to the setuid launcher without gpurun's client. It sends each line of stdin to one keeper, with PID standing for
+"""Talks to the setuid launcher without gpurun's client. It sends its stdin to one keeper, with PID standing for
 its own pid, and prints every answer, and then `hung up`."""
 
 import os
 import socket
 import subprocess
-import sys
 import threading
 
 ours, theirs = socket.socketpair()
@@ -27,4 +26,3 @@ try:
 except ConnectionError:
     pass
 print("hung up", flush=True)
-sys.exit(0)

@@ -34,7 +34,7 @@ def install(fence: bool | None, guard: bool | None, python: str | None, yes: boo
     documents = {f"{_SHARE}/man/man1/{name}.1": page() for name, page in manual.PAGES.items()}
     for name in ("gpurun", "gpuctl"):  # Each shell looks for a file by the command's name.
         documents[f"{_SHARE}/bash-completion/completions/{name}"] = completion.SCRIPTS["bash"]()
-        documents[f"{_SHARE}/fish/vendor_completions.d/{name}.fish"] = completion.SCRIPTS["fish"]()
+        documents[f"/etc/fish/completions/{name}.fish"] = completion.SCRIPTS["fish"]()
     documents[f"{_SHARE}/zsh/site-functions/_gpurun"] = completion.zsh_autoloaded()
     return _offer(steps.install(documents, python, fence, guard), yes, dry_run, "installed. To check it: gpuctl doctor")
 

@@ -1,0 +1,270 @@
+"""Every parser of ours gives an answer or a GpurunError, and what it lets through breaks nothing behind it."""
+
+import io
+import json
+import os
+import socket
+from contextlib import suppress
+
+import fuzzing
+import pytest
+from enforced import ANN, BOB, PYTHON
+from fuzzing import spelled_out
+from harness import ROOT
+from rich.console import Console
+
+from gpurun import codec
+from gpurun.admin import accounting, metrics, overview
+from gpurun.batch import allocation
+from gpurun.cli.views import past, status
+from gpurun.config import files
+from gpurun.errors import GpurunError
+from gpurun.host import processes, system
+from gpurun.keeper import drafting, errands, vetting
+from gpurun.keeper.machine import Machine
+from gpurun.keeper.protocol import Ask, Granted
+from gpurun.keeper.reader import Read
+from gpurun.launch import containers, lines, options, redaction
+from gpurun.ledger import locks, readings
+from gpurun.ledger.accounts import Account
+from gpurun.ledger.tickets import OwnTicket
+from gpurun.model.gpu import Gpu, GpuProcess, Reading
+from gpurun.model.request import SHARED, Allocation, Request
+from gpurun.model.ticket import RUNNING, Claim, Job, Record, Reservation, Ticket
+from gpurun.policy import devices
+from gpurun.units import GIB
+
+GPUS = tuple(
+    Gpu(at, f"GPU-{at}abc", "H100", capacity=80 * GIB, memory_total=80 * GIB, memory_used=0) for at in range(3)
+)
+REQUESTS = (
+    Request(wait=True, time=60.0, deadline=1e6, name="a", after=(1,)),
+    Request(2, SHARED, fraction=(1, 3), among=("0-2",), preemptible=True, mask="0,1,2", bind_cpus=True),
+    Request(None, SHARED, memory=GIB, devices=("1",), model="H", allocation=Allocation("Slurm", ("1",))),
+)
+
+
+def survivors(parse, inputs):
+    """What was accepted. A fuzzer whose inputs all fail, or all pass, has tested little."""
+    accepted, refused = [], 0
+    for given in inputs:
+        try:
+            accepted.append(parse(given))
+        except GpurunError as error:
+            refused += 1
+            assert all(line.isprintable() for line in str(error).split("\n")), given
+        except Exception as error:
+            raise AssertionError(ascii(given)[:3000]) from error
+    assert len(accepted) > refused / 100
+    return accepted
+
+
+def as_file(text):
+    return text.encode(errors="surrogateescape")
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """A ledger and a policy file for this very process."""
+    monkeypatch.setenv("GPURUN_SANDBOX", str(tmp_path))
+    monkeypatch.setenv("GPURUN_STATE_DIR", str(tmp_path / "ledger"))
+    monkeypatch.setenv("GPURUN_CONFIG", str(tmp_path / "policy.toml"))
+    (tmp_path / "policy.toml").write_text(f"[policy]\nmax_gpus_per_user = 2\noperators = [{os.geteuid()}]")
+    return tmp_path
+
+
+def reading():
+    gpus = (GPUS[0]._replace(processes=(GpuProcess(os.getpid(), GIB, name="python"),)), *GPUS[1:])
+    return Reading(system.view(), system.now(), system.now(), gpus, "580", "13.0")
+
+
+def test_the_values_of_options():
+    samples = ["1h30m", "1:30:00", "10.5GiB", "1/3", "25%", "18:00", "2090-01-31T18:00+01:00", "0,2-3", "41,42", "4"]
+    for name in options.OPTIONS:
+        with_option = lambda text, name=name: options.from_command_line({name: text}, lambda *_, **__: "")  # noqa: E731
+        survivors(with_option, [*fuzzing.texts(samples, 300), *samples, *["high", "uuid", "true"] * 4 * fuzzing.ROUNDS])
+
+
+def test_lists_of_gpus_and_masks():
+    samples = ["0,1", "2,0-1", "GPU-1a,GPU-0", "1:0", " 1gpu,2"]
+    for found in survivors(lambda text: devices.named(text.split(","), GPUS), fuzzing.texts(samples, 2000)):
+        assert len(set(found)) == len(found)
+    for mask in fuzzing.texts(samples, 2000):
+        assert len(set(found := devices.masked(mask, GPUS))) == len(found) <= len(devices.entries(mask))
+
+
+def test_configuration_files(tmp_path):
+    def load(text):
+        (tmp_path / "config.toml").write_bytes(as_file(text))
+        return options.from_file(files.load(str(tmp_path / "config.toml")), 3)
+
+    samples = [
+        '[policy]\ngrace = "30s"\nmax_shared = 8\nshares = { "@a" = 2 }\noperators = ["b", 7]\nidle_reclaim = "off"',
+        '[pools.a]\ngpus = [0, "1-2"]\nmode = "shared"\ndefault = true\n[guard]\naction = "warn"',
+        '[defaults]\nwait = true\ndevices = [0, 1]\ngpu-memory = "4G"\n[slurm]\nargs = ["-p"]',
+        '[enforce]\nscope = "/a"\nexempt = ["b/*"]\nmax_requests = 9\n[batch]\ncpu_slots = true',
+    ]
+    survivors(load, fuzzing.texts(samples, 2000))
+
+
+def test_the_lines_of_a_sweep(tmp_path):
+    def read(text):
+        (tmp_path / "lines").write_bytes(as_file(text))
+        return [lines.words(line, ["train", "{}"]) for line in lines.read(str(tmp_path / "lines"), ["train", "{}"])]
+
+    samples = ["--lr 0.1 # fast\n\n--name 'a b'\r\n", '\ufeff"x \\" y" z\n# none\n']
+    for commands in survivors(read, fuzzing.texts(samples, 1500)):
+        assert not any("\0" in word for command in commands for word in command)
+
+
+def test_commands():
+    samples = [
+        "docker --context x run -ite A=1 --gpus all --rm image a",
+        "podman container run --device=/dev/nvidia0 -- i",
+    ]
+    samples += ["curl -u me:pw --token abc https://a:b@c API_KEY=x"]
+    for text in fuzzing.texts(samples, 2000):
+        words = tuple(text.split(" "))
+        assert len(redaction.shown(words)) <= redaction.LONGEST
+        containers.warning(words)
+        if run := containers.container_run(words):
+            confined = containers.confined(run, Granted(1, ("GPU-1",)), 5)
+            assert tuple(confined[len(confined) - len(run.rest) :]) == tuple(run.rest)
+
+
+def test_batch_systems_variables(tmp_path):
+    def find(text):
+        (tmp_path / "gpus").write_bytes(as_file(f"{os.uname().nodename}-gpu{text}"))
+        for system_, variable in (
+            ("SLURM_JOB_ID", "SLURM_JOB_GPUS"),
+            ("SGE_TASK_ID", "SGE_HGR_gpu"),
+            ("", "_CONDOR_AssignedGPUs"),
+        ):
+            assert allocation.find({system_: "1", variable: text}).gpus
+        return allocation.find({"PBS_GPUFILE": str(tmp_path / "gpus")})
+
+    survivors(find, fuzzing.texts(["0", "1", "0,1", "gpu1 CUDA2", "GPU-1abc2"], 1500))
+
+
+def test_the_files_of_the_ledger(here):
+    """Any user can write these, and all the others read them."""
+    me, machine, now = processes.process(os.getpid()), Machine(), system.now()
+    job = Job(system.boot_id(), system.pid_namespace(), me.pid, me.start, members=((me.pid, me.start),))
+    uuids = tuple(gpu.uuid for gpu in GPUS)
+    waiting = [
+        Ticket(5, 0, each._replace(gpus=2), now, job=job, eligible=uuids, claim=Claim(uuids[:2], now, now, now))
+        for each in REQUESTS
+    ]
+    running = [
+        each._replace(state=RUNNING, gpus=uuids[:1], labels=("0",), started=now, ends=now + 9, weight=1.0)
+        for each in waiting
+    ]
+    formats = {
+        "5.json": [*waiting, *running],
+        "6.reservation": [Reservation(6, 0, uuids[1:], 1e9, 4e9, "@lab", "class", ("1", "2"))],
+        "account.0": [Account(4, 9.0, 1e9, system.boot_id(), ((uuids[0], now),), (3,))],
+        "history.0": [
+            Record(
+                4,
+                0,
+                "exited",
+                1e9,
+                1e9 + 9,
+                1e9 + 1,
+                -9,
+                gpus=uuids,
+                labels=("0",),
+                weight=1.0,
+                busy=0.5,
+                peak_memory=9,
+            )
+        ],
+        "reading.0": [reading()],
+    }
+    samples = {name: [spelled_out(each) | {"version": 1} for each in values] for name, values in formats.items()}
+    samples["drains.0"] = [json.loads((ROOT / "tests/formats/1/drains.0").read_text()) | {"released": [[6, 2e9]]}]
+    held = [OwnTicket(machine.folder, number) for number in (5, 7)]
+    held[1].write(waiting[0]._replace(id=7))
+    screen = Console(file=io.StringIO(), width=80)
+
+    def look(name, document):
+        machine.folder.write(name, json.dumps(document).encode())
+        state = overview.overview(machine, readings.newest(machine.folder, system.view(), system.now()) or reading())
+        assert 7 in [each["id"] for each in state["jobs"]]
+        metrics.exposition(state, {})
+        status.show(screen, state)
+        past.history(screen, [accounting.row(each) for each in accounting.latest(machine, 9, 0, None)])
+        past.report(screen, accounting.report(machine, 0), 0)
+        with locks.mutex(machine.folder):
+            assert machine.accounts.next_id() > 0
+
+    for name, good in samples.items():
+        survivors(lambda document, name=name: look(name, document), fuzzing.documents(good, 25 * len(good)))
+        machine.folder.write(name, json.dumps(good[0]).encode())
+    assert "\x1b" not in screen.file.getvalue()
+
+
+def asks():
+    good = [spelled_out(Ask(each, os.getpid(), 1, 0.0, 2, 3, ("GPU-1",))) | {"type": "Ask"} for each in REQUESTS]
+    return [*map(json.dumps, fuzzing.documents(good, 1500)), *fuzzing.texts(list(map(json.dumps, good)), 500)]
+
+
+def test_requests_to_roots_keeper(here):
+    """One that is believed becomes a ticket that every other keeper can read and plan on."""
+    machine = Machine()
+    own = OwnTicket(machine.folder, 5)
+
+    def serve(line):
+        ours, theirs = socket.socketpair()
+        with ours:
+            ours.sendall(as_file(line) + b"\n")
+        channel = vetting.WaryChannel(theirs.detach())
+        try:
+            ask = channel.receive(Ask)
+        except EOFError:
+            raise GpurunError("dropped") from None
+        finally:
+            channel.close()
+        ask, survey = vetting.vetted(ask, fenced=True)._replace(pid=os.getpid()), machine.survey(reading())
+        draft = drafting.first_draft(ask)
+        ticket = drafting.admitted(draft._replace(id=5, job=draft.job._replace(cgroup="")), ask, survey)
+        assert ticket.request.allocation is None
+        if grant := survey.plan(ticket).grants.get(5):
+            ticket = drafting.granted(ticket, grant, survey)
+            codec.dumps(drafting.announcement(ticket, ask, survey))
+            assert not ticket.request.exclusive or ticket.weight == len(ticket.gpus)
+        own.write(ticket)
+        assert not machine.entry(5).ticket.opaque
+        overview.overview(machine, reading())
+        machine.folder.remove("5.json")
+
+    survivors(serve, asks())
+
+
+@pytest.mark.root
+def test_errands_to_the_real_desk(site):
+    victim = site.hold("--devices", "0", "-t", "1h", uid=BOB)
+    good = [
+        errands.Count(("GPU-1",)),
+        errands.Find(1),
+        errands.Inspect(victim.pid),
+        errands.Cancel(1),
+        errands.Extend(1, 5.0),
+        errands.Reserve(Request(time=0.01, devices=("1",)), None, None),
+        errands.Unreserve((1,)),
+        errands.SetDrained(("0",), True, "why"),
+        errands.Join(1, victim.pid),
+        errands.StepOut(victim.pid),
+        Read("/etc", 0.0, 1.0, True),
+    ]
+    client = None
+    for document in fuzzing.documents([spelled_out(each) | {"type": type(each).__name__} for each in good], 80):
+        client = client or site.spawn(PYTHON, "raw_client.py", uid=ANN, bufsize=0)
+        with suppress(BrokenPipeError):
+            client.stdin.write(json.dumps(document).encode() + b"\n")
+        answer = client.line()
+        assert "This is a bug" not in answer, document
+        if answer == "hung up":
+            client.communicate()
+            client = None
+    assert (site.jobs()[1]["time_limit"], site.states()[0], victim.poll()) == (3600, "exclusive", None)
