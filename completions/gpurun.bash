@@ -137,7 +137,7 @@ _gpuctl() {
         case $3 in
         esac ;;
     doctor)
-        flags='--json --help' kind=''
+        flags='--json --self-test --help' kind=''
         case $3 in
         esac ;;
     sandbox)

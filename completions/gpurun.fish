@@ -123,6 +123,7 @@ complete -c gpuctl -n '__fish_seen_subcommand_from config' -l help -d 'Show this
 complete -c gpuctl -n __fish_use_subcommand -xa doctor -d 'What is wrong here, and how to mend it'
 complete -c gpuctl -n '__fish_seen_subcommand_from doctor' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from doctor' -l json -d 'Print JSON'
+complete -c gpuctl -n '__fish_seen_subcommand_from doctor' -l self-test -d 'Also try the mask, release and the guard, with short jobs on a GPU'
 complete -c gpuctl -n '__fish_seen_subcommand_from doctor' -l help -d 'Show this message and exit'
 complete -c gpuctl -n __fish_use_subcommand -xa sandbox -d 'Run a command, or a shell, on stand-in GPUs'
 complete -c gpuctl -n '__fish_seen_subcommand_from sandbox' -xa ''

@@ -110,6 +110,7 @@ _gpuctl() {
         '--gres[Print this machines lines for Slurms configuration]' \
         '--help[Show this message and exit]' ;;
     doctor) _arguments '--json[Print JSON]' \
+        '--self-test[Also try the mask, release and the guard, with short jobs on a GPU]' \
         '--help[Show this message and exit]' ;;
     sandbox) _arguments '--gpus=[How many stand-in GPUs]:value: ' \
         '-g+[How many stand-in GPUs]:value: ' \

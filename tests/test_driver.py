@@ -106,3 +106,12 @@ def test_a_burst_of_launches_shares_a_slow_start_of_nvml(machine):
     jobs = [box.spawn("gpurun", *HOLD) for _ in range(12)]
     assert len({job.started().mask for job in jobs}) == 12
     assert (box.folder / "inits").stat().st_size < 8
+
+
+def test_the_self_test_catches_a_cuda_that_counts_otherwise_and_takes_its_turn(two):
+    two.hardware.cuda_reversed = True
+    two.hardware.save()
+    findings = two.json("doctor", "--self-test", status=1)["findings"]
+    assert {each["check"] for each in findings if each["level"] == "problem"} == {"mask", "order", "guard"}
+    two.hold("-g", "2")
+    assert "no GPU is free" in two.run("gpuctl", "doctor", "--self-test", status=1).stdout

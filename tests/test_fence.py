@@ -325,3 +325,8 @@ def test_every_view_works_for_a_user_who_can_open_no_gpu(site):
     assert "you can open only" in " ".join(site.run("gpuctl", "doctor", uid=BOB).stdout.split())
     assert site.run("gpuctl", "sandbox", "-g", "2", "--", "gpurun", "-g", "2", "true", uid=BOB).returncode == 0
     assert not waiter.has_output
+
+
+def test_the_self_test_passes_behind_the_fence(site):
+    said = " ".join(site.run("gpuctl", "doctor", "--self-test", uid=ANN).stdout.split())
+    assert "behind the fence it has only the job's: 0,1" in said and "ok guard: with" in said

@@ -41,7 +41,7 @@ def _unburied(machine: Machine) -> Iterator[Record]:
             yield books.lost_record(machine, ticket)
     orders = holds.orders(machine.folder, names, machine.is_administrator)
     for held in holds.reservations(machine.folder, names):
-        if (end := orders.end_of(held)) <= today:
+        if (end := orders.end_of(held)) <= today and not books.is_recorded(machine, held):
             yield books.reservation_record(held, end)
 
 

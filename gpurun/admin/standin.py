@@ -61,6 +61,7 @@ class Hardware:
     init_delay_ms: int = 0
     hang: bool = False
     crash: bool = False
+    cuda_reversed: bool = False  # CUDA counts the GPUs from the other end, as no real driver should.
     nodes: bool = False  # A process sees only the GPUs whose /dev/nvidiaN it may open, and counts them from 0.
     old_driver: bool = False  # Before 510: no version 2 memory call, and no version 3 process lists.
 

@@ -9,6 +9,7 @@ from gpurun.model.ticket import EXPIRED, LOST, RELEASED, Record, Reservation, Ti
 from gpurun.policy import order
 
 _MOST_FORGOTTEN = 20_000
+_RECENT = 86400  # A reservation may be released before it starts.
 
 
 def record_of(ticket: Ticket, cause: str, ended: float, epoch: float) -> Record:
@@ -40,9 +41,10 @@ def lost_record(machine: Machine, ticket: Ticket) -> Record:
     return record._replace(detail="the machine went down" if rebooted else "its keeper was killed")
 
 
-def is_recorded(machine: Machine, ticket: Ticket) -> bool:
-    """Its keeper may have died between writing the record and removing the ticket."""
-    recorded = history.find(machine.folder, ticket.id, ticket.uid, since=ticket.arrived + ticket.epoch)
+def is_recorded(machine: Machine, job: Ticket | Reservation) -> bool:
+    """There may have been a crash between writing the record and removing the job's own file."""
+    since = job.arrived + job.epoch if isinstance(job, Ticket) else min(job.start, time.time() - _RECENT)
+    recorded = history.find(machine.folder, job.id, job.uid, since)
     return recorded is not None and not recorded.requeued
 
 
@@ -64,7 +66,8 @@ def settle(machine: Machine, record: Record, released: float | None = None) -> N
 
 def end_reservation(machine: Machine, held: Reservation, end: float) -> None:
     """One that we can write for. Hold the mutex."""
-    history.append(machine.folder, reservation_record(held, end))
+    if not is_recorded(machine, held):
+        history.append(machine.folder, reservation_record(held, end))
     holds.unreserve(machine.folder, held.id)
     if held.holder is None:
         _charge(machine, held.uid, reserved_usage(held, end, time.time(), machine.policy), {})

@@ -19,6 +19,7 @@ class Sensor:
         self._machine = machine
         self._reader = reader
         self._dismissed: list[int] = []
+        self._crashed = False
         self._view = system.view()
         self.latest: Reading | None = None
         self.deadline: float | None = None  # Set while an answer is awaited.
@@ -76,13 +77,16 @@ class Sensor:
             answer = self._reader.channel.receive(Reading, Refused, timeout=0)
         except EOFError:
             self.dismiss()
+            self._crashed = not self._crashed
+            if self._crashed:  # Once may be a stray kill, so the next `fetch` starts another.
+                return
             raise DriverError("reading the NVIDIA driver crashed.\nSee whether nvidia-smi works.") from None
         if answer is None:
             if system.now() >= self.deadline:
                 self.dismiss()
                 raise DriverError.hung(self._machine.policy.driver_timeout)
             return
-        self.deadline = None
+        self.deadline, self._crashed = None, False
         if isinstance(answer, Refused):
             self.dismiss()
             raise answer.error()

@@ -49,8 +49,8 @@ first_boot() {
 
     systemctl set-property user-1000.slice MemoryMax=200M
     local greedy="gpurun python3 -c 'b = b\"x\" * (400 << 20)'"
-    expect "the user's memory limit holds in a job" "*status 137" "$(as ann "$greedy; echo status \$?")"
-    expect "also above user@.service" "*status 137" "$(as ann "systemd-run --user -q --scope $greedy; echo status \$?")"
+    expect "the user's memory limit holds in a job" "*status 137*" "$(as ann "$greedy; echo status \$?")"
+    expect "also above user@.service" "*status 137*" "$(as ann "systemd-run --user -q --scope $greedy; echo status \$?")"
     systemctl set-property user-1000.slice MemoryMax=infinity
 
     local job

@@ -51,13 +51,18 @@ def config(as_json: bool, for_slurm: bool) -> None:
 
 @click.command()
 @kinds.as_json
-def doctor(as_json: bool) -> int:
+@click.option("--self-test", is_flag=True, help="Also try the mask, release and the guard, with short jobs on a GPU.")
+def doctor(as_json: bool, self_test: bool) -> int:
     """What is wrong here, and how to mend it."""
     findings = list(checks.examine())
     try:
         options.request_from(options.merged(options.below_command_line()))
     except GpurunError as error:
         findings += {failure("config", error)} - set(findings)
+    if self_test and any(finding.check == "driver" and finding.level == OK for finding in findings):
+        from gpurun.admin import selftest
+
+        findings += selftest.examine(this_machine(lenient=True))
     if as_json:
         print_json({"version": 1, "findings": [finding._asdict() for finding in findings]})
     else:

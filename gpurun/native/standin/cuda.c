@@ -30,6 +30,11 @@ static struct context contexts[MAX_DEVICES], *current;
 static int visible, init_result = NOT_INITIALIZED;
 static pid_t started_in;
 
+static int in_order(int step)
+{
+    return machine.cuda_reversed ? machine.devices - 1 - step : step;
+}
+
 /* The device that one entry of the mask names, or -1. */
 static int named(const char *entry, bool by_uuid)
 {
@@ -38,7 +43,8 @@ static int named(const char *entry, bool by_uuid)
     int found = -1, rank = 0;
     if (by_uuid ? strncmp(entry, "GPU-", 4) != 0 && strncmp(entry, "MIG-", 4) != 0 : end == entry)
         return -1;
-    for (int at = 0; at < machine.devices; at++) {
+    for (int step = 0; step < machine.devices; step++) {
+        int at = in_order(step);
         const struct device *device = &machine.device[at];
         if (device->lost) /* NVML keeps a lost GPU's slot, but CUDA does not. */
             continue;
@@ -58,9 +64,9 @@ static void apply_mask(void)
     const char *given = getenv("CUDA_VISIBLE_DEVICES");
     char mask[8192], *rest = mask;
     if (!given) {
-        for (int at = 0; at < machine.devices; at++)
-            if (!machine.device[at].lost && !machine.device[at].mig)
-                contexts[visible++].device = at;
+        for (int step = 0; step < machine.devices; step++)
+            if (!machine.device[in_order(step)].lost && !machine.device[in_order(step)].mig)
+                contexts[visible++].device = in_order(step);
         return;
     }
     snprintf(mask, sizeof mask, "%s", given);

@@ -26,7 +26,7 @@ struct field {
 static const struct field driver_fields[] = {
     NUMBER(machine, init_error), NUMBER(machine, init_delay_ms), NUMBER(machine, hang),
     NUMBER(machine, crash),      NUMBER(machine, old_driver),    NUMBER(machine, nodes),
-    {NULL, 0, 0},
+    NUMBER(machine, cuda_reversed), {NULL, 0, 0},
 };
 static const struct field device_fields[] = {
     TEXT(device, uuid),           TEXT(device, name),          TEXT(device, unsupported), NUMBER(device, memory),

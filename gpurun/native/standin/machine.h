@@ -32,7 +32,7 @@ struct process {
 };
 
 struct machine {
-    long long init_error, init_delay_ms, hang, crash, old_driver, nodes;
+    long long init_error, init_delay_ms, hang, crash, old_driver, nodes, cuda_reversed;
     int64_t stamp;
     int devices, processes, scripted; /* The first `scripted` processes come from the description. */
     struct device device[MAX_DEVICES];

@@ -1,0 +1,38 @@
+"""As sitecustomize: the process that takes the CRASH_AT'th step of a ledger write is killed instead. Steps are counted
+across processes, in the file CRASH_COUNT. A write is torn in half."""
+
+import os
+import signal
+import socket
+import sys
+
+_write, _open = os.write, os.open
+
+
+def _fatal():
+    if "gpurun/ledger/" not in sys._getframe(2).f_code.co_filename:
+        return False
+    fd = _open(os.environ["CRASH_COUNT"], os.O_WRONLY | os.O_APPEND)
+    _write(fd, b".")
+    count = os.lseek(fd, 0, os.SEEK_CUR)
+    os.close(fd)
+    return count == int(os.environ["CRASH_AT"])
+
+
+def _watch(owner, name):
+    real = getattr(owner, name)
+
+    def step(*arguments, **options):
+        if (name != "open" or arguments[1] & os.O_CREAT) and _fatal():
+            if name == "write":
+                real(arguments[0], arguments[1][: len(arguments[1]) // 2])
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(*arguments, **options)
+
+    setattr(owner, name, step)
+
+
+for _name in ("open", "write", "fsync", "rename", "link", "unlink", "mkdir", "chmod", "fchmod"):
+    _watch(os, _name)
+_watch(socket.socket, "bind")
+_watch(socket.socket, "listen")
