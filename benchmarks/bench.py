@@ -40,6 +40,10 @@ def sandbox(gpus: int) -> Iterator[standin.Hardware]:
             os.environ.update(before)
 
 
+def build_stamp(folder: Path) -> None:
+    subprocess.run(["cc", "-O2", "-o", folder / "stamp", Path(__file__).with_name("stamp.c")], check=True)
+
+
 def medians(commands: Mapping[str, Sequence[str]], rounds: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in commands}
     for _ in range(rounds + 2):

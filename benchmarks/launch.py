@@ -16,6 +16,7 @@ import bench
 
 WAITERS = 20
 JOB_MS = 200
+HEADING = "| Measure | gpurun | Against | Ratio |\n| --- | --- | --- | --- |"
 POLICY = "[policy]\nmax_gpus_per_user = 8\n\n[defaults]\nwait = true\n"
 
 
@@ -31,6 +32,10 @@ def gaps(folder: Path, prefix: Sequence[str], queued: Callable[[], bool]) -> lis
     time.sleep(1)
     holder.communicate()
     assert [waiter.wait() for waiter in waiters] == [0] * WAITERS
+    return gaps_in(stamps)
+
+
+def gaps_in(stamps: Path) -> list[float]:
     runs = sorted(tuple(map(float, line.split())) for line in stamps.read_text().splitlines())
     return [after[0] - before[1] for before, after in pairwise(runs)]
 
@@ -40,7 +45,7 @@ def row(what: str, ours: float, floor: float, against: str) -> None:
 
 
 def main() -> None:
-    print("| Measure | gpurun | Against | Ratio |\n| --- | --- | --- | --- |")
+    print(HEADING)
     with bench.sandbox(8) as hardware:
         folder = hardware.folder
         commands = {"gpurun": ["gpurun", "true"], "python": [sys.executable, "-c", "pass"]}
@@ -49,7 +54,7 @@ def main() -> None:
             took = bench.medians(commands, rounds=60)
             row(what, took["gpurun"], took["python"], "`python -c pass`")
 
-        subprocess.run(["cc", "-O2", "-o", folder / "stamp", Path(__file__).with_name("stamp.c")], check=True)
+        bench.build_stamp(folder)
         ours, floor = [], []
         for _ in range(3):
             ours += gaps(folder, ["gpurun", "-q", "-w", "--devices", "0"], lambda: bench.jobs("waiting") == WAITERS)

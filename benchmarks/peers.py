@@ -6,20 +6,18 @@ Run it with scripts/compare, which installs the peers. Name some tools, such as 
 import os
 import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import pairwise
 from pathlib import Path
 
 import bench
 import family
 import psutil
 import tools
-from launch import JOB_MS, WAITERS
+from launch import JOB_MS, WAITERS, gaps_in
 from tools import Tool
 
 ROUNDS = 20
@@ -140,8 +138,7 @@ def gap(tool: Tool) -> Cells:
         return stamps.read_text().count("\n") == WAITERS
 
     bench.until(done, 120)
-    runs = sorted(tuple(map(float, line.split())) for line in stamps.read_text().splitlines())
-    gaps = [after[0] - before[1] for before, after in pairwise(runs)]
+    gaps = gaps_in(stamps)
     return {GAP: milliseconds(gaps) if min(gaps) > 0 else "jobs overlapped"}
 
 
@@ -193,7 +190,7 @@ TRIALS: tuple[Callable[[Tool], Cells], ...] = (gap, crowd, killed_wrapper, stray
 
 
 def measure(kinds: Sequence[type[Tool]], sandbox: Path) -> dict[type[Tool], Cells]:
-    subprocess.run(["cc", "-O2", "-o", sandbox / "stamp", Path(__file__).with_name("stamp.c")], check=True)
+    bench.build_stamp(sandbox)
     with ExitStack() as stack:
         columns = dict(zip(kinds, launches([stack.enter_context(fresh(kind, sandbox)) for kind in kinds]), strict=True))
     # One tool at a time from here on, so that every descendant is that tool's.

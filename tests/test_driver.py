@@ -2,8 +2,9 @@
 
 import ctypes
 
+import psutil
 import pytest
-from harness import CUDA_JOB, HOLD
+from harness import CUDA_JOB, HOLD, is_alive
 
 from gpurun.units import GIB
 
@@ -105,7 +106,13 @@ def test_a_burst_of_launches_shares_a_slow_start_of_nvml(machine):
     box.hardware.save()
     jobs = [box.spawn("gpurun", *HOLD) for _ in range(12)]
     assert len({job.started().mask for job in jobs}) == 12
-    assert (box.folder / "inits").stat().st_size < 8
+    waiters = [box.spawn("gpurun", "-w", "--devices", "0", "true") for _ in range(4)]
+    box.until(lambda: all("is waiting" in waiter.said for waiter in waiters), "a queue")
+    for job in jobs:
+        job.finish()
+    assert [waiter.wait(60) for waiter in waiters] == [0] * 4
+    assert (box.folder / "inits").stat().st_size < 4
+    box.until(lambda: not any(is_alive(each.pid) for each in psutil.Process().children(True)), "the reader to leave")
 
 
 def test_the_self_test_catches_a_cuda_that_counts_otherwise_and_takes_its_turn(two):

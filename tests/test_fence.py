@@ -195,6 +195,16 @@ def test_nested_calls_divide_a_job_and_are_fenced_from_each_other(site):
     assert not is_alive(inner)
 
 
+def test_a_nested_job_that_slips_out_of_its_cgroup_ends_with_the_outer_one(site):
+    job = site.shell_in_job(uid=ANN)
+    inner = int(job.ask("gpurun sh -c 'echo $$; exec sleep 600' &"))
+    for pid in set(cgroups.pids(cgroups.of(job.pid))) - {job.pid}:  # As the user's own systemd would, if asked.
+        cgroups.move(pid, f"{site.scope}/login")
+    job.finish()
+    assert "job 1, which it ran inside, has ended" in site.record(2)["outcome"]
+    assert not is_alive(inner)
+
+
 def test_a_job_detached_from_inside_another_leaves_it(site):
     job = site.shell_in_job("--devices", "1", uid=ANN)
     detached = int(job.ask("gpurun -d --devices 0 sh -c 'openable; exec sleep 600'"))
@@ -252,10 +262,11 @@ def test_root_reads_a_log_only_with_its_owners_rights(site):
 
 
 def test_the_python_api_enters_and_leaves_the_fence(site):
-    program = """import gpurun, os, subprocess
+    program = """import gpurun, multiprocessing.resource_tracker, os, subprocess
 look = lambda: print(os.environ.get("CUDA_VISIBLE_DEVICES"), subprocess.getoutput("openable"))
 for device in (2, 3):
     with gpurun.lease(devices=device) as lease:
+        multiprocessing.resource_tracker.ensure_running()
         look()
     look()
 print(lease.indices, gpurun.status()["jobs"], open("/proc/self/cgroup").read().rpartition("/")[2])"""

@@ -73,8 +73,27 @@ def test_uninstall_waits_for_the_jobs_and_keeps_their_history(site):
     assert "gpuctl cancel 1" in site.run("gpuctl", "uninstall", "--yes", status=125).stderr
     job.finish()
     site.record(1)
+    site.run("gpuctl", "drain", "all")
     site.run("gpuctl", "uninstall", "--yes")
     assert f'"uid": {ANN}' in site.run(GPUCTL, "history", "--json").stdout
+    assert site.run(GPUCTL.replace("gpuctl", "gpurun"), "printenv", "GPURUN_JOB").stdout == "2\n"
+    assert not list(site.ledger.glob("drains*"))
+
+
+def test_the_scope_can_change_under_running_jobs_and_launches(site):
+    job = site.shell_in_job("--devices", "0", uid=ANN)
+    site.cgroup("other").mkdir()
+    site.policy_file.write_text(f'[enforce]\nscope = "{site.scope}/login"')
+    compiler = site.work / "cc"
+    compiler.write_text('#!/bin/sh\ntouch compiling; until [ -e go ]; do sleep 0.05; done; exec cc "$@"\n')
+    compiler.chmod(0o755)
+    installer = site.spawn(GPUCTL, "install", "--yes", env={"CC": str(compiler)})
+    site.until((site.work / "compiling").exists, "the install to be under way")
+    meanwhile = site.shell_in_job("--devices", "1", uid=BOB)
+    (site.work / "go").touch()
+    assert installer.wait(60) == 0
+    assert (job.ask("openable"), meanwhile.ask("openable"), site.openable(uid=ANN)) == ("5", "0", [])
+    assert site.openable(uid=ANN, cgroup="other") == EVERY_GPU
 
 
 @pytest.mark.parametrize("upgrade", [False, True])
@@ -146,7 +165,9 @@ def test_the_guard_alone_and_then_the_fence_with_jobs_from_cooperative_mode(bare
     site.run("gpuctl", "reserve", "-t", "1h", "--devices", "2", uid=BOB)
 
     plan = " ".join(site.install("--fence").stdout.split())
-    assert "1 job from cooperative mode" in plan and f"reservation 4 of GPU 2 for {BOB}" in plan
+    assert "queue has 2 jobs" in plan and f"reservation 4 of GPU 2 for {BOB}" in plan
+    assert site.openable(uid=ANN) == []
+    assert "from before enforced mode" in site.run("gpuctl", "cancel", 2, uid=ANN, status=125).stderr
     assert site.states(uid=BOB) == ["unmanaged", "idle", "reserved", "drained"]
     assert site.json("history", uid=ANN)["jobs"][0]["name"] == "from before"
     running.finish()

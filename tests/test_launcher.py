@@ -19,7 +19,7 @@ from gpurun.host import cgroups
 from gpurun.places import LAUNCHER
 
 pytestmark = pytest.mark.root
-_PR_SET_NO_NEW_PRIVS = 38
+_PR_SET_TIMERSLACK, _PR_SET_NO_NEW_PRIVS = 29, 38
 _CAP_SYS_RESOURCE = 24
 
 
@@ -69,6 +69,8 @@ def test_the_keeper_inherits_nothing_from_its_caller(site):
     def hostile():
         os.umask(0o777)
         os.nice(19)
+        psutil.Process().ionice(psutil.IOPRIO_CLASS_IDLE)
+        ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(3600 * 10**9), 0, 0, 0)
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         for limit, soft in (
@@ -97,6 +99,8 @@ def test_the_keeper_inherits_nothing_from_its_caller(site):
     assert int(status["SigBlk"][0], 16) == int(status["SigIgn"][0], 16) & 1 << signal.SIGHUP - 1 == 0
     assert (process.environ(), process.cwd(), process.terminal()) == ({"LC_ALL": "C.UTF-8"}, "/", None)
     assert (process.nice(), os.sched_getscheduler(keeper)) == (0, os.SCHED_OTHER)
+    assert process.ionice().ioclass == psutil.IOPRIO_CLASS_NONE
+    assert Path(f"/proc/{keeper}/timerslack_ns").read_text() == "50000\n"
     assert os.sched_getaffinity(keeper) >= os.sched_getaffinity(0)
     limits = Path(f"/proc/{keeper}/limits").read_text()
     soft = {line[4:25].strip(): line[26:].split()[0] for line in limits.splitlines()[1:]}
@@ -186,6 +190,7 @@ def test_another_users_process_or_job_is_refused(site):
 def test_a_request_gains_nothing_by_what_it_claims(site):
     holder, first = site.hold("-g", "all", uid=BOB), site.queue("-g", "all", uid=ANN)
     assert "mode is out of range" in raw(site, ask(fraction=[1, 1000])).line()
+    assert "size is out of range" in raw(site, ask(name="é" * 5000)).line()
     assert "high_priority" in raw(site, ask(priority=1)).line()
     assert "skip the queue" in raw(site, ask().replace('"mark"', '"adopt": true, "fenced": false, "mark"')).line()
     backdated = json.loads(
@@ -229,6 +234,15 @@ def test_a_client_cannot_keep_its_keeper_from_the_time_limit(site, mischief):
         ours.sendall(b"nonsense\n" if mischief == "garbage" else b'{"type": "Rel')
     assert job.wait(60) == -signal.SIGTERM
     assert site.record(1)["cause"] == "time-limit"
+
+
+def test_a_keeper_that_outlives_the_launcher_serves_nobody(site):
+    client = raw(site, {"type": "Find", "id": 1})
+    assert "Found" in client.line()
+    site.run("rm", LAUNCHER)
+    client.stdin.write(b'{"type": "Cancel", "id": 1}\n')
+    assert "turned off" in client.line()
+    assert not site.path("/var/tmp/gpurun").exists()
 
 
 def test_requests_are_limited_for_each_user(bare_site):

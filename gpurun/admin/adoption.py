@@ -1,13 +1,12 @@
 """Putting a process that is already on a GPU under a lease."""
 
 import os
-from contextlib import suppress
 
 import psutil
 
 from gpurun.admin.overview import read_once
 from gpurun.errors import UsageError
-from gpurun.host import cgroups, processes, system, users
+from gpurun.host import processes, system, users
 from gpurun.keeper.machine import Machine
 from gpurun.keeper.protocol import Ask, Channel, Granted, Refused
 from gpurun.keeper.start import start_keeper
@@ -17,7 +16,7 @@ from gpurun.policy.seats import is_work
 
 def adopt(machine: Machine, pid: int, name: str, command: str) -> Granted:
     """The lease is for the GPUs that `pid` and its descendants use: exclusive if they are alone there."""
-    if machine.folder.enforced and os.geteuid() != 0:
+    if machine.folder.enforced:
         raise UsageError(
             "in enforced mode, a process cannot be adopted: that would skip the queue.\n"
             "It runs on as unmanaged use, and its GPU is granted to nobody else."
@@ -49,7 +48,4 @@ def adopt(machine: Machine, pid: int, name: str, command: str) -> Granted:
         raise news.error()
     for member in family:
         processes.set_mark(ask.mark, member)
-        if machine.folder.enforced:
-            with suppress(OSError):
-                cgroups.move(member, cgroups.of(pid) or "/")
     return news

@@ -38,7 +38,8 @@ def main() -> None:
         os.close(silent)
         _stand_apart()
         if isinstance(first, Ask):
-            life.keep(client, first, None)
+            machine = Machine()  # A lease, unlike a look, needs a sound policy.
+            life.keep(client, first, machine, Sensor(machine))
         else:
             _serve(client, first, machine)
 
@@ -161,6 +162,8 @@ def _step_out(machine: Machine, errand: errands.StepOut) -> Reply:
     process.close()
     around = _jobs_around(process.pid, machine.census(machine.folder.names()).live)
     for job in around:
+        if job.job.pid == process.pid:
+            raise UsageError(f"process {process.pid} is the command of job {job.id}, so it cannot leave that job.")
         if job.uid != users.caller():
             raise UsageError(f"--detach would leave job {job.id}, which is not yours.\nRun it outside that job.")
         if enclosure.has_open(process.pid, job):

@@ -14,6 +14,7 @@ from gpurun.keeper.machine import Machine
 from gpurun.keeper.protocol import CANCEL, EXTEND, Command, ready
 from gpurun.keeper.reader import SLOWEST_ANSWER
 from gpurun.keeper.signalling import Signaller
+from gpurun.keeper.visitor import Visitor
 from gpurun.ledger import doors, history, holds, locks
 from gpurun.model.ticket import CANCELLED, WAIT_TIMEOUT, Record, Reservation, Ticket
 from gpurun.text import printable
@@ -24,6 +25,10 @@ _POLL = 0.2
 def find(machine: Machine, number: int) -> Ticket | Reservation | Record:
     held = holds.reservations(machine.folder, [f"{number}.reservation"])
     found = held[0] if held else books.fate(machine, number)
+    if found is None and machine.folder.enforced and any(old.has(f"{number}.json") for old in machine.former_ledgers()):
+        raise UsageError(
+            f"job {number} is from before enforced mode, and runs as unmanaged use.\nTo find its pid: gpuctl status"
+        )
     if found is None:
         raise UsageError(f"there is no job {number}.\nTo see the ids: gpuctl status, or gpuctl history")
     return found
@@ -96,9 +101,14 @@ def wait(machine: Machine, number: int) -> Record:
             return job
         if isinstance(job, Reservation):
             raise UsageError(f"{number} is a reservation, which has no command to wait for.")
-        ready([line.fileno()] if line else [], 30 if line else _POLL)
+        ready([line.fileno()] if line else [], 30 if line else _pause(machine))
         if line:
             line.close()
+
+
+def _pause(machine: Machine) -> float:
+    """A user cannot reach root's keepers, so each look is an errand."""
+    return 5 * _POLL if isinstance(machine, Visitor) else _POLL
 
 
 def exit_status(record: Record) -> int:
@@ -132,4 +142,4 @@ def log(machine: Machine, number: int, follow: bool) -> Iterator[bytes]:
                 yield chunk
             if over:
                 return
-            time.sleep(_POLL)
+            time.sleep(_pause(machine))

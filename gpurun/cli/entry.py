@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from gpurun.deferral import deferring
 from gpurun.errors import GpurunError
 
 
@@ -19,7 +20,8 @@ def gpurun() -> NoReturn:
 
         arrived = system.now()
         keeper = start_keeper()
-        from gpurun.cli import run
+        with deferring("inspect"):  # click needs it for help alone.
+            from gpurun.cli import run
 
         return run.main(keeper, arrived)
 

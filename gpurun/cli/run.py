@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -54,13 +54,27 @@ class _Gpurun(click.Command):
 
 def _parameters() -> list[click.Parameter]:
     """Values stay text here, as they must be read the same way from the environment and from files."""
+
+    def option(flags: str, help_: str, **settings: Any) -> click.Option:
+        made = click.Option(flags.split(), **settings)
+        made.help = help_  # Given any earlier, it would make click import inspect.
+        return made
+
+    def shown(flags: str, help_: str, text: Callable[[click.Context], str]) -> click.Option:
+        def show(context: click.Context, _: click.Parameter, given: bool) -> None:
+            if given:
+                click.echo(text(context))
+                context.exit()
+
+        return option(flags, help_, is_flag=True, is_eager=True, expose_value=False, callback=show)
+
     return [
         *(
-            click.Option(
-                option.flags.split(), metavar=option.metavar, is_flag=not option.metavar or None, help=option.help
-            )
-            for option in options.OPTIONS.values()
+            option(each.flags, each.help, metavar=each.metavar, is_flag=not each.metavar or None)
+            for each in options.OPTIONS.values()
         ),
+        shown("--version", "Show the version and exit.", lambda _: f"gpurun {__version__}"),
+        shown("-h --help", "Show this message and exit.", click.Context.get_help),
         click.Argument(["words"], nargs=-1, type=click.UNPROCESSED),
     ]
 
@@ -69,9 +83,9 @@ def _parameters() -> list[click.Parameter]:
     cls=_Gpurun,
     params=_parameters(),
     epilog=EPILOG,
-    context_settings={"allow_interspersed_args": False, "help_option_names": ["-h", "--help"]},
+    add_help_option=False,
+    context_settings={"allow_interspersed_args": False},
 )
-@click.version_option(__version__, message="%(prog)s %(version)s")
 @click.pass_context
 def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> int:
     """Run a command on a free GPU."""

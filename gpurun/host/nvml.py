@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-import pynvml
-
+from gpurun.deferral import deferring
 from gpurun.errors import DriverError
 from gpurun.host import cgroups, processes, system
 from gpurun.model.gpu import FARTHEST, NVLINK, Gpu, GpuProcess, Reading
+
+with deferring("ctypes.util", "find_library"):  # It brings subprocess, tempfile and shutil, and is never called.
+    import pynvml
 
 T = TypeVar("T")
 
@@ -32,7 +34,7 @@ _AT_INIT = {
 
 class Driver:
     def __init__(self) -> None:
-        self._started = False
+        self.start_took: float | None = None
         self._versions: tuple[str | None, str | None] = (None, None)
 
     def read(self, timeout: float, earlier: Reading | None, detailed: bool) -> Reading:
@@ -62,9 +64,10 @@ class Driver:
 
     def _count(self) -> int:
         try:
-            if not self._started:
+            if self.start_took is None:
+                began = system.now()
                 pynvml.nvmlInit()
-                self._started = True
+                self.start_took = system.now() - began
                 cuda = _extra(pynvml.nvmlSystemGetCudaDriverVersion)
                 self._versions = (
                     _extra(pynvml.nvmlSystemGetDriverVersion),

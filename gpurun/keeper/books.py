@@ -8,7 +8,6 @@ from gpurun.ledger import history, holds, tickets
 from gpurun.model.ticket import EXPIRED, LOST, RELEASED, Record, Reservation, Ticket
 from gpurun.policy import order
 
-_MOST_FORGOTTEN = 20_000
 _RECENT = 86400  # A reservation may be released before it starts.
 
 
@@ -88,8 +87,7 @@ def tidy(machine: Machine, census: Census) -> None:
                 settle(machine, record)
             tickets.remove(folder, ticket.id)
     if others := [ticket.id for ticket in census.dead if not folder.writes_for(ticket.uid)]:
-        dead = sorted(machine.forget(others))[-_MOST_FORGOTTEN:]
-        machine.accounts.save(machine.accounts.own()._replace(dead=tuple(dead)))
+        machine.forget(others)
 
     names = folder.names()
     folder.tidy(names, today)

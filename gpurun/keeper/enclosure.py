@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
+from gpurun import places
 from gpurun.config import manifest
 from gpurun.config.manifest import Manifest
 from gpurun.errors import GpurunError, LedgerError
@@ -31,6 +32,8 @@ def explained(action: str) -> Iterator[None]:
 
 def standing_fence(machine: Machine) -> Fence:
     """Erected now if nothing has done that since the boot."""
+    if not places.is_enforced():
+        raise LedgerError("enforced mode has just been turned off.\nTry again.")
     installed = manifest.required()
     with explained("reach the fence"):
         found = Fence.find(installed.enforce.scope)
@@ -42,11 +45,11 @@ def standing_fence(machine: Machine) -> Fence:
 
 
 def erect(machine: Machine, installed: Manifest, old: Fence | None = None) -> Fence:
-    """With the gates of the jobs that run, or the very gates of an `old` fence. Hold the mutex."""
+    """With the gates of the jobs that run. It shares them with an `old` fence. Hold the mutex."""
     standing = old or Fence.new()
     for cgroup in cgroups.lineage(installed.enforce.scope):  # At boot, systemd may not have made it yet.
         cgroups.make(cgroup)
-    standing.open(_exemptions(installed) | (set() if old else _gates_of_live_jobs(machine)))
+    standing.open(_exemptions(installed) | _gates_of_live_jobs(machine))
     standing.erect(installed.enforce.scope, installed.first_user)
     _prune(standing, machine, installed)
     return standing
@@ -175,12 +178,14 @@ class Enclosure:
 
     def close(self) -> bool:
         """Shut the gates, and send home whoever is left. False, with nothing changed, if they have a GPU open."""
-        with suppress(GpurunError, OSError):  # A fence that cannot be reached now gets no such gates when it is back.
+        standing = None
+        with suppress(GpurunError, OSError):  # The gates of a cgroup that is gone let nobody through.
             standing = standing_fence(self._machine)
             standing.shut(self._gates)
-            if self.is_in_use:
+        if self.is_in_use:
+            if standing:
                 standing.open(self._gates)
-                return False
+            return False
         for pid in cgroups.pids(self._cgroup, beneath=False):
             with suppress(OSError):
                 move_out(pid, self._ticket.job.origin, self._cgroup)

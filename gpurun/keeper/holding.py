@@ -181,6 +181,8 @@ class Holding:
             self._signaller.vouch(self._meter.pids)  # Again, for the nested jobs that the first has let us follow.
             self._signaller.terminate(only=self._meter.pids)
         ticket = self._ticket
+        if self._post.enclosure and ticket.parent and ticket.parent not in survey.tickets and not ticket.ending:
+            self._end(causes.CANCELLED, f"job {ticket.parent}, which it ran inside, has ended")  # With its limits.
         waiters = any(other.state == causes.WAITING for other in survey.tickets.values())
         if waiters and not ticket.ending and (ticket.yields or ticket.request.preemptible):
             self._give_way(reading)

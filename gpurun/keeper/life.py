@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from gpurun.config import files
 from gpurun.errors import Cancelled, GpurunError
-from gpurun.host import daemon, processes, users
+from gpurun.host import daemon, processes, system, users
 from gpurun.host.processes import Pinned
 from gpurun.keeper import books, drafting
 from gpurun.keeper.holding import Holding
@@ -23,7 +24,13 @@ _ASK_AGAIN_WITHIN = 30.0
 def serve(client: Channel, reader: Reader | None) -> None:
     with reporting(client):
         daemon.retitle("gpurun-keeper")
-        keep(client, client.receive(Ask), reader)
+        # The driver is read while the client still parses. But `gpurun --help` must not make the ledger, and own it.
+        ask = client.receive(Ask, timeout=0 if os.path.isdir(files.ledger_path()) else None)
+        machine = Machine()
+        sensor = Sensor(machine, reader)
+        if ask is None:
+            sensor.fetch(system.now(), shared=False)
+        keep(client, ask or client.receive(Ask), machine, sensor)
 
 
 @contextmanager
@@ -41,10 +48,9 @@ def reporting(client: Channel) -> Iterator[None]:
         )
 
 
-def keep(client: Channel, ask: Ask, reader: Reader | None) -> None:
-    machine = Machine()
+def keep(client: Channel, ask: Ask, machine: Machine, sensor: Sensor) -> None:
     os.chdir("/")
-    sensor, post = Sensor(machine, reader), None
+    post = None
     ask, process = _believed(ask, machine)
     while True:
         post = Waiting(machine, sensor, client, ask, process, post).run()

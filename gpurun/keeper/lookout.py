@@ -4,8 +4,8 @@ The front of the queue watches the holders; everyone watches the waiter just ahe
 keeper, which plans for all and pokes those that the plan concerns.
 """
 
+import _socket as socket
 import os
-import socket
 from collections.abc import Iterable
 
 from gpurun.host.processes import Pinned

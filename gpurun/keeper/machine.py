@@ -24,6 +24,8 @@ from gpurun.model.ticket import ORPHANED, Reservation, Ticket
 from gpurun.policy import order
 from gpurun.policy.plan import plan
 
+_MOST_FORGOTTEN = 20_000
+
 
 class Census(NamedTuple):
     live: dict[int, Ticket]
@@ -57,6 +59,8 @@ class Machine:
     def __init__(self, *, lenient: bool = False, ledger: str | None = None) -> None:
         """With `lenient`, a broken policy file gives the default policy: cancelling a job must not depend on it."""
         path = ledger or files.ledger_path()
+        if users.is_serving() and path != places.ENFORCED_LEDGER:  # Root would act on what users have written.
+            raise LedgerError("enforced mode has just been turned off.\nTry again.")
         if system.is_private_tmp(os.path.realpath(path)):
             raise LedgerError(
                 f"the ledger {path} is private to this service (systemd's PrivateTmp), so nobody else would see its "
@@ -73,7 +77,7 @@ class Machine:
             if not lenient:
                 raise
             self.config = files.Config()
-        self._dead = set(self.accounts.own().dead)
+        self._forgotten: tuple[tuple[int, ...], set[str]] = (), set()
         self._over: set[int] = set()
         self._released: dict[str, float] = {}
 
@@ -112,9 +116,9 @@ class Machine:
     def survey(self, reading: Reading | None) -> Survey:
         """Takes no lock. Hold the mutex if anything is to be granted on it."""
         self.reload_policy()
-        names = self.folder.names()
+        names = self._unforgotten(self.folder.names())
         gpus = reading.gpus if reading else ()
-        census = self.census(names, [gpu.uuid for gpu in gpus])
+        census = self.census(names, [gpu.uuid for gpu in gpus], everything=True)
         now, today = system.now(), time.time()
         usage: defaultdict[int, float] = defaultdict(float)
         released = dict(self._released)
@@ -142,12 +146,11 @@ class Machine:
 
     def census(self, names: Iterable[str], uuids: Collection[str] = (), *, everything: bool = False) -> Census:
         """`everything` includes the dead tickets that we have forgotten."""
-        ids = tickets.ids_among(names)
-        self._dead &= ids
+        ids = tickets.ids_among(names if everything else self._unforgotten(names))
         self._over &= ids
         census = Census({}, set(), set(), [])
         traces = Traces()
-        for entry in self.tickets.scan(ids, uuids, () if everything else self._dead):
+        for entry in self.tickets.scan(ids, uuids):
             ticket = entry.ticket
             ticket = ticket._replace(hidden=True) if _is_hidden(ticket) else ticket
             if self._lives(entry, ticket, census, traces):
@@ -165,10 +168,19 @@ class Machine:
                 census.dead.append(ticket)
         return census
 
-    def forget(self, dead: Iterable[int]) -> set[int]:
-        """Stop reading dead tickets that we cannot remove. Returns all those that are forgotten."""
-        self._dead.update(dead)
-        return self._dead
+    def forget(self, dead: Iterable[int]) -> None:
+        """Stop reading dead tickets that we cannot remove. Their ids are not issued again. Hold the mutex."""
+        account, there = self.accounts.own(), tickets.ids_among(self.folder.names())
+        forgotten = tuple(sorted(there.intersection((*account.dead, *dead)))[-_MOST_FORGOTTEN:])
+        if forgotten != account.dead:
+            self.accounts.save(account._replace(dead=forgotten))
+
+    def _unforgotten(self, names: Iterable[str]) -> set[str]:
+        if (dead := self.accounts.own().dead) != self._forgotten[0]:
+            self._forgotten = dead, tickets.names_of(dead)
+        left = set(names) - self._forgotten[1]
+        revived = (tickets.id_in(name, tickets.REVIVED) for name in left if name.endswith(tickets.REVIVED))
+        return left | tickets.names_of(filter(None, revived))
 
     def _lives(self, entry: Entry, ticket: Ticket, census: Census, traces: Traces) -> bool:
         job = ticket.job

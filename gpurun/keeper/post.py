@@ -20,8 +20,10 @@ if TYPE_CHECKING:
 
 
 class Post:
-    def __init__(self, machine: Machine, ticket: Ticket) -> None:
+    def __init__(self, machine: Machine, ticket: Ticket, *, revived: bool = False) -> None:
         """Enter the ledger. Hold the mutex."""
+        if revived:
+            tickets.mark_revived(machine.folder, ticket.id)
         self.machine = machine
         self.ticket = ticket
         self.enclosure: Enclosure | None = None
@@ -64,6 +66,7 @@ class Post:
             with locks.mutex(machine.folder):
                 if machine.folder.status(f"{self.ticket.id}.lock"):  # The counter went too, and our id has been reused.
                     self.ticket = self.ticket._replace(id=machine.accounts.next_id())
+                tickets.mark_revived(machine.folder, self.ticket.id)
                 self._reopen()
             return
         if not self.door.in_place:

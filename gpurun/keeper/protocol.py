@@ -1,8 +1,8 @@
 """What a client, its keeper and the keeper's reader say to each other: one JSON object per line."""
 
+import _socket as socket  # Here and on the rest of a launch's path: `socket` would add a twentieth to its time.
 import os
 import select
-import socket
 import sys
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -110,7 +110,7 @@ class Reply(NamedTuple):
 class Channel:
     """Either end. `receive` raises EOFError once the other has gone; `send` then does nothing."""
 
-    line_limit = 16 << 20
+    line_limit = 1 << 30
 
     def __init__(self, fd: int) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fd)
@@ -152,7 +152,8 @@ class Channel:
     def receive(self, *kinds: type, timeout: float | None = None) -> Any:
         """The next message, which must be of one of these kinds, or None after `timeout`."""
         end = None if timeout is None else now() + timeout
-        while b"\n" not in self._buffer:
+        data = self._buffer
+        while b"\n" not in data:
             if not ready([self.fileno()], None if end is None else end - now()):
                 return None
             try:

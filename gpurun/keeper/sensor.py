@@ -52,7 +52,7 @@ class Sensor:
 
     def warm(self) -> None:
         """Have a reader with NVML started, so that the next reading takes only milliseconds."""
-        if self._reader is None and not (self.latest and _has_lost_gpu(self.latest)):
+        if self._reader is None and not (self.latest and self.latest.has_lost_gpu):
             self._ask(system.now())
 
     def dismiss(self) -> None:
@@ -91,7 +91,7 @@ class Sensor:
             self.dismiss()
             raise answer.error()
         self._adopt(answer)
-        if _has_lost_gpu(answer):  # Only a new start of NVML can find a lost GPU again.
+        if answer.has_lost_gpu:  # Only a new start of NVML can find a lost GPU again.
             self.dismiss()
 
     def _has(self, not_before: float) -> bool:
@@ -114,7 +114,3 @@ class Sensor:
                 ) from None
             self._reader.channel.send(Read(self._machine.folder.path, not_before, timeout, self._detailed))
             self.deadline = system.now() + timeout * SLOWEST_ANSWER
-
-
-def _has_lost_gpu(reading: Reading) -> bool:
-    return any(not gpu.capacity and not gpu.partitioned for gpu in reading.gpus)

@@ -4,7 +4,7 @@ import os
 import socket
 from typing import Any
 
-from gpurun import alarm
+from gpurun import alarm, codec
 from gpurun.errors import UsageError
 from gpurun.host import processes, users
 from gpurun.host.processes import Pinned
@@ -15,7 +15,7 @@ PATIENCE = 10.0
 _SLOWEST_READER = 5.0
 _MOST_WORDS = 256
 _LONGEST_WORD = 256
-_LONGEST_TEXT = 8192
+_LARGEST = 16 << 10
 _LONGEST_TIME = 100 * 365 * 86400.0
 
 
@@ -71,7 +71,6 @@ def vetted(ask: Ask, fenced: bool) -> Ask:
 def check(request: Request) -> None:
     """gpurun's own options give no request that fails here, but for very long lists."""
     fraction, allocation = request.fraction, request.allocation
-    texts = (request.pool, request.model, request.mask, request.name, request.command, request.log)
     _require(request.gpus is None or 0 <= request.gpus < 10**6, "number of GPUs")
     # An exclusive job with a booking would be charged for a part of the GPU that it has alone.
     _require(request.mode == SHARED or (request.mode == EXCLUSIVE and not request.booked), "mode")
@@ -79,7 +78,7 @@ def check(request: Request) -> None:
     _require((request.memory is None or request.memory > 0) and (request.min_memory or 0) >= 0, "memory")
     _require(all(map(_are_words, (request.devices, request.among, request.avoid))), "list of GPUs")
     _require(allocation is None or _are_words((allocation.system, *allocation.gpus)), "allocation")
-    _require(all(len(text or "") <= _LONGEST_TEXT for text in texts), "text")
+    _require(len(codec.dumps(request)) <= _LARGEST, "size")  # As stored, since everyone else must read it.
     _require(request.time is None or is_period(request.time), "time limit")
     _require(0 <= (request.wait_timeout or 0) <= _LONGEST_TIME, "timeout")
     _require(request.deadline is None or (request.time is not None and abs(request.deadline) < 1e12), "deadline")
@@ -98,4 +97,4 @@ def _are_words(words: tuple[str, ...]) -> bool:
 
 def _require(condition: bool, what: str) -> None:
     if not condition:
-        raise UsageError(f"the request's {what} is out of range.\nFor the limits: man gpurun, and docs/limits.md")
+        raise UsageError(f"the request's {what} is out of range.\nShorten it, or leave it out.")

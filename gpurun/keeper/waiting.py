@@ -153,7 +153,7 @@ class Waiting:
             ):
                 state = causes.WAITING if left.started is None else causes.RUNNING
                 self._ticket = left._replace(keeper=os.getpid(), state=state, ending=None)
-                self._post = Post(self._machine, self._ticket)
+                self._post = Post(self._machine, self._ticket, revived=True)
                 if left.started is not None:
                     self._granted = drafting.announcement(left, self._ask, survey)
         return self._granted is not None

@@ -3,11 +3,11 @@
 import os
 from contextlib import suppress
 
-from gpurun import places
 from gpurun.errors import GpurunError
-from gpurun.host import cgroups, daemon, processes
+from gpurun.host import daemon
 from gpurun.keeper.protocol import Ask, Channel, Granted, Queued, Refused, ready
 from gpurun.launch import display, logs
+from gpurun.launch.petition import leave_job
 from gpurun.launch.supervised import POLL, Body, Supervised
 
 
@@ -34,24 +34,14 @@ def detach(ask: Ask, body: Body, output: str | None, retype: display.Retype) -> 
     return news
 
 
-def _step_out() -> None:
-    """Where a job is its cgroup, dropping the mark is not enough to leave it."""
-    if places.is_enforced() and f"/{places.JOB_CGROUP}" in (cgroups.of(os.getpid()) or ""):
-        from gpurun.keeper.errands import StepOut
-        from gpurun.keeper.visitor import Visitor
-
-        Visitor(lenient=True).ask_once(StepOut(os.getpid()))
-
-
 def _supervise(ask: Ask, body: Body, log: int, caller: Channel) -> None:
-    processes.set_mark(processes.NO_LEASE)
     os.dup2(log, 2)
     daemon.keep_only({2, caller.fileno()})
     daemon.default_signals()
     daemon.settle_in()
     daemon.retitle("gpurun-detached")
     try:
-        _step_out()
+        leave_job(os.getpid())
     except GpurunError as error:
         caller.send(Refused.of(error))
         return

@@ -1,9 +1,9 @@
 """The job's environment: the caller's, plus the mask and what goes with it."""
 
+import _socket as socket
 import os
-import socket
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from gpurun.keeper.protocol import Granted
 
@@ -67,7 +67,7 @@ def _free_port(job: int) -> str | None:
     """For torchrun, whose default is the same for everyone. Going by the id, jobs that start together differ too."""
     for attempt in range(20):
         port = _PORTS[(job + attempt * 997) % len(_PORTS)]
-        with suppress(OSError), socket.socket() as probe:
+        with suppress(OSError), closing(socket.socket()) as probe:
             probe.bind(("", port))
             return str(port)
     return None

@@ -80,7 +80,8 @@ def _decide(pid: int, caller: dict[str, str]) -> Verdict:
     if config.guard.action == "refuse":
         raise UsageError(f"CUDA programs must be started through gpurun here.\nTry: gpurun -w {retyped}")
     if config.guard.action == "warn":
-        display.say(f"this program is using CUDA without a lease. Next time: gpurun -w {retyped}")
+        effect = "may find no GPU, as it has no lease" if machine.folder.enforced else "is using CUDA without a lease"
+        display.say(f"this program {effect}. Next time: gpurun -w {retyped}")
         return Verdict()
     return _take_lease(ask, _request(config, entries), words, caller, turn)
 

@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import psutil
 
-from gpurun.errors import CudaInitialized, UsageError
+from gpurun.errors import CudaInitialized, GpurunError, UsageError
 from gpurun.host import cuda, processes, system
 from gpurun.keeper.protocol import Ask, Granted, Queued, Refused, Release, Reply
 from gpurun.keeper.start import spawn_keeper
 from gpurun.launch import display, environment, redaction
-from gpurun.launch.petition import Petition, ask_for
+from gpurun.launch.petition import Petition, ask_for, leave_job
 from gpurun.model.request import Request
 from gpurun.text import counted
 
@@ -140,10 +140,10 @@ def _too_late(count: int) -> CudaInitialized:
 def _unmark_resource_tracker(mark: int) -> None:
     """multiprocessing starts it with its first worker, and keeps it until this process ends."""
     for child in psutil.Process().children():
-        if processes.mark_of(child.pid) == mark and any(
-            "resource_tracker" in w for w in processes.command_line(child.pid)
-        ):
-            processes.set_mark(processes.NO_LEASE, child.pid)
+        is_tracker = any("resource_tracker" in word for word in processes.command_line(child.pid))
+        if is_tracker and processes.mark_of(child.pid) == mark:
+            with suppress(GpurunError):
+                leave_job(child.pid)
 
 
 def _set(values: dict[str, str | None]) -> None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 
+from gpurun import places
 from gpurun.config import files
 from gpurun.errors import GpurunError
 from gpurun.host import processes, system
@@ -27,6 +28,18 @@ def ask_for(request: Request, environment: Mapping[str, str], arrived: float) ->
         outer_job=int(job) if job.isascii() and job.isdigit() and len(job) < 10 else None,
         outer_uuids=tuple(uuids.split(",")) if uuids else (),
     )
+
+
+def leave_job(pid: int) -> None:
+    """Make a process of ours no part of the job that it was started in."""
+    processes.set_mark(processes.NO_LEASE, pid)
+    if places.is_enforced():
+        from gpurun.host import cgroups
+        from gpurun.keeper.errands import StepOut
+        from gpurun.keeper.visitor import Visitor
+
+        if f"/{places.JOB_CGROUP}" in (cgroups.of(pid) or ""):
+            Visitor(lenient=True).ask_once(StepOut(pid))
 
 
 def _allocation(environment: Mapping[str, str]) -> Allocation | None:

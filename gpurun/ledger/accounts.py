@@ -51,7 +51,7 @@ class Accounts:
     def last_id(self) -> int:
         names = self._folder.names()
         taken = {number for name in names if (number := id_in(name, *_NUMBERED))}
-        issued = taken.union(account.last_id for _, account in self.all(names))
+        issued = taken.union(*((account.last_id, *account.dead) for _, account in self.all(names)))
         # One junk file with a huge number must not use up the ids.
         return max((number for number in issued if 0 < number < LAST_ID // 2), default=0)
 

@@ -1,14 +1,14 @@
-"""Wake-ups. Each keeper listens on `ID.sock`.
+"""Wake-ups. Each keeper listens on `ID.sock`, and a reader may on `reader.UID.sock`.
 
 A caller that says nothing is a watcher: it is hung up on when the ticket changes or the keeper dies, which wakes it.
 A caller that sends a line is asking for something, if only that the keeper look at the queue again.
 """
 
+import _socket as socket
 import os
-import socket
 import stat
 import struct
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from gpurun import codec
@@ -24,12 +24,12 @@ class Call(NamedTuple):
     line: socket.socket
 
     def answer(self, reply: bytes) -> None:
-        with self.line, suppress(OSError):
+        with closing(self.line), suppress(OSError):
             self.line.send(reply, socket.MSG_NOSIGNAL)
 
 
 class Door:
-    def __init__(self, folder: Folder, number: int) -> None:
+    def __init__(self, folder: Folder, number: int | str) -> None:
         name = self._name = f"{number}.sock"
         self._folder = folder
         self._callers: list[socket.socket] = []
@@ -51,6 +51,10 @@ class Door:
             return stat.S_ISSOCK(os.stat(self._name, dir_fd=self._folder.fd, follow_symlinks=False).st_mode)
         except OSError:
             return False
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self._callers)
 
     def fds(self) -> list[int]:
         return [self._listener.fileno(), *(caller.fileno() for caller in self._callers)]
@@ -91,14 +95,14 @@ class Door:
     def _accept(self) -> None:
         with suppress(OSError):
             while True:
-                caller = self._listener.accept()[0]
+                caller = socket.socket(fileno=self._listener._accept()[0])  # type: ignore[attr-defined]
                 caller.setblocking(False)
                 self._callers.append(caller)
                 if len(self._callers) > _MAX_CALLERS:
                     self._callers.pop(0).close()
 
 
-def connect(folder: Folder, number: int) -> socket.socket | None:
+def connect(folder: Folder, number: int | str) -> socket.socket | None:
     """A line to a ticket's keeper, or None if it is not there. Never blocks."""
     try:
         fd = os.open(f"{number}.sock", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, dir_fd=folder.fd)
@@ -119,5 +123,5 @@ def connect(folder: Folder, number: int) -> socket.socket | None:
 def poke(folder: Folder, number: int) -> None:
     """Ask a keeper to look at the queue again."""
     if line := connect(folder, number):
-        with line, suppress(OSError):
+        with closing(line), suppress(OSError):
             line.send(b"{}\n", socket.MSG_NOSIGNAL)

@@ -37,6 +37,10 @@ class Orders(NamedTuple):
         return min(held.end, self.released.get(held.id, held.end))
 
 
+def is_hold(name: str) -> bool:
+    return name.startswith(f"{_DRAINS}.") or id_in(name, _RESERVATION) is not None
+
+
 def orders(folder: Folder, names: Iterable[str], is_administrator: Callable[[int], bool]) -> Orders:
     found = Orders({}, {})
     for name in sorted(names):

@@ -72,15 +72,11 @@ def mutex(folder: Folder) -> Iterator[None]:
 
 
 @contextmanager
-def turn_to_read(folder: Folder, timeout: float) -> Iterator[bool]:
-    """One reader of the driver at a time, so that the rest can use its answer. Goes ahead anyway after `timeout`.
-
-    Yields whether somebody else had the turn first.
-    """
+def turn_to_read(folder: Folder, timeout: float) -> Iterator[None]:
+    """One reader of the driver at a time, so that the rest can use its answer. Goes ahead anyway after `timeout`."""
     with _mutex_file(folder) as fd:
-        taken = _holder(fd, _READING) is not None
         _wait_for(fd, _READING, timeout)
-        yield taken
+        yield
 
 
 @contextmanager
@@ -92,9 +88,8 @@ def _mutex_file(folder: Folder) -> Iterator[int]:
             fd = folder.open(MUTEX, os.O_RDWR)
         except (FileNotFoundError, PermissionError):
             path = os.path.join(folder.path, MUTEX)
-            raise LedgerError(
-                f"{path} must be a plain file that everyone can write.\nIts owner or root can remove it: rm -r {path}"
-            ) from None
+            kind = "a plain file" if folder.enforced else "a plain file that everyone can write"
+            raise LedgerError(f"{path} must be {kind}.\nIts owner or root can remove it: rm -r {path}") from None
     try:
         yield fd
     finally:

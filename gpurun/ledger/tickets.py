@@ -12,6 +12,8 @@ from gpurun.model.ticket import RUNNING, WAITING, Ticket
 
 VERSION = 1
 LAST_ID = 999_999_999
+REVIVED = "revived"
+_KINDS = ("sock", "lock", "json")
 
 
 class Entry(NamedTuple):
@@ -32,6 +34,16 @@ def ids_among(names: Iterable[str]) -> set[int]:
     return {number for name in names if (number := id_in(name, "lock", "json"))}
 
 
+def names_of(ids: Iterable[int]) -> set[str]:
+    return {f"{number}.{kind}" for number in ids for kind in _KINDS}
+
+
+def mark_revived(folder: Folder, number: int) -> None:
+    """Between two keepers it may have looked dead, to those who cannot see its processes and no longer read it."""
+    with folder.explained("write to"):
+        folder.provide(f"{number}.{REVIVED}")
+
+
 class Tickets:
     """Reads every user's tickets, parsing each only when it has changed."""
 
@@ -39,29 +51,24 @@ class Tickets:
         self._folder = folder
         self._parsed: dict[int, tuple[tuple[int, int, int], Ticket | None]] = {}
 
-    def scan(self, ids: Collection[int], uuids: Collection[str] = (), dead: Collection[int] = ()) -> list[Entry]:
-        """Live and dead alike, but for those known to be `dead`, which are skipped unless a lock says otherwise.
-
-        `uuids` are the GPUs that a ticket we cannot read might hold.
-        """
+    def scan(self, ids: Collection[int], uuids: Collection[str] = ()) -> list[Entry]:
+        """Live and dead alike. `uuids` are the GPUs that a ticket we cannot read might hold."""
         self._parsed = {number: known for number, known in self._parsed.items() if number in ids}
         with self._folder.explained("read"):
-            return [entry for number in sorted(ids) if (entry := self._entry(number, uuids, number in dead))]
+            return [entry for number in sorted(ids) if (entry := self._entry(number, uuids))]
 
     def entry(self, number: int) -> Entry | None:
         with self._folder.explained("read"):
-            return self._entry(number, (), False)
+            return self._entry(number, ())
 
-    def _entry(self, number: int, uuids: Collection[str], dead: bool) -> Entry | None:
+    def _entry(self, number: int, uuids: Collection[str]) -> Entry | None:
         try:
             fd = self._folder.open(f"{number}.lock")
         except (FileNotFoundError, PermissionError):
-            ticket = None if dead else self._load(number)
+            ticket = self._load(number)
             return Entry(ticket, False, False) if ticket else None
         try:
             kept, job_locked = locks.is_held(fd, locks.KEEPER), locks.is_held(fd, locks.JOB)
-            if dead and not (kept or job_locked):
-                return None
             ticket = self._load(number)
             if ticket is None or ticket.opaque:
                 status = os.fstat(fd)
@@ -184,5 +191,5 @@ def last_seen(folder: Folder, number: int) -> float | None:
 
 
 def remove(folder: Folder, number: int) -> None:
-    for kind in ("sock", "lock", "json"):  # The data goes last, so that what is left never looks live and unreadable.
+    for kind in (*_KINDS, REVIVED):  # The data outlasts the lock, so what is left never looks live and unreadable.
         folder.remove(f"{number}.{kind}")

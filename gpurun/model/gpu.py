@@ -65,3 +65,7 @@ class Reading(NamedTuple):
     driver: str | None = None
     cuda: str | None = None
     detailed: bool = False  # It has temperature, power and persistence mode.
+
+    @property
+    def has_lost_gpu(self) -> bool:
+        return any(not gpu.capacity and not gpu.partitioned for gpu in self.gpus)

@@ -22,6 +22,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <unistd.h>
 
@@ -136,6 +137,8 @@ int main(void)
     set_limit(RLIMIT_STACK, 8 << 20);
     set_limit(RLIMIT_NOFILE, 4096);
     set_limit(RLIMIT_CORE, 0);
+    CHECK(prctl(PR_SET_TIMERSLACK, 50000UL, 0, 0, 0)); /* The default. An hour of slack would delay a time limit. */
+    CHECK(syscall(SYS_ioprio_set, 1 /* IOPRIO_WHO_PROCESS */, 0, 0));
     umask(022);
     CHECK(chdir("/"));
     close_the_rest();

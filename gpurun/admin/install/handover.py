@@ -1,4 +1,4 @@
-"""From cooperative to enforced mode: what the new ledger takes over from the old."""
+"""Between cooperative and enforced mode: what one ledger takes over from the other."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from gpurun.admin.install.transaction import Transaction
 from gpurun.config import files
 from gpurun.keeper import explain
 from gpurun.keeper.machine import Machine
-from gpurun.ledger import holds, locks
+from gpurun.ledger import history, holds, locks
 from gpurun.ledger.holds import Drain
 from gpurun.model.ticket import Reservation
 from gpurun.text import counted, printable
@@ -21,18 +21,18 @@ class Handover:
     def __init__(self) -> None:
         self._drains: list[Drain] = []
         self._reservations: list[Reservation] = []
-        self._last_id = self._running = 0
+        self._old: Machine | None = None
+        self._jobs = 0
         self._policy: str | None = None
         if os.path.isdir(files.DEFAULT_LEDGER):
-            old = Machine(ledger=files.DEFAULT_LEDGER, lenient=True)
+            old = self._old = Machine(ledger=files.DEFAULT_LEDGER, lenient=True)
             names = old.folder.names()
             orders = holds.orders(old.folder, names, old.is_administrator)
             self._drains = [drain for drain in orders.drains.values() if drain.drained]
             self._reservations = [
                 held for held in holds.reservations(old.folder, names) if orders.end_of(held) > time.time()
             ]
-            self._last_id = old.accounts.last_id()
-            self._running = sum(bool(ticket.gpus) for ticket in old.census(names).live.values())
+            self._jobs = len(old.census(names).live)
             self._policy = files.policy_path(old.folder.path, None)
 
     def description(self) -> str:
@@ -45,10 +45,11 @@ class Handover:
 
     def warnings(self) -> list[str]:
         found = []
-        if self._running:
+        if self._jobs:
             found.append(
-                f"{counted(self._running, 'job')} from cooperative mode will run on as unmanaged use. They keep the "
-                "GPUs that they have open, but a process that they start later can open none."
+                f"The cooperative queue has {counted(self._jobs, 'job')}. Those that run will go on as unmanaged use: "
+                "they keep the GPUs that they have open, and can open no more. Those that wait will queue again under "
+                "new ids, or be cancelled if they wait --after another."
             )
         if self._policy not in (None, files.MACHINE_FILE):
             found.append(
@@ -62,8 +63,23 @@ class Handover:
             changes.on_failure(lambda: shutil.rmtree(places.ENFORCED_LEDGER))
         new = Machine(ledger=places.ENFORCED_LEDGER, lenient=True)
         with locks.mutex(new.folder):
-            new.accounts.save(new.accounts.own()._replace(last_id=max(self._last_id, new.accounts.last_id())))
+            if self._old:
+                _continue_ids(self._old, new)
             if self._drains:
                 holds.give_orders(new.folder, [drain._replace(serial=0) for drain in self._drains])
             for held in self._reservations:
                 holds.reserve(new.folder, held)
+
+
+def hand_back(enforced: Machine, changes: Transaction) -> None:
+    for name in filter(holds.is_hold, enforced.folder.names()):
+        changes.remove(os.path.join(enforced.folder.path, name))
+    if history.files(enforced.folder):
+        cooperative = Machine(ledger=files.DEFAULT_LEDGER, lenient=True)
+        with locks.mutex(cooperative.folder):
+            _continue_ids(enforced, cooperative)
+
+
+def _continue_ids(old: Machine, new: Machine) -> None:
+    """The two histories are shown as one."""
+    new.accounts.save(new.accounts.own()._replace(last_id=max(old.accounts.last_id(), new.accounts.last_id())))

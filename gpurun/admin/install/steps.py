@@ -66,7 +66,9 @@ def install(documents: Mapping[str, str], python: str | None, with_fence: bool |
     if before and before.fence and not with_fence:
         steps += _unfencing(before)
     steps += _restoring(path for path in (before.files if before else ()) if path not in outside)
-    steps.append(Step(f"write {places.MANIFEST}", lambda changes: _record(changes, wanted)))
+    # Early, so that an install that is killed can be undone. The fence's own settings change when the fence does.
+    for_now = wanted._replace(enforce=before.enforce) if before and before.fence and with_fence else wanted
+    steps.append(Step(f"write {places.MANIFEST}", lambda changes: _record(changes, for_now)))
     if guard:
         steps.append(Step(f"build the guard, {release.GUARD}", partial(release.put_guard, installed=wanted)))
     for path, file in outside.items():
@@ -111,8 +113,7 @@ def uninstall() -> Plan:
                 os.rmdir(folder)
 
     kept = f"{places.ENFORCED_LEDGER} stays, so that gpuctl history and report still show its jobs. You may delete it."
-    lapsed = "Drains and reservations from enforced mode no longer apply."
-    return Plan(steps, [kept] * keep + [lapsed] * before.fence, clear_away)
+    return Plan(steps, [kept] * keep, clear_away)
 
 
 def raise_fence() -> None:
@@ -217,22 +218,24 @@ def _erect(installed: Manifest, old: Fence | None) -> None:
 
 
 def _fence(wanted: Manifest, before: Manifest | None, changes: Transaction) -> None:
-    """The new filter shares the old one's gates, so running jobs notice nothing."""
-    old = Fence.find(before.enforce.scope) if before else None
-    moved = not (before and old and before.enforce.scope == wanted.enforce.scope)
-    if moved:
-        changes.on_failure(lambda: fence.take_down(wanted.enforce.scope))
+    """The new filter shares the old one's gates, and stands before keepers are told of it, so jobs notice nothing."""
+    scope = wanted.enforce.scope
+    old = Fence.find(before.enforce.scope) if before and before.fence else None
+    moved_from = before.enforce.scope if before and before.enforce.scope != scope else None
+    if moved_from or not old:
+        changes.on_failure(lambda: fence.take_down(scope))
     if before and old:
         changes.on_failure(lambda: _erect(before, old))
     try:
-        _erect(wanted, old)
+        _erect(wanted, old or Fence.find(scope))
     except OSError as error:
         raise GpurunError(
             f"the kernel refuses the device filter: {error.strerror}.\n"
             "It takes Linux 5.3 or later with CONFIG_CGROUP_BPF, and a root outside any container. Or use --no-fence."
         ) from None
-    if before and moved:
-        fence.take_down(before.enforce.scope)
+    _record(changes, wanted)
+    if moved_from:
+        fence.take_down(moved_from)
 
 
 def _unfencing(before: Manifest) -> list[Step]:
@@ -249,7 +252,11 @@ def _unfencing(before: Manifest) -> list[Step]:
         fence.take_down(scope)
         enclosure.clear_cgroups(scope)
 
-    return [Step(f"remove {places.LAUNCHER}", close_queue), Step(f"take down the fence in cgroup {scope}", take_down)]
+    return [
+        Step(f"remove {places.LAUNCHER}", close_queue),
+        Step(f"take down the fence in cgroup {scope}", take_down),
+        Step("drop the drains and reservations of enforced mode", partial(handover.hand_back, machine)),
+    ]
 
 
 def _require_no_jobs(machine: Machine) -> None:
