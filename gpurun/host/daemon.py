@@ -71,6 +71,17 @@ def default_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
+def reap_children() -> None:
+    """From now on, as each ends: a process that sleeps for hours would otherwise keep zombies."""
+
+    def reap(*_: object) -> None:
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+    signal.signal(signal.SIGCHLD, reap)
+
+
 def restore_hidden_signals() -> None:
     """Before an exec. Python ignores these two, and keeps no record of what they were."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -50,6 +50,7 @@ def reporting(client: Channel) -> Iterator[None]:
 
 def keep(client: Channel, ask: Ask, machine: Machine, sensor: Sensor) -> None:
     os.chdir("/")
+    daemon.reap_children()
     post = None
     ask, process = _believed(ask, machine)
     while True:

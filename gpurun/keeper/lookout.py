@@ -27,6 +27,7 @@ class Lookout:
         self._pinned: list[Pinned] = []
         self._planned: dict[int, float] = {}
         self._poked: set[tuple[int, object]] = set()
+        self._holders: dict[int, Ticket] = {}
         self._slipped: set[int] = set()
 
     def plan(self, survey: Survey, ticket: Ticket) -> Plan:
@@ -68,7 +69,8 @@ class Lookout:
             interval = _FRONT_POLL if taken.issuperset(ticket.eligible) and not plan.grants else _POLL
         else:
             jitter = 1 + os.urandom(1)[0] / 1024
-            interval = TAKE_WITHIN if plan.grants else min(_POLL * wait.place**2, _SLOWEST_POLL) * jitter
+            slowest = _SLOWEST_POLL * max(wait.place / 100, 1) ** 2  # A look reads every ticket, under the mutex.
+            interval = TAKE_WITHIN if plan.grants else min(_POLL * wait.place**2, slowest) * jitter
         slipped, self._slipped = self._slipped, self._watch(survey, ids, pids)
         if self._slipped - slipped:  # It may have ended since the survey, and nothing would tell us.
             return 0.0
@@ -83,6 +85,7 @@ class Lookout:
         for number in wanted - set(self._lines):
             if line := doors.connect(self._machine.folder, number):
                 self._lines[number] = line
+        self._holders = {number: each for number in wanted if (each := survey.tickets.get(number)) and each.gpus}
         unreachable = [survey.tickets[number] for number in wanted - set(self._lines) if number in survey.tickets]
         commands = {ticket.id: Pinned(ticket.job.pid, ticket.job.start) for ticket in unreachable if not ticket.hidden}
         self._pinned = [*map(Pinned, pids), *commands.values()]
@@ -97,9 +100,12 @@ class Lookout:
         ended = [pinned for pinned in self._pinned if pinned.fd in fds]
         for number in rung:
             self._lines.pop(number).close()
+            if holder := self._holders.get(number):
+                self._machine.foresee_release(holder)
         for pinned in ended:
             pinned.close()
         return bool(rung or ended)
 
     def close(self) -> None:
+        self._holders = {}
         self.noticed(set(self.fds()))

@@ -80,6 +80,7 @@ class Machine:
         self._forgotten: tuple[tuple[int, ...], set[str]] = (), set()
         self._over: set[int] = set()
         self._released: dict[str, float] = {}
+        self._foreseen: dict[int, float] = {}
 
     @property
     def policy(self) -> Policy:
@@ -149,7 +150,7 @@ class Machine:
         ids = tickets.ids_among(names if everything else self._unforgotten(names))
         self._over &= ids
         census = Census({}, set(), set(), [])
-        traces = Traces()
+        traces, foreseen, self._foreseen = Traces(), self._foreseen, {}
         for entry in self.tickets.scan(ids, uuids):
             ticket = entry.ticket
             ticket = ticket._replace(hidden=True) if _is_hidden(ticket) else ticket
@@ -161,12 +162,17 @@ class Machine:
                 if ticket.gpus or not ticket.opaque:
                     census.live[ticket.id] = ticket
                 continue
-            if ticket.id not in self._over:  # We cannot tell when it ended, so no earlier reading will do for its GPUs.
+            if ticket.id not in self._over:  # No reading from before we knew of its end will do for its GPUs.
                 self._over.add(ticket.id)
-                self._released.update(dict.fromkeys(ticket.gpus, system.now()))
+                self._released.update(dict.fromkeys(ticket.gpus, foreseen.get(ticket.id) or system.now()))
             if not entry.kept:
                 census.dead.append(ticket)
         return census
+
+    def foresee_release(self, ticket: Ticket) -> None:
+        """If its command has ended, and the next census finds nothing left of it, a reading begun from now will do."""
+        if not ticket.hidden and not processes.process(ticket.job.pid, ticket.job.start):
+            self._foreseen[ticket.id] = system.now()
 
     def forget(self, dead: Iterable[int]) -> None:
         """Stop reading dead tickets that we cannot remove. Their ids are not issued again. Hold the mutex."""

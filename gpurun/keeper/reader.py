@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 from gpurun.host import daemon
+from gpurun.host.processes import Pinned
 from gpurun.keeper.protocol import Channel
 
 # How many times `driver_timeout` one answer can take: waiting for a turn, starting NVML, the GPUs, their topology.
@@ -18,7 +19,7 @@ class Read(NamedTuple):
 
 
 class Reader(NamedTuple):
-    pid: int | None  # None for root's, which reads on a user's behalf.
+    process: Pinned | None  # None for root's, which reads on a user's behalf.
     channel: Channel
 
 
@@ -28,7 +29,7 @@ def start_reader() -> Reader:
         pid = daemon.fork(lambda: _serve(theirs))
     finally:
         theirs.close()
-    return Reader(pid, ours)
+    return Reader(Pinned(pid), ours)
 
 
 def _serve(channel: Channel) -> None:

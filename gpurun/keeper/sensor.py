@@ -58,10 +58,12 @@ class Sensor:
     def dismiss(self) -> None:
         """Let go of the driver. A reader is never waited for: in a hung driver it cannot even be killed."""
         if self._reader is not None:
-            if self._reader.pid and self.deadline is not None:
-                os.kill(self._reader.pid, signal.SIGKILL)
+            if process := self._reader.process:
+                if self.deadline is not None:
+                    process.send(signal.SIGKILL)
+                process.close()
+                self._dismissed.append(process.pid)
             self._reader.channel.close()
-            self._dismissed += filter(None, [self._reader.pid])
         self._reader = self.deadline = None
         for pid in list(self._dismissed):
             with suppress(ChildProcessError):

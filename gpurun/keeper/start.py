@@ -51,7 +51,7 @@ def _keep(client: Channel, stderr: int) -> None:
         os.dup2(stderr, 2)
     daemon.keep_only({2, client.fileno()})
     daemon.default_signals()
-    from gpurun.host import cgroups, processes  # noqa: F401
+    from gpurun.host import cgroups  # noqa: F401
     from gpurun.keeper.reader import start_reader
     from gpurun.ledger import doors, locks, readings  # noqa: F401  # The reader needs them too, so we import them once.
 

@@ -124,7 +124,7 @@ class Waiting:
                 self._enter(ticket._replace(claim=plan.claims.get(ticket.id)), survey)
             self._next_look = survey.now + self._lookout.keep_watch(ticket, survey, plan, self._after)
             if self._ask.live:
-                self._next_look = min(self._next_look, survey.now + _LIVE_POLL)
+                self._next_look = min(self._next_look, survey.now + max(_LIVE_POLL, wait.place**2 / 4))
         self._lookout.wake_others(survey, plan, ticket.id)
         if self._post and was_paused != ticket.paused:
             self._post.door.ring()
@@ -275,11 +275,10 @@ class Waiting:
         fds += [] if self._process.fd is None else [self._process.fd]
         woken = ready(fds, min(alarm for alarm in alarms if alarm is not None) - system.now())
 
-        now = system.now()
         if self._client.fileno() in woken or not self._process.alive:  # A waiting client says nothing, but by leaving.
             raise self._give_up(causes.LEFT, "", None)
-        poked = self._obey()
-        if self._lookout.noticed(woken):
+        poked, noticed, now = self._obey(), self._lookout.noticed(woken), system.now()
+        if noticed:
             self._urgent = self._sensor.is_warm
             self._needed = max(self._needed or 0, now if self._urgent else now - _FRESH)
         elif self._needed is None and (poked or now >= self._next_look or (stopped and not self._stopped())):

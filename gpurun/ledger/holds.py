@@ -43,8 +43,8 @@ def is_hold(name: str) -> bool:
 
 def orders(folder: Folder, names: Iterable[str], is_administrator: Callable[[int], bool]) -> Orders:
     found = Orders({}, {})
-    for name in sorted(names):
-        if name.startswith(f"{_DRAINS}.") and (file := _load(folder, name)) and is_administrator(file[0]):
+    for name in sorted(name for name in names if name.startswith(f"{_DRAINS}.")):
+        if (file := _load(folder, name)) and is_administrator(file[0]):
             found.released.update(file[1].released)
             for drain in file[1].drains:
                 if drain.uuid not in found.drains or drain.serial > found.drains[drain.uuid].serial:
@@ -72,7 +72,7 @@ def _load(folder: Folder, name: str) -> tuple[int, _Drains] | None:
 def reservations(folder: Folder, names: Iterable[str]) -> list[Reservation]:
     held = []
     for name in names:
-        if (number := id_in(name, _RESERVATION)) and (found := folder.read(name)):
+        if name.endswith(_RESERVATION) and (number := id_in(name, _RESERVATION)) and (found := folder.read(name)):
             with suppress(ValueError):
                 fields = codec.parse(found[0])
                 fields |= {"id": number, "uid": folder.owner(found[1], fields.get("uid"))}

@@ -10,6 +10,7 @@ def forecast(queue: Iterable[Ticket], seats: Mapping[str, Seat], now: float) -> 
     """Start times in strict order, for those that do not depend on a job with no limit."""
     tenants = {seat: list(seat.tenants) for seat in seats.values()}
     opens = dict.fromkeys(tenants, now)
+    foreseeable = set(seats)
     starts = {}
 
     def earliest(ticket: Ticket, seat: Seat) -> float | None:
@@ -23,10 +24,10 @@ def forecast(queue: Iterable[Ticket], seats: Mapping[str, Seat], now: float) -> 
         return start
 
     for ticket in queue:
-        if min(opens.values(), default=UNKNOWN) == UNKNOWN:
+        if not foreseeable:
             break
         count = ticket.request.gpus
-        if ticket.paused or not count:
+        if ticket.paused or not count or foreseeable.isdisjoint(ticket.eligible):
             continue
         eligible = (seat for uuid, seat in seats.items() if uuid in ticket.eligible)
         options = {seat: when for seat in eligible if (when := earliest(ticket, seat)) is not None}
@@ -36,6 +37,8 @@ def forecast(queue: Iterable[Ticket], seats: Mapping[str, Seat], now: float) -> 
         start = options[chosen[-1]]
         if start != UNKNOWN:
             starts[ticket.id] = start
+        else:
+            foreseeable.difference_update(seat.gpu.uuid for seat in chosen)
         for seat in chosen:
             opens[seat] = start
             tenants[seat] = [*(tenant for tenant in tenants[seat] if tenant.end > start), seat.newcomer(ticket, start)]
