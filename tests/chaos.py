@@ -77,12 +77,9 @@ class Chaos:
         """Then every fault is lifted, and the queue must run dry by itself."""
         goal = self.tally["launches"] + launches
         while self.tally["launches"] < goal and not self.wrongs():
-            self._lift(time.monotonic())
-            if len(self._running()) < AT_ONCE and self._in_ledger() < 3 * AT_ONCE:
-                self._launch()
-                self._fault()
-            else:
-                self._patience()
+            wait_until(self._has_room, "any request to end", self._evidence)
+            self._launch()
+            self._fault()
         if power_cut:
             self._power_cut()
         self._lift(float("inf"))
@@ -95,23 +92,22 @@ class Chaos:
         return [line for line in lines if not line.startswith("ran")]
 
     def _running(self):
-        self._clients = [client for client in self._clients if client.poll() is None]
+        with suppress(ChildProcessError):  # As init would, for all that this subreaper has inherited.
+            while pid := os.waitpid(-1, os.WNOHANG)[0]:
+                for client in self._clients:
+                    client.returncode = 0 if client.pid == pid else client.returncode
+        self._clients = [client for client in self._clients if client.returncode is None]
         return self._clients
 
-    def _in_ledger(self):
-        return sum(cgroups.of(pid) is not None and _title(pid) == "gpurun-detached" for pid in self._pids())
+    def _in_background(self):
+        return sum(_title(pid) == "gpurun-detached" for pid in self._pids())
 
     def _pids(self):
         return cgroups.pids(self.site.scope)
 
-    def _patience(self):
-        before = self._running()
-
-        def moved():
-            self._lift(time.monotonic())
-            return self._running() != before or len(before) < AT_ONCE
-
-        self.site.until(moved, "any client to end")
+    def _has_room(self):
+        self._lift(time.monotonic())
+        return len(self._running()) < AT_ONCE and self._in_background() < 3 * AT_ONCE
 
     def _launch(self):
         roll, uid, env = self.roll, self.roll.choice((ANN, BOB, OPERATOR)), {}

@@ -229,11 +229,13 @@ def test_a_door_that_cannot_be_put_back_costs_no_time_limit(one):
     assert job.wait(30) == -signal.SIGTERM
 
 
+@pytest.mark.root
 def test_a_ticket_that_was_taken_for_dead_is_read_again_once_a_keeper_takes_it_over(one):
-    one.hold()
-    waiter, path = one.queue(), one.ledger / f"account.{os.geteuid()}"
+    one.run("gpuctl")
+    one.hold(uid=A)
+    waiter, path = one.queue(), one.ledger / f"account.{A}"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"dead": [waiter.id, 9]}))
-    assert list(one.jobs()) == [1]
+    assert list(one.jobs(uid=A)) == [1]
     one.kill_keeper(waiter.id)
-    one.until_state(waiter.id, "waiting")
+    one.until(lambda: waiter.id in one.jobs(uid=A), "the other user to see it again")
     assert one.queue().id == 10

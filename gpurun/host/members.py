@@ -1,6 +1,7 @@
 """Which processes are a job."""
 
 import os
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
@@ -98,26 +99,35 @@ class Traces:
     """The marks and process groups of all live processes, so that many dead tickets cost one scan between them."""
 
     def __init__(self) -> None:
-        self._found: set[int | None] | None = None  # Marks are far larger than any group number.
+        self._pids: defaultdict[int | None, list[int]] = defaultdict(list)  # Marks are far larger than group numbers.
+        self._seen: set[str] = set()
 
-    def of(self, job: Job) -> bool:
-        if self._found is None:
-            self._found = self._scan()
-        return bool(job.members) or job.mark in self._found or job.pid in self._found
+    def remain(self, job: Job, uid: int) -> bool:
+        """Whether any process of a job is left. Reading every process in full is for when nothing less will tell."""
+        if not self._seen:
+            self._scan()
+        for _ in range(_RESCANS):
+            marked, grouped = list(self._pids[job.mark]), list(self._pids[job.pid])
+            if any((found := processes.process(pid)) and found.start >= job.start for pid in marked):
+                return True
+            if job.members or any(map(processes.process, grouped)):
+                break
+            if marked or grouped:  # Those are zombies, or have ended since the scan, and may have forked first.
+                self._scan()
+            if (marked, grouped) == (self._pids[job.mark], self._pids[job.pid]):
+                return False
+        return bool(Members(job, uid).scan())
 
-    @staticmethod
-    def _scan() -> set[int | None]:
-        found: set[int | None] = set()
-        seen: set[str] = set()
+    def _scan(self) -> None:
         for _ in range(_RESCANS):  # Until nobody has forked behind our back.
-            new = {name for name in os.listdir("/proc") if name.isdigit()} - seen
+            new = {name for name in os.listdir("/proc") if name.isdigit()} - self._seen
             if not new:
                 break
-            seen |= new
+            self._seen |= new
             for pid in map(int, new):
                 with suppress(OSError):
-                    found |= {processes.mark_of(pid), os.getpgid(pid)}
-        return found
+                    for trace in (processes.mark_of(pid), os.getpgid(pid)):
+                        self._pids[trace].append(pid)
 
 
 def _parents_first(found: list[Process]) -> list[Process]:

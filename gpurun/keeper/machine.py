@@ -11,7 +11,7 @@ from gpurun import places
 from gpurun.config import files
 from gpurun.errors import ConfigError, LedgerError
 from gpurun.host import cgroups, processes, system, users
-from gpurun.host.members import Members, Traces
+from gpurun.host.members import Traces
 from gpurun.keeper.reader import Reader, start_reader
 from gpurun.ledger import holds, tickets
 from gpurun.ledger.accounts import Accounts
@@ -78,7 +78,7 @@ class Machine:
                 raise
             self.config = files.Config()
         self._forgotten: tuple[tuple[int, ...], set[str]] = (), set()
-        self._over: set[int] = set()
+        self._over: dict[int, int] = {}  # With their marks, as a job that is queued again keeps its id.
         self._released: dict[str, float] = {}
         self._foreseen: dict[int, float] = {}
 
@@ -148,22 +148,23 @@ class Machine:
     def census(self, names: Iterable[str], uuids: Collection[str] = (), *, everything: bool = False) -> Census:
         """`everything` includes the dead tickets that we have forgotten."""
         ids = tickets.ids_among(names if everything else self._unforgotten(names))
-        self._over &= ids
+        self._over = {number: mark for number, mark in self._over.items() if number in ids}
         census = Census({}, set(), set(), [])
         traces, foreseen, self._foreseen = Traces(), self._foreseen, {}
         for entry in self.tickets.scan(ids, uuids):
             ticket = entry.ticket
             ticket = ticket._replace(hidden=True) if _is_hidden(ticket) else ticket
             if self._lives(entry, ticket, census, traces):
-                self._over.discard(ticket.id)
+                self._over.pop(ticket.id, None)
                 if not entry.kept:
                     census.unkept.add(ticket.id)
                     ticket = ticket._replace(state=ORPHANED) if ticket.gpus else ticket
                 if ticket.gpus or not ticket.opaque:
                     census.live[ticket.id] = ticket
                 continue
-            if ticket.id not in self._over:  # No reading from before we knew of its end will do for its GPUs.
-                self._over.add(ticket.id)
+            if self._over.get(ticket.id) != ticket.job.mark:
+                # No reading from before we knew of its end will do for its GPUs.
+                self._over[ticket.id] = ticket.job.mark
                 self._released.update(dict.fromkeys(ticket.gpus, foreseen.get(ticket.id) or system.now()))
             if not entry.kept:
                 census.dead.append(ticket)
@@ -200,7 +201,10 @@ class Machine:
         if enclosed:
             remains = cgroups.is_populated(job.cgroup or "")
         else:
-            remains = bool(ticket.gpus and (entry.job_locked or (traces.of(job) and Members(job, ticket.uid).scan())))
+            # Once nothing is left, only the lock can bring a job back.
+            remains = bool(ticket.gpus) and (
+                entry.job_locked or (self._over.get(ticket.id) != job.mark and traces.remain(job, ticket.uid))
+            )
         if remains:
             census.closing.add(ticket.id)
         return remains

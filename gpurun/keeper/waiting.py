@@ -26,6 +26,7 @@ from gpurun.units import format_duration
 _LIVE_POLL = 5.0
 _FIRST_LOOK = 10.0  # However short the timeout, the driver gets this long to say whether a GPU is free.
 _EXEC_WITHIN = 0.02
+_BACK_OFF = 20
 _FRESH = 1.0  # How old a finished reading may be for a grant.
 _SETTLE = TAKE_WITHIN + 2  # How long a request that will not wait lets the machine settle before it is refused.
 
@@ -95,7 +96,8 @@ class Waiting:
             self._tell(Queued(self._ticket.id, place, str(error).partition("\n")[0].rstrip("."), ""))
 
     def _look(self, reading: Reading) -> None:
-        fresh = system.now() - reading.finished <= _FRESH
+        began = system.now()
+        fresh = began - reading.finished <= _FRESH
         if self._post:
             self._post.mend()
             self._ticket = self._post.ticket
@@ -125,6 +127,8 @@ class Waiting:
             self._next_look = survey.now + self._lookout.keep_watch(ticket, survey, plan, self._after)
             if self._ask.live:
                 self._next_look = min(self._next_look, survey.now + max(_LIVE_POLL, wait.place**2 / 4))
+        if not wait.front and self._next_look > survey.now:  # Or on a slow machine, timers alone keep the mutex busy.
+            self._next_look += _BACK_OFF * (system.now() - began)
         self._lookout.wake_others(survey, plan, ticket.id)
         if self._post and was_paused != ticket.paused:
             self._post.door.ring()
