@@ -13,6 +13,11 @@ _LONGEST = 3650 * 86400
 _NUMBER = r"(?:[0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})"
 
 
+def whole(text: str, digits: int = 9) -> int | None:
+    """`text` as a number, if it is nothing but a few plain digits. Nine are what a job's id may have."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= digits else None
+
+
 def parse_size(text: str) -> int:
     """Bytes. `10G`, `10GB` and `10GiB` are all binary, as GPU memory is."""
     text = text.strip()

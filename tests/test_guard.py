@@ -169,3 +169,12 @@ def test_nvidias_own_libcuda_calls_the_guard(two):
     code = SHOW.replace("libcuda.so.1", os.environ["TEST_LIBCUDA"])
     assert turn_on(two, **user).run("python3", "-c", code, **user).stdout == "1 2\n"
     assert two.record(2)["gpus"] == [1]
+
+
+def test_a_program_that_dies_as_the_guard_starts_leaves_no_lease_on_whoever_inherits_the_helper(one):
+    script = Path(turn_on(one).env["CUDA_INJECTION64_PATH"]).with_name("ask")
+    script.write_text(
+        "kill -KILL $PPID; while grep -qs 'State:.[^Z]' /proc/$PPID/status; do :; done\n" + script.read_text()
+    )
+    python(one, SHOW, status=-signal.SIGKILL)  # It returns once nobody holds its stderr, which the helper does.
+    assert not one.jobs()

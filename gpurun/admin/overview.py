@@ -14,7 +14,7 @@ from gpurun.policy import devices
 from gpurun.policy.seats import Seat, seat_all
 from gpurun.policy.use import use_of
 from gpurun.text import counted
-from gpurun.units import format_duration, format_size
+from gpurun.units import format_duration, format_size, whole
 
 VERSION = 1
 Json = dict[str, Any]
@@ -184,7 +184,7 @@ def _entry(number: int, uid: int, state: str, uuids: tuple[str, ...], then: tupl
         "name": "",
         "pid": None,
         "state": state,
-        "gpus": [int(index) if index.isascii() and index.isdigit() and len(index) < 5 else None for index in indices],
+        "gpus": [whole(index) for index in indices],
         "labels": labels,
         "uuids": list(uuids),
         "reason": None,

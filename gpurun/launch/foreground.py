@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections.abc import Callable
 from typing import NoReturn
 
 from gpurun.host import system
@@ -11,23 +12,29 @@ from gpurun.launch.command import Command
 from gpurun.launch.petition import Petition
 
 
-def run(job: Command, ask: Ask, keeper: Channel | None, verbose: bool, retype: display.Retype) -> NoReturn:
-    petition = Petition(ask._replace(live=os.isatty(2) and not ask.quiet), keeper)
-    line = display.WaitLine(ask)
+def await_grant(
+    petition: Petition, retype: display.Retype, waiting: Callable[[], object], *, verbose: bool = False
+) -> Granted:
+    """Show the wait and its end, or raise the refusal. `waiting` is called at each news from the queue."""
+    ask, line = petition.ask, display.WaitLine(petition.ask)
     try:
         while not isinstance(news := petition.news(line.show()), Granted):
             if isinstance(news, Refused):
                 raise display.refusal(news, ask, retype)
             if isinstance(news, Queued):
                 line.news = news
-                gc.enable()
+                waiting()
     finally:
         line.clear()
+    if not ask.quiet and (verbose or line.news or os.isatty(2)):
+        display.say(display.started(news, system.now() - ask.arrived if line.news else None))
+    return news
 
-    ids = ask.request.ids
+
+def run(job: Command, ask: Ask, keeper: Channel | None, verbose: bool, retype: display.Retype) -> NoReturn:
+    petition = Petition(ask._replace(live=os.isatty(2) and not ask.quiet), keeper)
+    news, ids = await_grant(petition, retype, gc.enable, verbose=verbose), ask.request.ids
     if not ask.quiet:
-        if verbose or line.news or os.isatty(2):
-            display.say(display.started(news, system.now() - ask.arrived if line.news else None))
         for note in news.notes if verbose or os.isatty(2) else ():
             display.say(note)
         if ids == "index" and news.index_risk:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import socket
+import struct
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,9 +17,9 @@ from gpurun.host import processes, system
 from gpurun.keeper.drafting import surrounding
 from gpurun.keeper.errands import Join
 from gpurun.keeper.machine import Machine
-from gpurun.keeper.protocol import Ask, Granted, Queued, Refused
+from gpurun.keeper.protocol import Ask
 from gpurun.keeper.visitor import Visitor, this_machine
-from gpurun.launch import display, environment, options, redaction
+from gpurun.launch import display, environment, foreground, options, redaction
 from gpurun.launch.environment import MASK
 from gpurun.launch.petition import Petition, ask_for
 from gpurun.ledger import locks, tickets
@@ -38,17 +39,23 @@ class Verdict(NamedTuple):
 
 
 def main() -> None:
-    """Our parent is the program, and our stdout a socket to it."""
+    """Our stdout is a socket that the program made. If that has died already, our parent is some other process."""
+    program = socket.socket(fileno=1)
+    (pid,) = struct.unpack("i", program.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))
+    if pid != os.getppid():
+        return
     try:
-        verdict = _decide(os.getppid(), environment.inherited())
+        verdict = _decide(pid, environment.inherited())
     except GpurunError as error:
+        if pid != os.getppid():  # It died while it waited.
+            return
         display.say(f"{error}\nThe program runs without a lease." if error.passing else str(error))
         verdict = Verdict(status=0 if error.passing else error.status)
     records = [f"E{name}={value}" for name, value in verdict.settings.items()]
     if verdict.settings:
         records.append(f"P__import__('os').environ.update({json.dumps(dict(verdict.settings))})")
     data = b"".join(os.fsencode(record) + b"\0" for record in (*records, f"X{verdict.status}"))
-    with suppress(OSError), socket.socket(fileno=1) as program:
+    with suppress(OSError), program:
         socket.send_fds(program, [data], [] if verdict.lock is None else [verdict.lock])
 
 
@@ -70,7 +77,7 @@ def _decide(pid: int, caller: dict[str, str]) -> Verdict:
             return Verdict()
         time.sleep(0.2)  # Another process of this program is in the queue for all of them.
         turn = _take_turn(turn)
-    config = files.machine()
+    config = machine.config
     if config.guard.action != "warn":
         _check_ranks(pid, words, caller, lease)
     if lease and (verdict := _join(lease, ask, caller, entries, machine)):
@@ -217,20 +224,10 @@ def _take_lease(ask: Ask, wanted: tuple[Request, bool], words: list[str], caller
         mask=ask.request.mask, allocation=ask.request.allocation, command=command, name=redaction.redacted(request.name)
     )
     ask = ask._replace(request=request, quiet=quiet, live=os.isatty(2))
-    petition, line = Petition(ask), display.WaitLine(ask)
-    try:
-        while not isinstance(news := petition.news(line.show()), Granted):
-            if os.getppid() != ask.pid:
-                return Verdict()
-            if isinstance(news, Refused):
-                raise display.refusal(news, ask, lambda *added: printable(quoted(["gpurun", *added, *words])))
-            if isinstance(news, Queued):
-                fcntl.flock(turn, fcntl.LOCK_UN)
-                line.news = news
-    finally:
-        line.clear()
-    if not quiet and (line.news or os.isatty(2)):
-        display.say(display.started(news, system.now() - ask.arrived if line.news else None))
+    petition = Petition(ask)
+    news = foreground.await_grant(
+        petition, lambda *added: printable(quoted(["gpurun", *added, *words])), lambda: fcntl.flock(turn, fcntl.LOCK_UN)
+    )
     processes.set_mark(ask.mark, ask.pid)
     if sorted(own := caller.get(MASK, "").split(",")) == sorted(news.labels):
         news = news.in_order([news.labels.index(label) for label in own])

@@ -17,9 +17,9 @@ LONGEST_TEXT = 200
 
 
 def count(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 7 and int(text) > 0):
+    if not (number := units.whole(text, 6)):
         raise BadValue("is not a number from 1 up", "2")
-    return int(text)
+    return number
 
 
 def gpu_count(text: str) -> int | None:
@@ -37,7 +37,7 @@ def gpu_list(text: str) -> tuple[str, ...]:
 
 def job_ids(text: str) -> tuple[int, ...]:
     words = text.replace(",", " ").split()
-    if not 0 < len(words) <= 1000 or not all(word.isascii() and word.isdigit() and len(word) < 10 for word in words):
+    if not 0 < len(words) <= 1000 or None in map(units.whole, words):
         raise BadValue("is not a list of job ids", "41,42")
     return tuple(map(int, words))
 

@@ -10,6 +10,7 @@ from gpurun.host import processes, system
 from gpurun.keeper.protocol import Ask, Channel, Ending, Granted, Queued, Refused, ready
 from gpurun.keeper.start import start_keeper
 from gpurun.model.request import Allocation, Request
+from gpurun.units import whole
 
 _MOST_DEATHS = 8  # In a row, with no word from any of them.
 _PAUSE = 2.0
@@ -25,7 +26,7 @@ def ask_for(request: Request, environment: Mapping[str, str], arrived: float) ->
         processes.new_mark(),
         arrived,
         outer_mark=processes.mark_of(os.getpid()),
-        outer_job=int(job) if job.isascii() and job.isdigit() and len(job) < 10 else None,
+        outer_job=whole(job),
         outer_uuids=tuple(uuids.split(",")) if uuids else (),
     )
 

@@ -10,6 +10,7 @@ from itertools import count
 
 from gpurun import places
 from gpurun.errors import LedgerError
+from gpurun.units import whole
 
 MUTEX = "mutex"
 _DRAFT = ".draft."
@@ -152,7 +153,7 @@ class Folder:
 
     def owner(self, status: os.stat_result, told: object) -> int:
         """Whom a file is about. What its name or a field has `told` counts only where root alone can write."""
-        uid = int(told) if isinstance(told, str) and told.isascii() and told.isdigit() else told
+        uid = whole(told, 10) if isinstance(told, str) else told
         return uid if self.enforced and isinstance(uid, int) else status.st_uid
 
     def own_name(self, kind: str, user: int = 0) -> str:

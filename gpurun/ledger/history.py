@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpurun import codec
 from gpurun.ledger.folder import Folder
 from gpurun.model.ticket import Record
+from gpurun.units import whole
 
 VERSION = 1
 ROTATE_AT = 8 << 20
@@ -45,7 +46,7 @@ def append(folder: Folder, record: Record) -> None:
 def _rotate(folder: Folder, name: str) -> None:
     prefix = f"{_ROTATED}.{name.split('.')[1]}."
     suffixes = (old.removeprefix(prefix) for old in folder.names() if old.startswith(prefix))
-    numbers = sorted(int(suffix) for suffix in suffixes if suffix.isascii() and suffix.isdigit())
+    numbers = sorted(filter(None, map(whole, suffixes)))
     os.rename(name, f"{prefix}{numbers[-1] + 1 if numbers else 1}", src_dir_fd=folder.fd, dst_dir_fd=folder.fd)
     for number in numbers[: max(len(numbers) + 1 - KEEP, 0)]:
         folder.remove(f"{prefix}{number}")

@@ -9,6 +9,7 @@ from gpurun import codec
 from gpurun.ledger import locks
 from gpurun.ledger.folder import Folder
 from gpurun.model.ticket import RUNNING, WAITING, Ticket
+from gpurun.units import whole
 
 VERSION = 1
 LAST_ID = 999_999_999
@@ -25,9 +26,7 @@ class Entry(NamedTuple):
 def id_in(name: str, *kinds: str) -> int | None:
     """41 for `41.lock`, if `lock` is among `kinds`."""
     number, _, kind = name.partition(".")
-    if kind in kinds and number.isascii() and number.isdigit() and len(number) <= 9 and number[0] != "0":
-        return int(number)
-    return None
+    return whole(number) if kind in kinds and not number.startswith("0") else None
 
 
 def ids_among(names: Iterable[str]) -> set[int]:

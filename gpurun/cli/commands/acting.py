@@ -13,15 +13,16 @@ from gpurun.keeper import explain
 from gpurun.keeper.visitor import this_machine
 from gpurun.launch import display, redaction
 from gpurun.model.ticket import Record, Reservation
+from gpurun.units import whole
 
 _IDS = click.argument("numbers", metavar="ID...", type=kinds.JOB, nargs=-1, required=True)
 _ID = click.argument("number", metavar="ID", type=kinds.JOB)
 
 
 def _pid(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and 0 < len(text) < 9):
+    if (pid := whole(text)) is None:
         raise BadValue("is not a process id", "9120")
-    return int(text)
+    return pid
 
 
 @click.command()

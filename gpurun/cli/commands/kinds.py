@@ -11,9 +11,9 @@ from gpurun.launch import options
 
 
 def _job_id(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 10):
+    if (number := units.whole(text)) is None:
         raise BadValue("is not a job id", "41")
-    return int(text)
+    return number
 
 
 JOB = Parsed("id", _job_id)
