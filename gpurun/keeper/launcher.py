@@ -3,6 +3,7 @@
 import signal
 import socket
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 
 from gpurun import places
@@ -38,5 +39,5 @@ def launch(stderr: int | None) -> Channel:
     return ours
 
 
-def _call(words: "list[str] | tuple[str, ...]", stdin: int, stdout: int, stderr: int) -> None:
+def _call(words: Sequence[str], stdin: int, stdout: int, stderr: int) -> None:
     subprocess.call(words, stdin=stdin, stdout=stdout, stderr=stderr, cwd="/", env={}, start_new_session=True)

@@ -3,7 +3,8 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,7 @@ from gpurun.host.fence import Fence
 from gpurun.keeper import enclosure
 from gpurun.keeper.machine import Machine
 from gpurun.ledger import history, locks
-from gpurun.text import counted
+from gpurun.text import counted, printable, quoted
 
 _REPLACED = f"{places.HOME}/replaced"  # What was at our paths before, by its full path.
 
@@ -117,17 +118,17 @@ def uninstall() -> Plan:
 
 
 def raise_fence() -> None:
-    require_root("gpuctl fence")
+    require_root()
     if not (installed := manifest.required()).fence or not places.is_enforced():
         raise UsageError("gpurun was installed without the fence.\nTo add it: sudo gpuctl install --fence")
     with enclosure.explained("put up the fence"):
         _erect(installed, Fence.find(installed.enforce.scope))
 
 
-def require_root(command: str) -> None:
+def require_root() -> None:
     if os.geteuid() != 0:
-        program = shutil.which("gpuctl") or "gpuctl"  # sudo has a PATH of its own.
-        raise UsageError(f"only root can do that.\nTry: sudo {command.replace('gpuctl', program, 1)}")
+        again = quoted([os.path.abspath(sys.argv[0]), *sys.argv[1:]])  # sudo has a PATH of its own.
+        raise UsageError(f"only root can do that.\nTry: sudo {printable(again)}")
 
 
 def _installed() -> Manifest | None:
@@ -192,7 +193,7 @@ def _put(path: str, file: File, foreign: bool, changes: Transaction) -> None:
         changes.write(path, file.data, file.mode)
 
 
-def _restoring(paths: "Iterator[str] | tuple[str, ...]") -> Iterator[Step]:
+def _restoring(paths: Iterable[str]) -> Iterator[Step]:
     def put_back(path: str, changes: Transaction) -> None:
         changes.copy(path, _REPLACED + path)
         changes.remove(_REPLACED + path)

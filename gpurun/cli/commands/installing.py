@@ -30,7 +30,7 @@ def install(fence: bool | None, guard: bool | None, python: str | None, yes: boo
     from gpurun.cli import completion, manual
 
     if not dry_run:
-        steps.require_root(" ".join(["gpuctl", *sys.argv[1:]]))
+        steps.require_root()
     documents = {f"{_SHARE}/man/man1/{name}.1": page() for name, page in manual.PAGES.items()}
     for name in ("gpurun", "gpuctl"):  # Each shell looks for a file by the command's name.
         documents[f"{_SHARE}/bash-completion/completions/{name}"] = completion.SCRIPTS["bash"]()
@@ -44,7 +44,7 @@ def install(fence: bool | None, guard: bool | None, python: str | None, yes: boo
 @_DRY_RUN
 def uninstall(yes: bool, dry_run: bool) -> int:
     """Undo gpuctl install."""
-    steps.require_root(" ".join(["gpuctl", *sys.argv[1:]]))
+    steps.require_root()
     return _offer(steps.uninstall(), yes, dry_run, "uninstalled.")
 
 
