@@ -222,7 +222,7 @@ class Chaos:
 
     def _put_clock_right(self):
         self._step.unlink()
-        self._later(2, None, "a stepped clock", self._release_reservations)
+        self._later(2, None, "the clock put right", self._release_reservations)
 
     def _release_reservations(self):
         for path in self.site.ledger.glob("*.reservation"):

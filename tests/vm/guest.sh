@@ -100,8 +100,8 @@ second_boot() {
 
     gpuctl uninstall --yes
     expect "uninstall opens every GPU" "0 1 3 5" "$(as ann /opt/openable)"
-    expect "and leaves only the history" "/var/lib/gpurun" \
-        "$(find /etc /usr /var /sys/fs/cgroup -iname '*gpu[rc][ut][nl]*' -prune; grep gpurun /etc/environment)"
+    expect "and leaves only the ledgers" $'/var/lib/gpurun\n/var/tmp/gpurun' \
+        "$(find /etc /usr /var /sys/fs/cgroup -iname '*gpu[rc][ut][nl]*' -prune | sort; grep gpurun /etc/environment)"
     [ -e /opt/failed ] || echo "ALL PASSED"
     sleep 1
     systemctl -f poweroff
