@@ -2,6 +2,7 @@ import ctypes
 import importlib.util
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -48,6 +49,7 @@ def _public_folder():
 def shared_folder():
     assert ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
     os.umask(0o022)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # `scripts/test &` would pass on an ignored Ctrl-C.
     folder = _public_folder()
     standin.build(folder)
     yield folder

@@ -18,6 +18,7 @@ import pyte
 PATIENCE = 60
 ROOT = Path(__file__).resolve().parent.parent
 CUDA_JOB = (sys.executable, str(ROOT / "tests/programs/cuda_job.py"))
+BASH_COMPLETION = "/usr/share/bash-completion/bash_completion"
 HOLD = ("sh", "-c", 'echo "$GPURUN_JOB" "$CUDA_VISIBLE_DEVICES"; exec cat')
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from enforced import ANN, BOB, GPUCTL, MINORS, PYTHON
-from harness import Terminal
+from harness import BASH_COMPLETION, Terminal
 
 from gpurun import places
 
@@ -185,8 +185,9 @@ def test_it_installs_before_the_driver_has_made_its_nodes(bare_site):
 
 def test_manual_pages_and_completions_are_where_the_shells_look(site):
     assert "install" in site.path("/usr/local/share/man/man1/gpuctl.1").read_text()
-    bash = ". /usr/share/bash-completion/bash_completion; _completion_loader gpuctl; complete -p gpuctl"
-    assert "_gpuctl" in site.shell(bash, uid=ANN).stdout
+    if os.path.exists(BASH_COMPLETION):
+        bash = f". {BASH_COMPLETION}; _completion_loader gpuctl; complete -p gpuctl"
+        assert "_gpuctl" in site.shell(bash, uid=ANN).stdout
     if shutil.which("fish"):
         assert "uninstall" in site.run("fish", "-c", "complete -C 'gpuctl unin'", uid=ANN).stdout
     if shutil.which("zsh"):

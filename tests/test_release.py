@@ -180,7 +180,7 @@ def test_a_mask_inherited_from_an_ended_lease_is_ignored(two):
 
 
 def test_it_works_without_marks_or_pidfds(one):
-    (one.work / "sitecustomize.py").write_text("import os\ndel os.pidfd_open\n")
+    (one.work / "sitecustomize.py").write_text("import gpurun.host.linux as linux; linux._SYS_PIDFD_OPEN = 9999")
     old = {"env": {"PYTHONPATH": str(one.work)}, "preexec_fn": lambda: resource.setrlimit(10, (100, 100))}
     holder, waiter = one.hold(**old), one.queue(**old)
     holder.finish()

@@ -5,9 +5,8 @@ import shutil
 import sys
 
 import pytest
-from harness import ROOT, Terminal
+from harness import BASH_COMPLETION, ROOT, Terminal
 
-BASH_COMPLETION = "/usr/share/bash-completion/bash_completion"
 SHELLS = {"bash": ["bash", "--norc"], "zsh": ["zsh", "-f"], "fish": ["fish", "--no-config"]}
 
 

@@ -7,6 +7,8 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
+from gpurun.host import linux
+
 _SYSCALLS = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361}
 _MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROG_LOAD = range(6)
 _ATTACH, _DETACH, _PROG_BY_ID, _MAP_BY_ID, _INFO, _QUERY = 8, 9, 13, 14, 15, 16
@@ -16,8 +18,6 @@ _ALLOW_MULTI = 2  # Beside the filters of systemd and container engines: an open
 _MOST_ATTACHED = 64
 _INFO_NAME = slice(64, 80)
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
 
 def _call(command: int, layout: str, *fields: object) -> tuple[int, bytes]:
     """The result, and the attributes as the kernel left them. A buffer among `fields` stands for its address."""
@@ -25,9 +25,7 @@ def _call(command: int, layout: str, *fields: object) -> tuple[int, bytes]:
         raise OSError(errno.ENOSYS, f"bpf is not known on {os.uname().machine}")
     packed = struct.pack(f"={layout}", *(ctypes.addressof(f) if isinstance(f, ctypes.Array) else f for f in fields))
     attributes = _buffer(packed)
-    result = _libc.syscall(ctypes.c_long(number), ctypes.c_long(command), attributes, ctypes.c_long(len(packed)))
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    result = linux.syscall(number, command, attributes, len(packed))
     return result, attributes.raw
 
 

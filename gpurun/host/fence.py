@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from gpurun.host import bpf, cgroups
+from gpurun.host import bpf, cgroups, linux
 
 MAJOR = 195
 EVERY_GPU = 1 << 32  # In place of a minor: this cgroup, with all that is beneath it, is exempt.
@@ -139,9 +139,7 @@ def take_down(scope: str) -> None:
 def identity(cgroup: str) -> int:
     """The id that the filter sees, which is never reused. 0, which it never sees, for a cgroup that is gone."""
     handle, mount = ctypes.create_string_buffer(struct.pack("=IiQ", 8, 0, 0)), ctypes.c_int()
-    failed = ctypes.CDLL(None).name_to_handle_at(
-        -1, os.fsencode(cgroups.folder(cgroup)), handle, ctypes.byref(mount), 0
-    )
+    failed = linux.libc.name_to_handle_at(-1, os.fsencode(cgroups.folder(cgroup)), handle, ctypes.byref(mount), 0)
     return 0 if failed else int(struct.unpack_from("=Q", handle, 8)[0])
 
 

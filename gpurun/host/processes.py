@@ -4,13 +4,13 @@ import fcntl
 import os
 import resource
 import select
-import signal
 import stat
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from gpurun.host import linux
 from gpurun.host.system import now, slurp
 
 # A mark is a soft limit on file locks: Linux has ignored that limit since 2.4.25, yet hands it down through fork, exec
@@ -111,7 +111,7 @@ def new_mark() -> int:
 
 def mark_of(pid: int) -> int | None:
     try:
-        soft = resource.prlimit(pid, RLIMIT_LOCKS)[0]
+        soft = linux.prlimit(pid, RLIMIT_LOCKS)[0]
     except ProcessLookupError:
         return None
     except OSError:  # Somebody else's.
@@ -129,8 +129,8 @@ def mark_limit() -> int:
 
 def set_mark(mark: int, pid: int = 0) -> None:
     """Where a hard limit or a sandbox forbids it, the job is known by its group and descendants alone."""
-    with suppress(OSError, ValueError):
-        resource.prlimit(pid, RLIMIT_LOCKS, (mark, resource.prlimit(pid, RLIMIT_LOCKS)[1]))
+    with suppress(OSError):
+        linux.prlimit(pid, RLIMIT_LOCKS, (mark, linux.prlimit(pid, RLIMIT_LOCKS)[1]))
 
 
 class Pinned:
@@ -139,8 +139,8 @@ class Pinned:
     def __init__(self, pid: int, start: int | None = None) -> None:
         self.pid = pid
         self.fd: int | None = None
-        with suppress(OSError, AttributeError):
-            self.fd = os.pidfd_open(pid)
+        with suppress(OSError):
+            self.fd = linux.pidfd_open(pid)
         found = process(pid, start)  # After the open, so that the descriptor is of the process that we checked.
         self.start = found.start if found else -1
         if found is None:
@@ -155,7 +155,7 @@ class Pinned:
     def send(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
             if self.fd is not None:
-                signal.pidfd_send_signal(self.fd, number)
+                linux.pidfd_send_signal(self.fd, number)
             elif self.alive:
                 os.kill(self.pid, number)
 

@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from gpurun.errors import GpurunError
+from gpurun.host import linux
 
 
 class Mount(NamedTuple):
@@ -18,7 +19,7 @@ class Mount(NamedTuple):
 
 def now() -> float:
     """Seconds since boot. Every process agrees on it, and nobody can step it."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.clock_gettime(linux.CLOCK_BOOTTIME)
 
 
 def epoch() -> float:

@@ -12,6 +12,7 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from gpurun import codec
+from gpurun.host import linux
 from gpurun.ledger.folder import Folder
 
 _MAX_CALLERS = 512
@@ -105,7 +106,7 @@ class Door:
 def connect(folder: Folder, number: int | str) -> socket.socket | None:
     """A line to a ticket's keeper, or None if it is not there. Never blocks."""
     try:
-        fd = os.open(f"{number}.sock", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, dir_fd=folder.fd)
+        fd = os.open(f"{number}.sock", linux.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, dir_fd=folder.fd)
     except OSError:
         return None
     line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)

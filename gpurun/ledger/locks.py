@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 from gpurun import alarm
 from gpurun.errors import LedgerError
+from gpurun.host import linux
 from gpurun.ledger.folder import MUTEX, Folder
 
 # Bytes of a ticket's lock file. These are open file description locks: testing one, unlike flock, does not take it.
@@ -30,12 +31,12 @@ def gpu_byte(uuid: str) -> int:
 
 def take(fd: int, byte: int) -> None:
     kind = fcntl.F_WRLCK if byte == KEEPER else fcntl.F_RDLCK
-    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+    fcntl.fcntl(fd, linux.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
 
 
 def is_held(fd: int, byte: int) -> bool:
     """By a description other than `fd`'s."""
-    answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+    answer = fcntl.fcntl(fd, linux.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
     return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
 
@@ -48,7 +49,7 @@ def slot(folder: Folder, uid: int, kind: int, most: int) -> int | None:
     first = uid << 24 | kind << 20
     for byte in range(first, first + most):
         with suppress(BlockingIOError):
-            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+            fcntl.fcntl(fd, linux.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
             return fd
     os.close(fd)
     return None
