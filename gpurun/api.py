@@ -120,9 +120,9 @@ def _request(keywords: dict[str, Any]) -> tuple[Request, bool]:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     given = {name: _text(value) for name, value in keywords.items() if value is not None}
 
-    def retype(flag: str, example: str, instead: str | None = None) -> str:
-        name = next(name for name, option in options.OPTIONS.items() if flag == option.flags.split()[0])
-        return f"{name}={example!r}"
+    def retype(*added: str, instead: object = ()) -> str:
+        pairs = zip(map(options.option_for, added[::2]), added[1::2], strict=True)
+        return ", ".join(f"{option.name}={example!r}" for option, example in pairs if option)
 
     return options.request_for_process([options.from_command_line(given, retype), *options.below_command_line()])
 

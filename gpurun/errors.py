@@ -13,12 +13,16 @@ class UsageError(GpurunError):
 
 
 class BadValue(UsageError):
-    """A size, duration or the like cannot be read. `example` is a value that can, as near to it as we can guess."""
+    """A size, duration or the like cannot be read.
 
-    def __init__(self, problem: str, example: str) -> None:
+    `example` is a value that can, as near to it as we can guess. `other` is a second one, if the text is ambiguous.
+    """
+
+    def __init__(self, problem: str, example: str, other: str | None = None) -> None:
         super().__init__(f"{problem}. Write it like {example}.")
         self.problem = problem
         self.example = example
+        self.other = other
 
 
 class ConfigError(GpurunError):

@@ -9,6 +9,7 @@ MIB = 1 << 20
 GIB = 1 << 30
 _SIZE_UNITS = {"k": 1 << 10, "m": MIB, "g": GIB, "t": 1 << 40}
 _TIME_UNITS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
+_UNIT_NAMES = ("w|wks?|weeks?", "d|days?", "h|hrs?|hours?", "m|mins?|minutes?", "s|secs?|seconds?")
 _LONGEST = 3650 * 86400
 _NUMBER = r"(?:[0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})"
 
@@ -34,21 +35,31 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from `90s`, `1h30m`, `2d` or `1:30:00`."""
+    """Seconds, from `90s`, `1h30m`, `2 hours`, `1:30:00`, or Slurm's `1-12:00:00`, `1-12:00` and `1-12`."""
     text = text.strip().lower()
     if re.fullmatch(_NUMBER, text):
         raise BadValue("has no unit, so it could mean seconds, minutes or hours", f"{text}m")
     if match := re.fullmatch(r"([0-9]{1,6}):([0-5][0-9])", text):
-        raise BadValue("could mean hours and minutes, or minutes and seconds", f"{match[1]}h{match[2]}m")
-    if match := re.fullmatch(r"([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])", text):
-        seconds = float(int(match[1]) * 3600 + int(match[2]) * 60 + int(match[3]))
-    elif text and (match := re.fullmatch("".join(rf"(?:({_NUMBER}){unit} ?)?" for unit in _TIME_UNITS), text)):
-        seconds = sum(float(part or 0) * unit for part, unit in zip(match.groups(), _TIME_UNITS.values(), strict=True))
-    else:
+        in_seconds = int(match[1]) * 60 + int(match[2])
+        short, long = _exact_duration(in_seconds), _exact_duration(in_seconds * 60)
+        raise BadValue(f"could mean {short}, as in Slurm, or {long}", short, long)
+    match = re.fullmatch(r"([0-9]{1,3})-([0-9]{1,2})(?::([0-5][0-9]))?(?::([0-5][0-9]))?", text)
+    match = match or re.fullmatch(r"()([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])", text)
+    match = match or re.fullmatch("".join(rf"(?:({_NUMBER}) ?(?:{names}),? ?)?" for names in _UNIT_NAMES), text)
+    if not (text and match):
         raise BadValue("is not a duration", "1h30m")
+    # Every form ends with seconds, so its parts line up with the units from that end.
+    parts = zip(reversed(match.groups()), reversed(_TIME_UNITS.values()), strict=False)
+    seconds = sum(float(part or 0) * unit for part, unit in parts)
     if seconds > _LONGEST:
         raise BadValue("is more than ten years", "30d")
     return seconds
+
+
+def _exact_duration(seconds: int) -> str:
+    """`30h`, `1m30s` or `1h30m15s`."""
+    parts = {"h": seconds // 3600, "m": seconds // 60 % 60, "s": seconds % 60}
+    return "".join(f"{number}{unit}" for unit, number in parts.items() if number) or "0s"
 
 
 def parse_period(text: str) -> float:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpurun import __version__, units
+from gpurun.cli.completion import subcommands
 from gpurun.config import files
 from gpurun.errors import BadValue
 
@@ -18,7 +20,9 @@ from gpurun.errors import BadValue
     ("parse", "forms", "value"),
     [
         (units.parse_size, ["10G", "10GB", "10GiB", "10g", "10 gb", "10240m", " 10Gi"], 10 << 30),
-        (units.parse_duration, ["90m", "1h30m", "1.5h", "1:30:00", "5400s", "1H 30M"], 5400),
+        (units.parse_duration, ["90m", "1h30m", "1.5h", "1:30:00", "5400s", "1H 30M", "0-01:30"], 5400),
+        (units.parse_duration, ["90min", "90 mins", "1.5hours", "1hr30min", "1 hour, 30 minutes", "5400 sec"], 5400),
+        (units.parse_duration, ["1-12:00:00", "1-12:00", "1-12", "36:00:00", "1day 12hrs", "1.5 days"], 129600),
         (units.parse_fraction, ["1/4", "0.25", ".25", "25%", "2/8", "25.0 %"], (1, 4)),
     ],
 )
@@ -53,7 +57,10 @@ def test_any_text_is_read_or_refused_with_an_example(text):
     [
         (["-m", "10"], "gpurun -m 10G echo ran"),
         (["-w", "--time=30"], "gpurun -w -t 30m echo ran"),
-        (["-t1:30"], "gpurun -t 1h30m echo ran"),
+        (["-t1:30"], "gpurun -t 1m30s echo ran\nOr: gpurun -t 1h30m echo ran"),
+        (["-t", "30:00"], "could mean 30m, as in Slurm, or 30h"),
+        (["-g", "0.5"], "gpurun -f 0.5 echo ran"),
+        (["-wg", "0,1"], "gpurun -w --devices 0,1 echo ran"),
         (["-g", "0"], "gpurun --devices 0 echo ran"),
         (["-g", "0,1"], "gpurun --devices 0,1 echo ran"),
         (["-f", "25"], "gpurun -f 25% echo ran"),
@@ -70,6 +77,33 @@ def test_any_text_is_read_or_refused_with_an_example(text):
 )
 def test_bad_usage_names_the_cause_and_the_cure(one, flags, says):
     assert says in one.refusal(*flags)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-wg 0,1",
+        "-qwg0-1",
+        "-xg 1/2",
+        "-g 50% -m 1G",
+        "-wt 30:00 -m 10",
+        "-t 0",
+        "-m 0",
+        "-n -t -t 5",
+        "--gpus=0 -v --",
+    ],
+)
+def test_a_suggested_command_line_works(two, flags):
+    suggestions = re.findall(r"^(?:For example|Or): (.*)", two.refusal(*flags.split()), re.MULTILINE)
+    assert suggestions
+    assert [two.shell(line).stdout for line in suggestions] == ["ran\n"] * len(suggestions)
+
+
+def test_every_gpuctl_command_typed_after_gpurun_gets_its_hint(one):
+    for name, _ in subcommands():
+        done = one.run("gpurun", "--dry-run", name, "--help", status=None)
+        assert f"gpuctl {name} --help" in done.stderr
+        assert done.returncode == (0 if shutil.which(name, path=one.env["PATH"]) else 127)
 
 
 def test_help_opens_with_examples_and_version_and_no_command(one):

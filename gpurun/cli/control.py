@@ -8,26 +8,16 @@ import click
 
 from gpurun import __version__
 from gpurun.cli import common
+from gpurun.cli.commands import COMMANDS
 from gpurun.text import did_you_mean
-
-# In the order of the help. Only the module of the command that is run is imported.
-_COMMANDS = {
-    "watching": ("status", "top", "why", "metrics"),
-    "acting": ("cancel", "wait", "logs", "extend", "adopt"),
-    "holding": ("reserve", "release", "drain", "resume"),
-    "past": ("history", "report"),
-    "setup": ("config", "doctor", "sandbox"),
-    "installing": ("install", "uninstall", "fence"),
-    "shells": ("shell-init", "_words"),
-}
 
 
 class _Gpuctl(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for names in _COMMANDS.values() for name in names]
+        return [name for names in COMMANDS.values() for name in names]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        for module, names in _COMMANDS.items():
+        for module, names in COMMANDS.items():
             if cmd_name in names:
                 found = vars(importlib.import_module(f"gpurun.cli.commands.{module}")).values()
                 return next(each for each in found if isinstance(each, click.Command) and each.name == cmd_name)

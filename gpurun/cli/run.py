@@ -2,15 +2,15 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import click
 
 from gpurun import __version__
-from gpurun.cli import common
-from gpurun.errors import UsageError
+from gpurun.cli import common, hints
+from gpurun.errors import NotFound, UsageError
 from gpurun.keeper.protocol import Ask, Channel, Granted, Refused
 from gpurun.launch import command, containers, display, environment, foreground, options, redaction
 from gpurun.launch.command import Command
@@ -90,7 +90,7 @@ def _parameters() -> list[click.Parameter]:
 def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> int:
     """Run a command on a free GPU."""
     keeper, arrived = context.obj
-    retype = partial(_retyped, sys.argv[1 : len(sys.argv) - len(words)], words)
+    retype = partial(hints.retyped, sys.argv[1 : len(sys.argv) - len(words)], words)
     typed = {
         name: value
         for name, value in values.items()
@@ -113,7 +113,7 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
         keeper.close()
         return slurm.main(words if job.words else (), request, settings)
     if job.words and not (setting("each_line") and "{}" in job.words[0]):
-        job = job._replace(path=command.locate(job))
+        job = job._replace(path=_locate(job, quiet=bool(setting("quiet"))))
     if containers.container_run(job.words):  # What the command leaves behind is the container itself.
         request = request._replace(container=True, kill_leftovers=False)
     if job.words and (warning := containers.warning(job.words)):
@@ -137,6 +137,20 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
     return foreground.run(job, ask, keeper, bool(setting("verbose")), retype)
 
 
+def _locate(job: Command, quiet: bool) -> str:
+    """Find the command, and point to gpuctl if it has a command of that name. `top` and `install` are programs too."""
+    hint = hints.gpuctl_command(job.words)
+    try:
+        path = command.locate(job)
+    except NotFound:
+        if hint is None:
+            raise
+        raise NotFound(f"{job.words[0]}: command not found.\ngpurun only runs things. Did you mean: {hint}") from None
+    if hint and not quiet:
+        display.say(f"this runs {printable(path)} on a GPU. If you meant gpurun's own command: {hint}")
+    return path
+
+
 def dry_run(job: Command, ask: Ask, keeper: Channel, retype: display.Retype) -> int:
     news = foreground.preview(ask, keeper, retype)
     if isinstance(news, Granted):
@@ -154,27 +168,6 @@ def dry_run(job: Command, ask: Ask, keeper: Channel, retype: display.Retype) -> 
         click.echo(f"Would exit {error.status}: {error}")
         return error.status
     return 0
-
-
-def _retyped(before: Sequence[str], words: Sequence[str], *added: str, instead: str | None = None) -> str:
-    """The user's command line with an option put in, in place of any earlier form of it."""
-    replaced = [option for name, option in options.OPTIONS.items() if name == instead or added[0] in _flags(option)]
-    kept, skip = [], False
-    for word in before:
-        match = next((option for option in replaced if _is_use_of(word, option)), None)
-        if not (skip or match or word == "--"):
-            kept.append(word)
-        skip = not skip and match is not None and match.metavar is not None and word in _flags(match)
-    return printable(quoted(["gpurun", *kept, *added, *["--"] * bool(words and words[0].startswith("-")), *words]))
-
-
-def _flags(option: options.Option) -> list[str]:
-    return option.flags.replace("/", " ").split()
-
-
-def _is_use_of(word: str, option: options.Option) -> bool:
-    glued = option.metavar is not None and not word.startswith("--") and word[:2] in _flags(option)
-    return glued or word.partition("=")[0] in _flags(option)
 
 
 def main(keeper: Channel, arrived: float) -> int:

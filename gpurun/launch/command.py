@@ -14,7 +14,6 @@ from gpurun.launch import containers, environment
 from gpurun.text import printable
 
 _LOCK_FD = 500  # Above the numbers that scripts redirect, and below what select() can take.
-_GPUCTL = ("status", "why", "cancel", "logs", "extend", "reserve", "release", "history", "doctor", "sandbox", "config")
 
 
 class Command(NamedTuple):
@@ -47,8 +46,6 @@ def locate(command: Command) -> str:
 
 
 def _guess(name: str) -> str:
-    if name in _GPUCTL:
-        return f"\ngpurun only runs things. Did you mean: gpuctl {name}"
     if os.path.isfile(name):
         return f"\nFor the file here: gpurun {'python ' if name.endswith('.py') else './'}{printable(name)}"
     if " " in name:

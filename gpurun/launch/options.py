@@ -1,6 +1,7 @@
 """gpurun's options, and how the command line, the environment and [defaults] combine into one request."""
 
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,8 +24,10 @@ def count(text: str) -> int:
 
 
 def gpu_count(text: str) -> int | None:
-    if text == "0" or any(char in text[1:] for char in ",-"):
-        raise BadValue("is not a number of GPUs; to name GPUs, use --devices", f"--devices {text}")
+    if re.fullmatch(r"0|[0-9]+([,-] ?[0-9]+)+|[0-9]+,|(GPU|MIG)-\S+", text):
+        raise BadValue("is not a number of GPUs; to name GPUs, use --devices", f"--devices {text.replace(' ', '')}")
+    if re.fullmatch(r"0?\.[0-9]+|[0-9]+/[0-9]+|[0-9.]+%", text):
+        raise BadValue("is not a whole number; to book part of a GPU, use -f", f"-f {text}")
     return None if text.lower() == "all" else count(text)
 
 
@@ -77,6 +80,8 @@ def _switch(text: str) -> bool:
 
 
 class Option(NamedTuple):
+    """One of gpurun's options. Without a metavar, it is a switch."""
+
     flags: str
     metavar: str | None
     parse: Callable[[str], Any]
@@ -85,6 +90,14 @@ class Option(NamedTuple):
     @property
     def name(self) -> str:
         return self.flags.split()[-1].split("/")[0].lstrip("-").replace("-", "_")
+
+    @property
+    def long_flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def spellings(self) -> list[str]:
+        return self.flags.replace("/", " ").split()
 
 
 SECTIONS = {
@@ -146,18 +159,46 @@ Layer = dict[str, Setting]
 
 
 def from_command_line(given: Mapping[str, Any], retype: Callable[..., str]) -> Layer:
-    layer = {}
+    """Parse the typed values. If any is bad, the error offers a command line with all of them corrected."""
+    layer: Layer = {}
+    bad_values: dict[str, BadValue] = {}
     for name, text in given.items():
-        flag = "--" + name.replace("_", "-")
         try:
-            layer[name] = Setting(OPTIONS[name].parse(str(text)), str(text), flag, 0)
+            layer[name] = Setting(OPTIONS[name].parse(str(text)), str(text), OPTIONS[name].long_flag, 0)
         except BadValue as bad:
-            short = OPTIONS[name].flags.split()[0]
-            fixed = retype(*bad.example.split(), instead=name) if bad.example[0] == "-" else retype(short, bad.example)
-            raise UsageError(
-                f"{flag} {printable(text[:60]) or repr(text)} {bad.problem}.\nFor example: {fixed}"
-            ) from None
-    return layer
+            bad_values[name] = bad
+    if not bad_values:
+        return layer
+    lines, first, second = [], [], []
+    for name, error in bad_values.items():
+        lines.append(f"{OPTIONS[name].long_flag} {printable(given[name][:60]) or repr('')} {error.problem}.")
+        first += _correction(OPTIONS[name], error.example)
+        second += _correction(OPTIONS[name], error.other or error.example)
+    lines.append(f"For example: {retype(*first, instead=bad_values)}")
+    if second != first:
+        lines.append(f"Or: {retype(*second, instead=bad_values)}")
+    raise UsageError("\n".join(lines))
+
+
+def _correction(option: Option, example: str) -> list[str]:
+    """A flag and a value that it accepts. An example that starts with a flag belongs to that option."""
+    if example.startswith("-"):
+        flag, _, example = example.partition(" ")
+        option = option_for(flag) or option
+    try:
+        option.parse(example)
+    except BadValue as bad:  # `-t 0` lacks a unit, but `-t 0m` would be refused too.
+        example = bad.example
+    return [option.spellings[0], example]
+
+
+def option_for(flag: str) -> Option | None:
+    return next((option for option in OPTIONS.values() if flag in option.spellings), None)
+
+
+def conflicting(name: str) -> tuple[str, ...]:
+    """The options that set the same thing as this one, itself included."""
+    return next((group for group in _GROUPS if name in group), (name,))
 
 
 def from_environment() -> Layer:

@@ -1,0 +1,46 @@
+"""Command lines to suggest in place of the one that the user typed."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from gpurun.cli.commands import COMMANDS
+from gpurun.launch import options
+from gpurun.launch.options import Option
+from gpurun.text import printable, quoted
+
+
+def retyped(typed: Sequence[str], command: Sequence[str], *added: str, instead: Collection[str] = ()) -> str:
+    """The user's line with `added` put in, less the options named in `instead` and those that `added` overrides."""
+    dropped = set(instead)
+    for option in filter(None, map(options.option_for, added)):
+        if option.name not in instead:
+            dropped.update(options.conflicting(option.name))
+    kept = [word for option, words in _split(typed) if option.name not in dropped for word in words]
+    separator = ["--"] if command and command[0].startswith("-") else []
+    return printable(quoted(["gpurun", *kept, *added, *separator, *command]))
+
+
+def _split(typed: Sequence[str]) -> Iterator[tuple[Option, list[str]]]:
+    """Each option that click has accepted, with its words. A cluster such as `-wg2` is taken apart."""
+    words = list(typed)
+    while words:
+        word = words.pop(0)
+        is_long = word.startswith("--")
+        flag = word.partition("=")[0] if is_long else word[:2]
+        option = options.option_for(flag)
+        if option is None:  # The `--` before the command.
+            return
+        if option.metavar is None:
+            yield option, [flag]
+            if word != flag and not is_long:
+                words.insert(0, f"-{word[2:]}")
+        elif word == flag:
+            yield option, [flag, words.pop(0)]
+        else:
+            yield option, [word]
+
+
+def gpuctl_command(words: Sequence[str]) -> str | None:
+    """The same words after `gpuctl`, if that has such a command."""
+    if any(words[0] in names for names in COMMANDS.values()):
+        return printable(quoted(["gpuctl", *words]))
+    return None
