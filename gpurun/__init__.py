@@ -19,7 +19,7 @@ TYPE_CHECKING = False  # Every launch imports this file, so it imports nothing s
 if TYPE_CHECKING:
     from gpurun.api import Lease, acquire, lease, status
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Cancelled",
     "ConfigError",

@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     gpu_memory: str | None
     devices: str | int | Sequence[str | int] | None
     among: str | int | Sequence[str | int] | None
+    prefer: str | int | Sequence[str | int] | None
     pool: str | None
     gpu_model: str | None
     min_gpu_memory: str | None
@@ -43,6 +44,7 @@ class Options(TypedDict, total=False):
     after: int | Sequence[int] | None
     name: str | None
     ids: Literal["index", "uuid"] | None
+    no_port: bool
     quiet: bool
 
 

@@ -40,7 +40,8 @@ class DriverError(GpurunError):
     def hung(cls, seconds: float) -> "DriverError":
         return cls(
             f"the NVIDIA driver has not answered for {seconds:g}s.\n"
-            "If nvidia-smi hangs too, an administrator must reset the GPU or reboot."
+            "If nvidia-smi is only slow, an administrator can turn on persistence mode (nvidia-smi -pm 1) or raise "
+            "driver_timeout. If it hangs too, they must reset the GPU or reboot."
         )
 
 

@@ -7,6 +7,7 @@ LAUNCHER = f"{HOME}/launcher"
 MANIFEST = f"{HOME}/manifest.json"
 ENFORCED_LEDGER = "/var/lib/gpurun"
 JOB_CGROUP = "gpurun-job-"  # Followed by the id.
+GUARD_VARIABLE = "CUDA_INJECTION64_PATH"  # Where CUDA finds the guard.
 
 
 def is_enforced() -> bool:

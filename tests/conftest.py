@@ -22,7 +22,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _PR_SET_CHILD_SUBREAPER = 36
-_PACKAGES = ("gpurun", "click", "pynvml", "psutil", "rich", "markdown_it", "mdurl", "pygments", "tomli")
+_PACKAGES = ("gpurun", "click", "pynvml", "psutil", "rich", "markdown_it", "mdurl", "pygments", "tomli", "yaml")
 
 
 def pytest_runtest_setup(item):

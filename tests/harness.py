@@ -114,6 +114,13 @@ class Box:
         draft.chmod(0o644)
         draft.replace(self.policy_file)
 
+    def drop_in(self, name, text):
+        """Write a file in the config.d beside the policy file."""
+        path = self.policy_file.with_name("config.d") / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text)
+        return path
+
     def policy(self, **keys):
         self.configure("[policy]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))
 
@@ -175,6 +182,11 @@ class Box:
 
     def json(self, *words, **options):
         return json.loads(self.run("gpuctl", *words, "--json", **options).stdout)
+
+    def finding(self, check, level, *flags, **options):
+        """The first such finding of `gpuctl doctor`, or None."""
+        findings = self.json("doctor", *flags, status=None, **options)["findings"]
+        return next((each for each in findings if (each["check"], each["level"]) == (check, level)), None)
 
     def states(self, **options):
         return [gpu["state"] for gpu in self.json("status", **options)["gpus"]]

@@ -1,5 +1,6 @@
 """Options, their environment forms, and the configuration files."""
 
+import json
 import os
 import re
 import shutil
@@ -199,6 +200,52 @@ def test_a_broken_policy_ends_no_job_and_an_edit_reaches_those_that_wait(two):
     two.configure("[policy")
     two.run("gpuctl", "cancel", second.id)
     assert first.finish() == 0
+
+
+def test_drop_in_files_override_the_main_file_key_by_key_in_the_order_of_their_names(two):
+    two.configure('[policy]\ngrace = "5s"\nlinger = "1m"\n[pools.a]\ngpus = [1]\n[defaults]\nfraction = "1/4"')
+    last = two.drop_in("20.toml", '[policy]\ngrace = "7s"\n[defaults]\nexclusive = true')
+    first = two.drop_in("10.toml", '[policy]\ngrace = "6s"\n[pools.a]\nmax_time = "1h"')
+    for ignored in ("30.toml.bak", ".#30.toml"):
+        two.drop_in(ignored, "[")
+    shown = {key: (each["value"], each["source"]) for key, each in two.json("config")["settings"].items()}
+    assert (shown["policy.grace"], shown["policy.linger"]) == ((7, str(last)), (60, str(two.policy_file)))
+    assert (shown["pools.a.gpus"], shown["pools.a.max_time"]) == ((["1"], str(two.policy_file)), (3600, str(first)))
+    assert ("defaults.exclusive" in shown, "defaults.fraction" in shown) == (True, False)
+    two.drop_in("10.toml", "[policy]\ngrace = 6")
+    assert f"{first}: [policy] grace" in two.refusal()
+
+
+def test_a_user_can_have_drop_in_files_without_a_main_file(two):
+    (two.home() / ".config/gpurun/config.d").mkdir(parents=True)
+    (two.home() / ".config/gpurun/config.d/mine.toml").write_text("[defaults]\nprefer = [1]")
+    assert two.mask() == "1"
+
+
+def test_doctor_warns_of_a_key_in_the_main_file_that_would_stop_the_first_release(one):
+    text = "[policy]\nignore_health = [0]\n[defaults]\nno-port = true"
+    one.configure(text)
+    assert "policy.ignore_health, defaults.no_port" in one.finding("config", "warning")["message"]
+    one.configure("")
+    one.drop_in("site.toml", text)
+    assert one.finding("config", "warning") is None
+
+
+@pytest.mark.root
+def test_a_drop_in_folder_that_another_user_made_in_the_ledger_is_ignored(one):
+    def grace(before=""):
+        script = f"mount -t tmpfs tmpfs /etc; {before} gpuctl config --json"
+        shown = json.loads(one.run("unshare", "-m", "sh", "-c", script, env={"GPURUN_CONFIG": None}).stdout)
+        return shown["settings"]["policy.grace"]["value"]
+
+    one.run("gpuctl")
+    (one.ledger / "config.d").mkdir()
+    (one.ledger / "config.d/a.toml").write_text('[policy]\ngrace = "5s"')
+    assert grace() == 5
+    assert grace("""mkdir -p /etc/gpurun/config.d; echo 'policy.grace = "7s"' >/etc/gpurun/config.d/a.toml;""") == 7
+    os.chown(one.ledger / "config.d", 61001, 61001)
+    assert grace() == 30
+    assert "a.toml is ignored" in one.finding("config", "warning")["message"]
 
 
 @pytest.mark.root

@@ -96,7 +96,7 @@ def test_lists_of_gpus_and_masks():
 def test_configuration_files(tmp_path):
     def load(text):
         (tmp_path / "config.toml").write_bytes(as_file(text))
-        return options.from_file(files.load(str(tmp_path / "config.toml")), 3)
+        return options.from_files(files.load(str(tmp_path / "config.toml")), 3)
 
     samples = [
         '[policy]\ngrace = "30s"\nmax_shared = 8\nshares = { "@a" = 2 }\noperators = ["b", 7]\nidle_reclaim = "off"',

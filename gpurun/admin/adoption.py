@@ -11,7 +11,7 @@ from gpurun.keeper.machine import Machine
 from gpurun.keeper.protocol import Ask, Channel, Granted, Refused
 from gpurun.keeper.start import start_keeper
 from gpurun.model.request import EXCLUSIVE, SHARED, Request
-from gpurun.policy.seats import is_work
+from gpurun.policy.work import is_work
 
 
 def adopt(machine: Machine, pid: int, name: str, command: str) -> Granted:
@@ -34,7 +34,9 @@ def adopt(machine: Machine, pid: int, name: str, command: str) -> Granted:
     if job := next((each.job for each in on_them if each.pid in family and each.job), None):
         raise UsageError(f"process {pid} is already a part of job {job}.")
     leased = any(gpu.uuid in ticket.gpus for gpu in used for ticket in survey.tickets.values())
-    crowded = leased or any(each.pid not in family and is_work(each, survey.policy) for each in on_them)
+    crowded = leased or any(
+        each.pid not in family and is_work(each, gpu, survey.policy) for gpu in used for each in gpu.processes
+    )
     request = Request(
         None, SHARED if crowded else EXCLUSIVE, devices=tuple(gpu.uuid for gpu in used), name=name, command=command
     )

@@ -10,16 +10,18 @@ from configparser import Error as BadIni
 from contextlib import suppress
 from itertools import combinations
 
+from gpurun.admin import gpu_checks
 from gpurun.admin.findings import OK, PROBLEM, WARNING, Finding, failure
 from gpurun.admin.install import checks
 from gpurun.admin.overview import read_once
-from gpurun.config import files
+from gpurun.config import files, schema
 from gpurun.errors import GpurunError
 from gpurun.host import processes, system, users
 from gpurun.keeper.machine import Machine
 from gpurun.keeper.visitor import this_machine
 from gpurun.ledger import locks
 from gpurun.model.gpu import Gpu
+from gpurun.model.settings import Policy
 from gpurun.model.ticket import ORPHANED
 from gpurun.policy import devices
 from gpurun.text import counted, printable
@@ -56,14 +58,15 @@ def examine() -> Iterator[Finding]:
             yield Finding(
                 "driver", OK, f"version {reading.driver}, CUDA {reading.cuda}, {counted(len(gpus), 'device')}"
             )
-            yield from _gpus(gpus)
+            yield from gpu_checks.examine(survey)
             for ticket in survey.tickets.values():
                 if ticket.state == ORPHANED:
                     message = f"job {ticket.id} has lost its keeper, so it has no time limit"
                     yield Finding(
                         "jobs", WARNING, message, f"It ends with its processes, or by: gpuctl cancel {ticket.id}"
                     )
-        yield from _policy(machine, gpus)
+        yield from _config_files(machine)
+        yield from _policy(machine.policy, gpus)
     yield from _surroundings(gpus)
 
 
@@ -98,46 +101,32 @@ def _ledger(machine: Machine) -> Iterator[Finding]:
         yield Finding("ledger", WARNING, "GPURUN_STATE_DIR moves it, so users without that have another queue", cure)
 
 
-def _gpus(gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    for gpu in gpus:
-        if gpu.drained:
-            yield Finding(
-                "gpus", WARNING, f"GPU {gpu.label} {printable(gpu.fault or '')}", f"gpuctl resume {gpu.label}"
-            )
-        elif gpu.fault and gpu.capacity:
-            yield Finding(
-                "compute mode", WARNING, f"GPU {gpu.label} {gpu.fault}", f"sudo nvidia-smi -i {gpu.index} -c DEFAULT"
-            )
-        elif gpu.fault:
-            cure = "Look for Xid errors in dmesg. It usually takes a reboot. The other GPUs are still granted."
-            yield Finding("gpus", PROBLEM, f"GPU {gpu.label} {gpu.fault}", cure)
-        elif gpu.one_context:
-            message = f"GPU {gpu.label} admits one process at a time, so it is never shared"
-            yield Finding(
-                "compute mode", WARNING, message, f"To allow sharing: sudo nvidia-smi -i {gpu.index} -c DEFAULT"
-            )
-    if cold := [gpu for gpu in gpus if gpu.persistent is False and gpu.instance is None]:
-        message = f"it is off for GPU {devices.labels(cold)}, which can add seconds to every launch"
-        yield Finding(
-            "persistence",
-            WARNING,
-            message,
-            "sudo systemctl enable --now nvidia-persistenced, or: sudo nvidia-smi -pm 1",
-        )
+def _config_files(machine: Machine) -> Iterator[Finding]:
+    config, used = machine.config, files.policy_files(machine.folder.path, files.chosen_path())
+    if config.paths == used:
+        where = f"the policy is in {', '.join(used)}" if used else "there is no policy file, so the defaults hold"
+        yield Finding("config", OK, where)
+    in_ledger = os.path.join(machine.folder.path, "config.toml")
+    elsewhere = files.chosen_path() or (files.MACHINE_FILE if os.path.lexists(files.MACHINE_FILE) else None)
+    for path in (in_ledger, *sorted(glob.glob(f"{glob.escape(files.drop_in_folder(in_ledger))}/*.toml"))):
+        if os.path.lexists(path) and path not in used:
+            cure = "It must belong to root or to the ledger's owner, and not be a link."
+            if elsewhere:
+                cure = f"Move its settings to {elsewhere}."
+            yield Finding("config", WARNING, f"{path} is ignored", cure)
+    if used and os.path.basename(os.path.dirname(used[0])) != "config.d" and config.paths == used:
+        main = files.load(used[0])
+        keys = {*main.sources, *(f"defaults.{key.replace('-', '_')}" for key in main.defaults.get(used[0], ()))}
+        if newer := [key for key in schema.NEWER_KEYS if key in keys]:
+            message = f"{used[0]} sets {', '.join(newer)}, so users who still have gpurun 0.1.0 cannot run jobs"
+            cure = f"Move that to a file such as {files.drop_in_folder(used[0])}/site.toml, which 0.1.0 does not read."
+            yield Finding("config", WARNING, message, cure)
 
 
-def _policy(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    policy, used = machine.policy, files.policy_path(machine.folder.path, files.chosen_path())
-    if machine.config.path == used:
-        yield Finding(
-            "config", OK, f"the policy is in {used}" if used else "there is no policy file, so the defaults hold"
-        )
-    ignored = os.path.join(machine.folder.path, "config.toml")
-    if os.path.lexists(ignored) and used != ignored:
-        cure = (
-            f"Move its settings to {used}." if used else "It must be a plain file of root's, or of the folder's owner."
-        )
-        yield Finding("config", WARNING, f"{ignored} is ignored", cure)
+def _policy(policy: Policy, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    if gpus and (absent := [word for word in policy.ignore_health if not devices.named([word], gpus, strict=False)]):
+        message = f"ignore_health names GPU {','.join(absent)}, which is not here"
+        yield Finding("config", WARNING, message, "Use the indices or UUIDs of gpuctl status --json.")
     for pool in policy.pools if gpus else ():
         if absent := [word for word in pool.gpus if not devices.named([word], gpus, strict=False)]:
             message = f"pool {pool.name} names GPU {','.join(absent)}, which is not here"

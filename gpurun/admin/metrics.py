@@ -26,6 +26,10 @@ def _gauges(overview: Json, usage: Mapping[str, float]) -> Iterator[tuple[str, s
     yield "gpu_info", "Each GPU's model.", [(labels | {"model": gpu["name"]}, 1) for labels, gpu in gpus]
     states = [(labels | {"state": state}, gpu["state"] == state) for labels, gpu in gpus for state in _GPU_STATES]
     yield "gpu_state", "1 for the state that the GPU is in.", states
+    health = [(labels, len(gpu["health"])) for labels, gpu in gpus]
+    yield "gpu_health_problems", "How many things are wrong with the GPU.", health
+    problems = [(labels | {"problem": text}, 1) for labels, gpu in gpus for text in gpu["health"]]
+    yield "gpu_health_info", "1 for each thing that is wrong with the GPU.", problems
     for kind in ("total", "used", "booked"):
         yield f"gpu_memory_{kind}_bytes", f"Memory {kind}.", [(labels, gpu[f"memory_{kind}"]) for labels, gpu in gpus]
     loads = [(labels, gpu["utilization"] / 100) for labels, gpu in gpus if gpu["utilization"] is not None]

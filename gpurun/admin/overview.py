@@ -1,5 +1,6 @@
 """The machine as `gpuctl status --json` gives it. Every other view is drawn from this."""
 
+import sys
 from typing import Any
 
 from gpurun.host import system, users
@@ -23,7 +24,7 @@ Json = dict[str, Any]
 def read_once(machine: Machine) -> Reading:
     sensor = Sensor(machine, detailed=True)
     try:
-        return sensor.read(system.now())
+        return sensor.read(system.now(), lambda notice: print(f"gpuctl: {notice}", file=sys.stderr))
     finally:
         sensor.dismiss()
 
@@ -77,7 +78,7 @@ def _gpu(gpu: Gpu, seat: Seat | None, survey: Survey, plan: Plan) -> Json:
         state = "exclusive" if any(ticket.request.exclusive for ticket in holders) else "shared"
     elif not seat.idle:
         state = "unmanaged"
-        reason = None if seat.strangers or seat.tenants else "has memory in use by something that cannot be seen"
+        reason = None if seat.strangers or seat.tenants else "is in use by something that cannot be seen"
     else:
         state = "reserved" if any(held.start <= survey.now for held in seat.reservations) else "idle"
     return {
@@ -88,6 +89,7 @@ def _gpu(gpu: Gpu, seat: Seat | None, survey: Survey, plan: Plan) -> Json:
         "name": gpu.name or None,
         "state": state,
         "reason": reason,
+        "health": list(gpu.health),
         "memory_total": gpu.memory_total,
         "memory_used": gpu.memory_used,
         "memory_booked": sum(ticket.request.booking(gpu.capacity) or 0 for ticket in holders),

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gpurun.admin import standin
+from gpurun.admin import replay, standin
 from gpurun.errors import GpurunError, NotFound, NotRunnable
 from gpurun.keeper.machine import Machine
 from gpurun.text import counted, printable
@@ -18,17 +18,24 @@ from gpurun.text import counted, printable
 _OF_THE_REAL_MACHINE = ("CUDA_VISIBLE_DEVICES", "GPURUN_JOB", "GPURUN_UUIDS", "GPURUN_MEMORY_FRACTION")
 
 
-def run(gpus: int, words: Sequence[str], say: Callable[[str], None]) -> int:
-    """The command's exit status, or minus its signal. With no command, a shell."""
+def run(gpus: int, report: str | None, words: Sequence[str], say: Callable[[str], None]) -> int:
+    """The command's exit status, or minus its signal. With no command, a shell.
+
+    The GPUs are those of `report`, or else `gpus` ordinary ones.
+    """
     folder = Path(tempfile.mkdtemp(prefix="gpurun-sandbox-"))
     busy = False
     try:
-        _prepare(folder, gpus)
+        hardware = standin.Hardware.create(folder, gpus if report is None else 0)
+        if report is not None:
+            replay.load(report, hardware)
+            hardware.save()
+        _prepare(folder, hardware)
         if os.statvfs(folder).f_flag & os.ST_NOEXEC:
             raise GpurunError(
                 f"libraries cannot be loaded from {folder.parent}.\nSet TMPDIR to a folder without noexec."
             )
-        say(f"sandbox with {counted(gpus, 'stand-in GPU')}: not real, and computing nothing.")
+        say(f"sandbox with {counted(len(hardware.gpus), 'stand-in GPU')}: not real, and computing nothing.")
         if not words:
             say("try gpurun and gpuctl in this shell, and leave it with exit.")
         status = _wait_for(words or [os.environ.get("SHELL") or "/bin/sh"])
@@ -40,10 +47,10 @@ def run(gpus: int, words: Sequence[str], say: Callable[[str], None]) -> int:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _prepare(folder: Path, gpus: int) -> None:
+def _prepare(folder: Path, hardware: standin.Hardware) -> None:
     folder.chmod(0o755)
     standin.build(folder)
-    os.environ.update(standin.Hardware.create(folder, gpus).environment(folder))
+    os.environ.update(hardware.environment(folder))
     os.environ["GPURUN_STATE_DIR"] = str(folder / "ledger")
     if not os.environ.get("GPURUN_CONFIG"):  # The real machine's pools name other GPUs.
         (folder / "config.toml").touch()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gpurun import places
 from gpurun.config import files, manifest, schema
 from gpurun.config.files import Config
-from gpurun.model.settings import Enforce, Guard, Pool
+from gpurun.model.settings import Pool
 from gpurun.units import format_duration, format_size
 
 DEFAULT = "default"
@@ -21,30 +21,30 @@ class Shown(NamedTuple):
 
 
 def in_force(config: Config) -> Iterator[Shown]:
-    ledger, path = files.ledger_path(), config.path or DEFAULT
+    def source(key: str) -> str:
+        return config.sources.get(key, DEFAULT)
+
+    def shown(key: str, value: Any, parse: Callable[[Any], Any]) -> Shown:
+        return _shown(key, value, parse, source(key))
+
+    ledger = files.ledger_path()
     moved = "GPURUN_STATE_DIR" if os.environ.get("GPURUN_STATE_DIR") else DEFAULT
     yield Shown("ledger", ledger, ledger, "enforced mode" if places.is_enforced() else moved)
     for key, parse in schema.POLICY_KEYS.items():
-        yield _shown(f"policy.{key}", getattr(config.policy, key), parse, path if key in config.given else DEFAULT)
+        yield shown(f"policy.{key}", getattr(config.policy, key), parse)
     for key, parse in schema.GUARD_KEYS.items():
-        value = getattr(config.guard, key)
-        yield _shown(
-            f"guard.{key}", value or "exclusive", parse, DEFAULT if value == Guard._field_defaults[key] else path
-        )
+        yield shown(f"guard.{key}", getattr(config.guard, key) or "exclusive", parse)
     enforce = manifest.required().enforce if places.is_enforced() else config.enforce
     for key, parse in schema.ENFORCE_KEYS.items():
-        value = getattr(enforce, key)
-        source = places.MANIFEST if value != getattr(config.enforce, key) else path
-        yield _shown(f"enforce.{key}", value, parse, DEFAULT if value == Enforce._field_defaults[key] else source)
+        setting = shown(f"enforce.{key}", getattr(enforce, key), parse)
+        yield setting if setting.value == getattr(config.enforce, key) else setting._replace(source=places.MANIFEST)
     arguments = config.slurm_arguments
-    yield Shown("slurm.args", arguments, " ".join(arguments) or "none", path if arguments else DEFAULT)
-    yield Shown(
-        "batch.cpu_slots", config.cpu_slots, str(config.cpu_slots).lower(), path if config.cpu_slots else DEFAULT
-    )
+    yield Shown("slurm.args", arguments, " ".join(arguments) or "none", source("slurm.args"))
+    yield Shown("batch.cpu_slots", config.cpu_slots, str(config.cpu_slots).lower(), source("batch.cpu_slots"))
     for pool in config.policy.pools:
         for key, parse in schema.POOL_KEYS.items():
             if getattr(pool, key) != Pool._field_defaults[key]:
-                yield _shown(f"pools.{pool.name}.{key}", getattr(pool, key), parse, path)
+                yield shown(f"pools.{pool.name}.{key}", getattr(pool, key), parse)
 
 
 def _shown(key: str, value: Any, parse: Callable[[Any], Any], source: str) -> Shown:

@@ -3,14 +3,17 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from gpurun.errors import UsageError
 from gpurun.model.request import Allocation
 from gpurun.text import printable, shorten
+from gpurun.units import whole
 
 Environment = Mapping[str, str]
 _MASK = "CUDA_VISIBLE_DEVICES"
-_GPUFILE_LIMIT = 4 << 20
+_FILE_LIMIT = 4 << 20
+_NODE_COUNTS = ("SLURM_JOB_NUM_NODES", "SLURM_NNODES", "PBS_NUM_NODES", "NHOSTS", "_CONDOR_NPROCS")
 
 
 def find(environment: Environment) -> Allocation | None:
@@ -25,6 +28,19 @@ def find(environment: Environment) -> Allocation | None:
                 )
             return Allocation(system, gpus)
     return None
+
+
+def has_several_nodes(environment: Environment) -> bool:
+    counts = (whole(environment.get(name, "")) or 0 for name in _NODE_COUNTS)
+    hosts = set(environment.get("LSB_MCPU_HOSTS", "").split()[::2])  # Pairs of a host and its number of slots.
+    with suppress(OSError):
+        hosts.update(_words_in_file(environment.get("PBS_NODEFILE", "")))
+    return max(*counts, len(hosts)) > 1
+
+
+def _words_in_file(path: str) -> list[str]:
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        return (file.read(_FILE_LIMIT) or b"").decode("utf-8-sig", "replace").split()
 
 
 def _understood(system: str, word: str) -> str:
@@ -62,8 +78,7 @@ def _pbs(environment: Environment) -> list[str]:
     if path is None:
         return _by_mask(environment)
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            lines = (file.read(_GPUFILE_LIMIT) or b"").decode("utf-8-sig", "replace").split()
+        lines = _words_in_file(path)
     except OSError as error:
         raise UsageError(
             f"cannot read PBS_GPUFILE, {printable(path)}: {error.strerror}.\nDid the job ask for GPUs?"

@@ -12,9 +12,9 @@ from gpurun.cli.run import gpurun
 # What an option's or a command's values are: a kind that `gpuctl _words` lists, files, or these very words.
 _LISTED = ("jobs", "pools", "gpus")
 _VALUES = {
-    **dict.fromkeys(("--devices", "--among", "drain", "resume"), "gpus"),
+    **dict.fromkeys(("--devices", "--among", "--prefer", "drain", "resume"), "gpus"),
     **dict.fromkeys(("--after", "why", "cancel", "wait", "logs", "extend", "release"), "jobs"),
-    **dict.fromkeys(("--output", "--each-line", "--python"), "files"),
+    **dict.fromkeys(("--output", "--each-line", "--python", "--report", "--from"), "files"),
     "--pool": "pools",
     "--priority": "low normal high",
     "--ids": "index uuid",

@@ -116,8 +116,11 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
         job = job._replace(path=_locate(job, quiet=bool(setting("quiet"))))
     if containers.container_run(job.words):  # What the command leaves behind is the container itself.
         request = request._replace(container=True, kill_leftovers=False)
-    if job.words and (warning := containers.warning(job.words)):
-        display.say(f"warning: {warning}")
+    if setting("detach") or setting("each_line") is not None:
+        job = job._replace(environment=environment.for_background(job.environment))
+    if job.words:
+        for warning in command.warnings(job, request.gpus):
+            display.say(warning)
     ask = ask_for(request, job.environment, arrived)._replace(quiet=bool(setting("quiet")))
     if setting("detach"):
         ask = ask._replace(outer_mark=None, outer_job=None)  # It outlives any job around it, so it is no part of that.
@@ -132,7 +135,7 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
         from gpurun.launch.detach import detach
 
         keeper.close()
-        body = partial(command.become, job, ids=request.ids)
+        body = partial(command.become, job, request=request)
         return display.announce(ask, detach(ask, body, setting("output"), retype))
     return foreground.run(job, ask, keeper, bool(setting("verbose")), retype)
 
@@ -156,10 +159,8 @@ def dry_run(job: Command, ask: Ask, keeper: Channel, retype: display.Retype) -> 
     if isinstance(news, Granted):
         limit = "" if news.time is None else f", for at most {format_duration(news.time)}"
         click.echo(f"Would start now on GPU {','.join(news.labels)}{limit}:")
-        mask = environment.mask(news, ask.request.ids)
-        if run := containers.container_run(job.words):
-            job = job._replace(words=tuple(containers.confined(run, news, ask.mark)))
-        click.echo(f"  {environment.MASK}={mask} {printable(quoted(job.words))}")
+        words, settings = command.adapted(job, news, ask.mark, ask.request)
+        click.echo(f"  {environment.MASK}={settings[environment.MASK]} {printable(quoted(words))}")
     elif ask.request.wait:
         click.echo("\n  ".join((f"Would wait, {display.standing(news._replace(summary=''))}.", *news.holders)))
     else:

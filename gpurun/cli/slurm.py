@@ -47,5 +47,5 @@ def main(words: Sequence[str], request: Request, settings: options.Layer) -> int
         display.say(shown)
     if not script:
         slurm.become_srun(command, environment.inherited())
-    click.echo(slurm.submit(command, script, environment.inherited()))
+    click.echo(slurm.submit(command, script, environment.for_background(environment.inherited())))
     return 0

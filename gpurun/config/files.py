@@ -3,6 +3,8 @@
 import os
 import stat
 import sys
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gpurun import places
@@ -13,15 +15,16 @@ from gpurun.text import decoded
 DEFAULT_LEDGER = "/var/tmp/gpurun"
 MACHINE_FILE = "/etc/gpurun/config.toml"
 SIZE_LIMIT = 256 << 10
+_MAX_FILES = 100
 
 
 class Config(NamedTuple):
-    """One file's settings."""
+    """The settings of a config.toml and its drop-in files together."""
 
-    path: str | None = None
+    paths: tuple[str, ...] = ()
     policy: Policy = Policy()
-    given: frozenset[str] = frozenset()  # The [policy] keys that the file sets.
-    defaults: tuple[tuple[str, Any], ...] = ()
+    sources: Mapping[str, str] = {}  # The last file that sets each key, such as "policy.grace".
+    defaults: Mapping[str, Mapping[str, Any]] = {}  # Each file's [defaults], by its path.
     guard: Guard = Guard()
     slurm_arguments: tuple[str, ...] = ()
     cpu_slots: bool = False
@@ -41,18 +44,47 @@ def chosen_path() -> str | None:
     return os.path.abspath(chosen) if chosen and not places.is_enforced() else None
 
 
-def policy_path(ledger: str, chosen: str | None) -> str | None:
+def policy_files(ledger: str, chosen: str | None) -> tuple[str, ...]:
+    """The files that hold the machine's settings. Later ones override earlier ones."""
     if chosen:
-        return chosen
+        return (chosen, *drop_ins(chosen))
     if os.path.lexists(MACHINE_FILE):
-        return MACHINE_FILE
+        return files_of(MACHINE_FILE)
     path = os.path.join(ledger, "config.toml")
+    main = [path] if _is_trusted(path, stat.S_IFREG) else []
+    return (*main, *drop_ins(path), *drop_ins(MACHINE_FILE))
+
+
+def files_of(main: str) -> tuple[str, ...]:
+    """`main`, if it exists, and its drop-in files."""
+    return (main, *drop_ins(main)) if os.path.lexists(main) else drop_ins(main)
+
+
+def drop_in_folder(main: str) -> str:
+    return os.path.join(os.path.dirname(main), "config.d")
+
+
+def drop_ins(main: str) -> tuple[str, ...]:
+    """The files config.d/*.toml beside `main`, sorted by name."""
+    folder = drop_in_folder(main)
+    if not os.path.isdir(folder):
+        return ()
+    if os.stat(os.path.dirname(folder)).st_mode & stat.S_IWOTH and not _is_trusted(folder, stat.S_IFDIR):
+        return ()
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return (folder,)  # Loading it reports the error.
+    return tuple(os.path.join(folder, name) for name in sorted(names) if name.endswith(".toml") and name[0] != ".")
+
+
+def _is_trusted(path: str, file_type: int) -> bool:
+    """Anyone can create a file in the ledger or in /tmp, so only those of root and of the folder's owner count."""
     try:
         found = os.lstat(path)
-        trusted = stat.S_ISREG(found.st_mode) and found.st_uid in (0, os.stat(ledger).st_uid)
+        return stat.S_IFMT(found.st_mode) == file_type and found.st_uid in (0, os.stat(os.path.dirname(path)).st_uid)
     except OSError:
-        return None
-    return path if trusted else None
+        return False
 
 
 def user_path() -> str:
@@ -60,31 +92,39 @@ def user_path() -> str:
 
 
 def machine() -> Config:
-    return load(policy_path(ledger_path(), chosen_path()))
+    return load(*policy_files(ledger_path(), chosen_path()))
 
 
 def personal() -> Config:
     path = user_path()
-    return load(path if os.path.exists(path) else None, personal=True)
+    main = [path] if os.path.exists(path) else []
+    return load(*main, *drop_ins(path), personal=True)
 
 
-def load(path: str | None, *, personal: bool = False) -> Config:
-    data = _read(path) if path else b""
-    if not (path and data):  # Most machines have no settings, and need not pay for a TOML parser.
-        return Config(path)
+def load(*paths: str, personal: bool = False) -> Config:
+    if len(paths) > _MAX_FILES:
+        raise ConfigError(f"{os.path.dirname(paths[-1])} has more than the limit of {_MAX_FILES} files. Merge some.")
+    parsed = {path: _parse(path, data) for path in paths if (data := _read(path))}
+    if not parsed:  # Most machines have no settings, and need not pay for a TOML parser.
+        return Config(paths)
     from gpurun.config import schema
 
-    tables = _parse(path, data)
-    policy = schema.policy(path, tables, personal=personal)
+    tables: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    sources = {}
+    for path, file in parsed.items():
+        for heading, values in schema.checked(path, file, personal=personal).items():
+            tables[heading] |= values
+            sources[heading] = path
+            sources |= {f"{heading}.{key}": path for key in values}
     return Config(
-        path,
-        policy,
-        frozenset(tables.get("policy", ())),
-        tuple(tables.get("defaults", {}).items()),
-        Guard(**schema.table(path, tables, "guard")),
-        schema.table(path, tables, "slurm").get("args", ()),
-        schema.table(path, tables, "batch").get("cpu_slots", False),
-        Enforce(**schema.table(path, tables, "enforce")),
+        paths,
+        Policy(**tables["policy"], pools=schema.pools(tables, sources)),
+        sources,
+        {path: file["defaults"] for path, file in parsed.items() if "defaults" in file},
+        Guard(**tables["guard"]),
+        tables["slurm"].get("args", ()),
+        tables["batch"].get("cpu_slots", False),
+        Enforce(**tables["enforce"]),
     )
 
 
@@ -92,19 +132,26 @@ def _read(path: str) -> bytes:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
-            if path == MACHINE_FILE and (status.st_uid != 0 or status.st_mode & 0o022) and places.is_enforced():
-                raise ConfigError(
-                    f"{path} can be changed by others than root, so it cannot be enforced.\n"
-                    f"Read it, and then: sudo chown root {path} && sudo chmod 644 {path}"
-                )
+            if path.startswith(f"{os.path.dirname(MACHINE_FILE)}/") and places.is_enforced():
+                _require_only_root_can_change(path, status)
+                _require_only_root_can_change(os.path.dirname(path), os.stat(os.path.dirname(path)))
             if stat.S_ISFIFO(status.st_mode):
                 raise ConfigError(f"{path} is a pipe, and every keeper must be able to read the policy. Use a file.")
             data = file.read(SIZE_LIMIT + 1) or b""
     except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}.\nIt must be a file that everyone can read.") from None
+        raise ConfigError(f"cannot read {path}: {error.strerror}.\nEveryone must be able to read it.") from None
     if len(data) > SIZE_LIMIT:
         raise ConfigError(f"{path} is larger than the limit of {SIZE_LIMIT >> 10} KiB. Is it the right file?")
     return data
+
+
+def _require_only_root_can_change(path: str, status: os.stat_result) -> None:
+    if status.st_uid != 0 or status.st_mode & 0o022:
+        mode = "755" if stat.S_ISDIR(status.st_mode) else "644"
+        raise ConfigError(
+            f"{path} can be changed by others than root, so it cannot be enforced.\n"
+            f"Read it, and then: sudo chown root {path} && sudo chmod {mode} {path}"
+        )
 
 
 def _parse(path: str, data: bytes) -> dict[str, Any]:

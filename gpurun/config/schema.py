@@ -8,7 +8,7 @@ from typing import Any
 from gpurun import units
 from gpurun.errors import BadValue, ConfigError
 from gpurun.model.request import EXCLUSIVE, SHARED
-from gpurun.model.settings import Policy, Pool
+from gpurun.model.settings import Pool
 from gpurun.text import did_you_mean, printable
 
 
@@ -55,6 +55,10 @@ def _gpus(value: Any) -> tuple[str, ...]:
     return tuple(map(str, value))
 
 
+def _gpus_or_none(value: Any) -> tuple[str, ...]:
+    return () if value == [] else _gpus(value)
+
+
 def _mode(value: Any) -> str:
     if value not in (EXCLUSIVE, SHARED):
         raise BadValue(f"is neither {EXCLUSIVE} nor {SHARED}", SHARED)
@@ -95,6 +99,7 @@ POLICY_KEYS: dict[str, Callable[[Any], Any]] = {
     "idle_memory": size,
     "min_free_memory": size,
     "ignore_processes": _names,
+    "ignore_health": _gpus_or_none,
     "max_shared": _count,
     "half_life": period,
     "max_wait": duration,
@@ -121,18 +126,21 @@ POOL_KEYS: dict[str, Callable[[Any], Any]] = {
 }
 GUARD_KEYS: dict[str, Callable[[Any], Any]] = {"action": _action, "mode": _mode}
 ENFORCE_KEYS: dict[str, Callable[[Any], Any]] = {"scope": _cgroup, "exempt": _cgroups, "max_requests": _count}
-_SMALL_TABLES: dict[str, Mapping[str, Callable[[Any], Any]]] = {
+_KEYS: dict[str, Mapping[str, Callable[[Any], Any]]] = {
+    "policy": POLICY_KEYS,
     "guard": GUARD_KEYS,
     "enforce": ENFORCE_KEYS,
     "slurm": {"args": _arguments},
     "batch": {"cpu_slots": _switch},
 }
 _OPTIONAL = ("idle_reclaim", "max_gpus_per_user", "max_jobs_per_user", "max_time")
-_TABLES = ("defaults", "policy", "pools", *_SMALL_TABLES)
+_TABLES = ("defaults", "pools", *_KEYS)
+# Version 0.1.0 refuses to run if config.toml has one of these. It does not read config.d.
+NEWER_KEYS = ("policy.ignore_health", "defaults.prefer", "defaults.no_port")
 
 
-def policy(path: str, tables: Mapping[str, Any], *, personal: bool) -> Policy:
-    """[defaults] is left to the command line, whose options its keys are."""
+def checked(path: str, tables: Mapping[str, Any], *, personal: bool) -> dict[str, dict[str, Any]]:
+    """One file's values, by heading. [defaults] is left to the command line, whose options its keys are."""
     for name, table in tables.items():
         if name in POLICY_KEYS:
             raise ConfigError(f"{path}: {name} belongs under the heading [policy].")
@@ -142,18 +150,27 @@ def policy(path: str, tables: Mapping[str, Any], *, personal: bool) -> Policy:
         _check_table(path, name, table)
         if personal and name != "defaults":
             raise ConfigError(f"{path} may set only [defaults], so that everyone plans alike. Remove [{name}].")
-    pools = []
+    found = {name: _values(path, name, tables[name], keys) for name, keys in _KEYS.items() if name in tables}
     for name, table in tables.get("pools", {}).items():
         heading = f"pools.{printable(name)}"
         _check_table(path, heading, table)
-        pools.append(Pool(name, **_values(path, heading, table, POOL_KEYS)))
-        if not name or not name.isprintable() or not pools[-1].gpus:
-            raise ConfigError(f"{path}: [{heading}] needs a plain name and a list of GPUs, such as gpus = [0, 1].")
-    return Policy(**_values(path, "policy", tables.get("policy", {}), POLICY_KEYS), pools=tuple(pools))
+        found[f"pools.{name}"] = _values(path, heading, table, POOL_KEYS)
+    return found
 
 
-def table(path: str, tables: Mapping[str, Any], name: str) -> Any:
-    return _values(path, name, tables.get(name, {}), _SMALL_TABLES[name])
+def pools(tables: Mapping[str, Mapping[str, Any]], sources: Mapping[str, str]) -> tuple[Pool, ...]:
+    """The pools of all files together, since one file may change a single key of another's pool."""
+    found = []
+    for heading, values in tables.items():
+        if heading.startswith("pools."):
+            pool = Pool(heading.removeprefix("pools."), **values)
+            if not pool.name or not pool.name.isprintable() or not pool.gpus:
+                raise ConfigError(
+                    f"{sources[heading]}: [{printable(heading)}] needs a plain name and a list of GPUs, "
+                    "such as gpus = [0, 1]."
+                )
+            found.append(pool)
+    return tuple(found)
 
 
 def _values(path: str, heading: str, table: Mapping[str, Any], keys: Mapping[str, Callable[[Any], Any]]) -> Any:
@@ -172,6 +189,8 @@ def _values(path: str, heading: str, table: Mapping[str, Any], keys: Mapping[str
 def wrong_value(path: str, heading: str, key: str, value: Any, bad: BadValue) -> ConfigError:
     bare = bad.example[0] in "[{" or bad.example.isdigit() or bad.example == "true"
     example = bad.example if bare else f'"{bad.example}"'
+    if bad.other:
+        example += f' or {key} = "{bad.other}"'
     shown = printable(str(value))[:60]
     return ConfigError(f"{path}: [{heading}] {key} = {shown} {bad.problem}.\nWrite it like {key} = {example}")
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-NEEDED = ("gpurun", "click", "psutil", "pynvml", "rich", "tomli")
+NEEDED = ("gpurun", "click", "psutil", "pynvml", "rich", "tomli", "yaml")
 
 
 def calling(module: str, function: str, python: str = "", folders: Sequence[str] = ()) -> list[str]:

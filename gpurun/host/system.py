@@ -95,6 +95,16 @@ def memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def is_memory_only_node(node: int) -> bool:
+    """Whether this NUMA node has memory and no CPUs, as the GPU of a Grace Hopper system does."""
+    folder = f"/sys/devices/system/node/node{node}"
+    try:
+        kibibytes = slurp(f"{folder}/meminfo").partition(b"MemTotal:")[2].split()[0]
+        return int(kibibytes) > 0 and not slurp(f"{folder}/cpulist").strip()
+    except OSError:
+        return False
+
+
 def cpus_by_core(pid: int) -> list[int]:
     """The CPUs that a process may use, with the threads of each core side by side."""
 

@@ -15,7 +15,7 @@ from gpurun.model.settings import User
 from gpurun.model.ticket import RUNNING, Job, Ticket
 from gpurun.policy import cores, devices
 from gpurun.policy.admission import admit, share_of
-from gpurun.policy.seats import is_work
+from gpurun.policy.work import is_work
 from gpurun.text import printable
 
 
@@ -115,7 +115,8 @@ def adoption(ticket: Ticket, survey: Survey) -> Grant | None:
     if not_yet == gpus:
         return None
     # It would otherwise wait behind itself, so it is now or never for the rest too.
-    if taken := [gpu for gpu in not_yet if gpu.fault or any(is_work(each, survey.policy) for each in gpu.processes)]:
+    taken = [gpu for gpu in not_yet if gpu.fault or any(is_work(each, gpu, survey.policy) for each in gpu.processes)]
+    if taken:
         raise Unavailable(f"the process already uses some of its GPUs, but GPU {devices.labels(taken)} is not free.")
     for other in survey.tickets.values() if ticket.parent is None else ():
         if set(other.gpus) & set(ticket.eligible) and (other.request.exclusive or ticket.request.exclusive):
@@ -176,6 +177,7 @@ def announcement(ticket: Ticket, ask: Ask, survey: Survey) -> Granted:
         notes.append(f"GPU {devices.labels(out)} is out of service, so -g all leaves it out.")
     if request.mask and request.mask[0].isdigit() and len({gpu.name for gpu in survey.gpus if gpu.name}) > 1:
         notes.append("your CUDA_VISIBLE_DEVICES is read in nvidia-smi's order, which may not be CUDA's default one.")
+    notes += [f"GPU {gpu.label} {problem}." for gpu in gpus for problem in gpu.health]
     return Granted(
         ticket.id,
         ticket.gpus,

@@ -7,6 +7,7 @@ from gpurun.host import users
 from gpurun.keeper.machine import Survey
 from gpurun.model import plan as why
 from gpurun.model import ticket as cause
+from gpurun.model.gpu import GpuProcess
 from gpurun.model.plan import Plan, Wait
 from gpurun.model.ticket import LINGERING, ORPHANED, Record, Reservation, Ticket
 from gpurun.policy.seats import Seat, seat_all, seat_within
@@ -14,6 +15,7 @@ from gpurun.text import counted, gpu_range, printable, shorten
 from gpurun.units import format_duration, format_size
 
 _SHOWN_PER_GPU = 3
+IGNORE_HINT = "If a program does no real GPU work, the administrator can list it under ignore_processes."
 
 
 def job(ticket: Ticket) -> str:
@@ -40,12 +42,10 @@ def holders(ticket: Ticket, seats: Sequence[Seat], survey: Survey, plan: Plan) -
     alike: dict[str, list[str]] = {}
     for seat in seats:
         parts = [_tenant(survey.tickets[tenant.id], seat, survey) for tenant in seat.tenants]
-        for process in seat.strangers:
-            who = "" if process.uid is None else f" ({users.name_of(process.uid)})"
-            using = f", using {format_size(process.memory)}" if process.memory else ""
-            parts.append(f"pid {process.pid}{who}, started without gpurun{using}")
+        parts += map(unmanaged_process, seat.strangers)
         if seat.unmanaged and not seat.strangers:
-            parts.append(f"{format_size(seat.foreign)} in use by something that cannot be seen from here")
+            amount = format_size(seat.foreign) if seat.foreign else f"{seat.gpu.utilization}%"
+            parts.append(f"{amount} in use by something that cannot be seen from here")
         if len(parts) > _SHOWN_PER_GPU:
             parts[_SHOWN_PER_GPU - 1 :] = [f"and {len(parts) - _SHOWN_PER_GPU + 1} more"]
         if seat.gpu.fault:
@@ -55,7 +55,18 @@ def holders(ticket: Ticket, seats: Sequence[Seat], survey: Survey, plan: Plan) -
         kept = claimant != ticket.id and claimant in survey.tickets
         idle = f"idle, kept for {job(survey.tickets[claimant])}" if kept else "idle"
         alike.setdefault("; ".join(parts) or idle, []).append(seat.gpu.label)
-    return tuple(f"GPU {gpu_range(labels)}: {text}" for text, labels in alike.items())
+    lines = [f"GPU {gpu_range(labels)}: {text}" for text, labels in alike.items()]
+    if any(process.name for seat in seats for process in seat.strangers):
+        lines.append(IGNORE_HINT)
+    return tuple(lines)
+
+
+def unmanaged_process(process: GpuProcess) -> str:
+    """`pid 9120 (guest2, python), started without gpurun, using 18G`."""
+    user = "" if process.uid is None else users.name_of(process.uid)
+    who = ", ".join(filter(None, (user, printable(process.name))))
+    using = f", using {format_size(process.memory)}" if process.memory else ""
+    return f"pid {process.pid}{f' ({who})' if who else ''}, started without gpurun{using}"
 
 
 def summary(seats: Sequence[Seat], survey: Survey) -> str:

@@ -21,7 +21,7 @@ from gpurun.model.gpu import Gpu, GpuProcess, Reading
 from gpurun.model.plan import Plan
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import ORPHANED, Reservation, Ticket
-from gpurun.policy import order
+from gpurun.policy import devices, order
 from gpurun.policy.plan import plan
 
 _MOST_FORGOTTEN = 20_000
@@ -72,7 +72,7 @@ class Machine:
         self._chosen_config = files.chosen_path()
         self._config_seen = self._config_state()
         try:
-            self.config = files.load(self._config_seen[0])
+            self.config = files.load(*self._config_seen)
         except ConfigError:
             if not lenient:
                 raise
@@ -105,7 +105,7 @@ class Machine:
         if (state := self._config_state()) != self._config_seen:
             self._config_seen = state
             try:
-                self.config = files.load(state[0])
+                self.config = files.load(*state)
             except ConfigError:
                 return
 
@@ -138,7 +138,8 @@ class Machine:
             if end > today:
                 reservations.append(held._replace(start=held.start - today + now, end=end - today + now))
         holders = [ticket for ticket in census.live.values() if ticket.gpus]
-        seen = [_attributed(_with_drain(gpu, gpus, orders), holders) for gpu in gpus]
+        ignored = devices.named(self.policy.ignore_health, gpus, strict=False)
+        seen = [_attributed(_with_drain(_with_unfitness(gpu, ignored), gpus, orders), holders) for gpu in gpus]
         if self.folder.enforced:
             seen = [
                 g if g.fault or g.minor is not None else g._replace(fault="has no device node to fence") for g in seen
@@ -209,13 +210,15 @@ class Machine:
             census.closing.add(ticket.id)
         return remains
 
-    def _config_state(self) -> tuple[str | None, tuple[int, ...]]:
-        path = files.policy_path(self.folder.path, self._chosen_config)
-        try:
-            status = os.stat(path or "")
-        except OSError:
-            return path, ()
-        return path, (status.st_ino, status.st_ctime_ns, status.st_size)
+    def _config_state(self) -> dict[str, tuple[int, ...]]:
+        """The policy's files, each with what changes when it is edited."""
+        state: dict[str, tuple[int, ...]] = {}
+        for path in files.policy_files(self.folder.path, self._chosen_config):
+            state[path] = ()
+            with suppress(OSError):
+                status = os.stat(path)
+                state[path] = (status.st_ino, status.st_ctime_ns, status.st_size)
+        return state
 
 
 def reserved_usage(held: Reservation, end: float, today: float, policy: Policy) -> float:
@@ -231,6 +234,12 @@ def _is_hidden(ticket: Ticket) -> bool:
     """Whether its processes are out of our sight. Some containers have a boot id of their own."""
     elsewhere = (ticket.job.boot, ticket.job.namespace) != (system.boot_id(), system.pid_namespace())
     return elsewhere or (ticket.uid != os.geteuid() and system.hides_other_users())
+
+
+def _with_unfitness(gpu: Gpu, ignored: Sequence[Gpu]) -> Gpu:
+    if gpu.unfit is None:
+        return gpu
+    return gpu._replace(unfit=None) if gpu in ignored else gpu._replace(fault=gpu.fault or gpu.unfit)
 
 
 def _with_drain(gpu: Gpu, gpus: Sequence[Gpu], orders: holds.Orders) -> Gpu:

@@ -5,8 +5,8 @@ from gpurun.keeper.notices import Notices
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import IDLE, LINGER, WAITING, Ticket
 from gpurun.policy import devices
-from gpurun.policy.seats import is_work, unlisted_memory
 from gpurun.policy.use import Use, family, use_of
+from gpurun.policy.work import has_unlisted_load, is_work, unlisted_memory
 from gpurun.units import format_duration, format_size
 
 _SLOWEST = 30.0
@@ -66,15 +66,22 @@ class Meter:
             self._notices.advise("outgrown", f"{job} {sizes}. Others on its GPU may run out of memory.")
         if use.strayed:
             where = f"GPU {devices.labels(use.strayed)}, outside its lease (GPU {','.join(ticket.labels)})"
-            self._notices.advise("strayed", f"{job} is using {where}. Does it set CUDA_VISIBLE_DEVICES itself?")
+            self._notices.advise("strayed", f"{job} is using {where}. {_why_strayed(ticket, use)}")
         waiters = (other for other in survey.tickets.values() if other.state == WAITING and not other.paused)
         if idle < policy.idle_warn:
             self._notices.forget("idle")
         elif any(other.parent == ticket.parent and set(other.eligible) & set(ticket.gpus) for other in waiters):
             threat = f" After {format_duration(policy.idle_reclaim)} it will be ended." if policy.idle_reclaim else ""
-            self._notices.advise(
-                "idle", f"{job} has done no GPU work for {format_duration(idle)}, and others wait.{threat}"
-            )
+            advice = f"{job} has done no GPU work for {format_duration(idle)}, and others wait.{threat}"
+            if ticket.job.program and self.peak_memory is None:  # The guard took this lease, and nothing has used it.
+                advice += " If it needs no GPU, start it with CUDA_VISIBLE_DEVICES= (empty) next time."
+            self._notices.advise("idle", advice)
+
+
+def _why_strayed(ticket: Ticket, use: Use) -> str:
+    if all(process.graphics for gpu in use.strayed for process in gpu.processes if process.job == ticket.id):
+        return "EGL and Vulkan ignore CUDA_VISIBLE_DEVICES, so tell the renderer which GPU to use."
+    return "Does it set CUDA_VISIBLE_DEVICES itself?"
 
 
 def _idle_limit(policy: Policy) -> float:
@@ -85,8 +92,8 @@ def _unattributed(ticket: Ticket, survey: Survey) -> bool:
     """Whether there is use of its GPUs that we cannot pin on anybody, and so must take for its own."""
     for gpu in survey.gpus:
         if gpu.uuid in ticket.gpus:
-            if unlisted_memory(gpu, survey.policy):
+            if unlisted_memory(gpu, survey.policy) or has_unlisted_load(gpu):
                 return True
-            if any(process.job is None and is_work(process, survey.policy) for process in gpu.processes):
+            if any(process.job is None and is_work(process, gpu, survey.policy) for process in gpu.processes):
                 return True
     return False

@@ -6,9 +6,15 @@ from typing import NamedTuple
 from gpurun.host import daemon
 from gpurun.host.processes import Pinned
 from gpurun.keeper.protocol import Channel
+from gpurun.model.settings import DRIVER_START_FACTOR
 
 # How many times `driver_timeout` one answer can take: waiting for a turn, starting NVML, the GPUs, their topology.
-SLOWEST_ANSWER = 2.5
+SLOWEST_ANSWER = DRIVER_START_FACTOR + 1.5
+SLOW = 4.0  # Seconds after which a user who is waiting for the driver is told so.
+SLOW_NOTICE = (
+    "waiting for the NVIDIA driver, which can take a minute to start without persistence mode. "
+    "An administrator can turn that on: sudo nvidia-smi -pm 1"
+)
 
 
 class Read(NamedTuple):

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 
 from gpurun.errors import GpurunError
 from gpurun.host import processes, system
-from gpurun.host.nvml import Driver
+from gpurun.host.driver import Driver
 from gpurun.keeper.protocol import Channel, Refused, ready
 from gpurun.keeper.reader import SLOWEST_ANSWER, Read
 from gpurun.ledger import doors, locks, readings

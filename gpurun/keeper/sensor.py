@@ -2,13 +2,14 @@
 
 import os
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 
 from gpurun.errors import DriverError
 from gpurun.host import system
 from gpurun.keeper.machine import Machine
 from gpurun.keeper.protocol import Refused, ready
-from gpurun.keeper.reader import SLOWEST_ANSWER, Read, Reader
+from gpurun.keeper.reader import SLOW, SLOW_NOTICE, SLOWEST_ANSWER, Read, Reader
 from gpurun.ledger import readings
 from gpurun.model.gpu import Reading
 
@@ -44,10 +45,13 @@ class Sensor:
         self._ask(not_before)
         return None
 
-    def read(self, not_before: float) -> Reading:
-        """`fetch`, for callers with nothing else to watch."""
+    def read(self, not_before: float, say: Callable[[str], None] | None = None) -> Reading:
+        """`fetch`, for callers with nothing else to watch. `say` is told once if the driver is slow."""
         while (reading := self.fetch(not_before)) is None:
-            ready(self.fds(), (self.deadline or 0) - system.now())
+            patience = (self.deadline or 0) - system.now()
+            if not ready(self.fds(), min(patience, SLOW) if say else patience) and say:
+                say(SLOW_NOTICE)
+                say = None
         return reading
 
     def warm(self) -> None:
@@ -86,7 +90,7 @@ class Sensor:
         if answer is None:
             if system.now() >= self.deadline:
                 self.dismiss()
-                raise DriverError.hung(self._machine.policy.driver_timeout)
+                raise DriverError.hung(self._machine.policy.driver_timeout * SLOWEST_ANSWER)
             return
         self.deadline, self._crashed = None, False
         if isinstance(answer, Refused):

@@ -76,7 +76,7 @@ def check(request: Request) -> None:
     _require(request.mode == SHARED or (request.mode == EXCLUSIVE and not request.booked), "mode")
     _require(fraction is None or (0 < fraction[0] <= fraction[1] and request.memory is None), "fraction")
     _require((request.memory is None or request.memory > 0) and (request.min_memory or 0) >= 0, "memory")
-    _require(all(map(_are_words, (request.devices, request.among, request.avoid))), "list of GPUs")
+    _require(all(map(_are_words, (request.devices, request.among, request.prefer, request.avoid))), "list of GPUs")
     _require(allocation is None or _are_words((allocation.system, *allocation.gpus)), "allocation")
     _require(len(codec.dumps(request)) <= _LARGEST, "size")  # As stored, since everyone else must read it.
     _require(request.time is None or is_period(request.time), "time limit")

@@ -12,8 +12,10 @@ from gpurun.host.processes import Pinned
 from gpurun.keeper import books, drafting, explain
 from gpurun.keeper.lookout import TAKE_WITHIN, Lookout
 from gpurun.keeper.machine import Machine, Survey
+from gpurun.keeper.notices import Notices
 from gpurun.keeper.post import Post, answer
 from gpurun.keeper.protocol import CANCEL, Ask, Channel, Granted, Queued, Refused, ready
+from gpurun.keeper.reader import SLOW, SLOW_NOTICE
 from gpurun.keeper.sensor import Sensor
 from gpurun.ledger import locks, tickets
 from gpurun.model import plan as why
@@ -56,6 +58,7 @@ class Waiting:
         self._granted: Granted | None = None
         self._wake_others: Callable[[], None] = lambda: None
         self._after = set(ask.request.after)
+        self._slow_at: float | None = system.now() + SLOW  # Until the first reading.
 
     def run(self) -> Post:
         """Returns once the client has its grant. Raises Done otherwise."""
@@ -96,7 +99,7 @@ class Waiting:
             self._tell(Queued(self._ticket.id, place, str(error).partition("\n")[0].rstrip("."), ""))
 
     def _look(self, reading: Reading) -> None:
-        began = system.now()
+        began, self._slow_at = system.now(), None
         fresh = began - reading.finished <= _FRESH
         if self._post:
             self._post.mend()
@@ -272,6 +275,7 @@ class Waiting:
             self._next_look if self._needed is None else None,
             self._sensor.deadline,
             limit,
+            self._slow_at,
             system.now() + 0.5 if stopped else None,  # Nothing tells us of a SIGCONT.
         )
         fds = [self._client.fileno(), *self._sensor.fds(), *self._lookout.fds()]
@@ -287,6 +291,9 @@ class Waiting:
             self._needed = max(self._needed or 0, now if self._urgent else now - _FRESH)
         elif self._needed is None and (poked or now >= self._next_look or (stopped and not self._stopped())):
             self._needed = max(now - (_FRESH if self._sensor.is_warm else _LIVE_POLL), self._ask.arrived)
+        if self._slow_at is not None and now >= self._slow_at:
+            self._slow_at = None
+            Notices(self._ask.quiet).advise("slow driver", SLOW_NOTICE)
         if limit is not None and now >= limit:
             news = self._told or Queued(0, 0, "the NVIDIA driver has not answered yet", "")
             raise self._refuse(news, f"gave up after {format_duration(round(limit - self._ticket.arrived, 3))}: ")

@@ -10,7 +10,8 @@ from typing import NamedTuple, NoReturn
 from gpurun.errors import NotFound, NotRunnable
 from gpurun.host import daemon, processes
 from gpurun.keeper.protocol import Granted
-from gpurun.launch import containers, environment
+from gpurun.launch import containers, display, environment, launchers
+from gpurun.model.request import Request
 from gpurun.text import printable
 
 _LOCK_FD = 500  # Above the numbers that scripts redirect, and below what select() can take.
@@ -53,13 +54,38 @@ def _guess(name: str) -> str:
     return ""
 
 
-def become(command: Command, granted: Granted, lock: int | None, mark: int, ids: str | None) -> NoReturn:
-    path = command.path or locate(command)
+def warnings(command: Command, gpus: int | None) -> list[str]:
+    """What may go wrong with this command in a job of so many GPUs. None is a number that only the grant will tell."""
+    found = [containers.warning(command.words)]
+    if gpus is not None:
+        found.append(_launcher_warning(command, gpus))
+    return [f"warning: {text}" for text in found if text]
+
+
+def _launcher_warning(command: Command, gpus: int) -> str | None:
+    launcher = launchers.find(command.words, command.environment)
+    return launcher.warning(gpus) if launcher else None
+
+
+def adapted(command: Command, granted: Granted, mark: int, request: Request) -> tuple[list[str], dict[str, str]]:
+    """The words and the environment that keep the command within its lease."""
     words = list(command.words)
-    settings = environment.for_job(command.environment, granted, ids, words)
-    settings |= containers.apptainer_settings(words, settings[environment.MASK], granted)
+    settings = environment.for_job(command.environment, granted, request, words)
+    settings |= containers.apptainer_settings(words, settings, granted)
     if run := containers.container_run(words):
-        words = containers.confined(run, granted, mark)
+        words = containers.confined(run, granted, mark, settings)
+    elif launcher := launchers.find(words, settings):
+        words = launcher.command(None if request.no_port else settings.get(environment.TORCH_PORT))
+        settings[environment.MASK] = launcher.mask(settings[environment.MASK])
+    return words, settings
+
+
+def become(command: Command, granted: Granted, lock: int | None, mark: int, request: Request) -> NoReturn:
+    path = command.path or locate(command)
+    words, settings = adapted(command, granted, mark, request)
+    if request.gpus is None and (warning := _launcher_warning(command, len(granted.uuids))):
+        display.say(f"warning: {warning}")
+    if run := containers.container_run(words):
         containers.stand_in_for(run, settings, mark, lock)
     processes.set_mark(mark)
     if granted.cpus:

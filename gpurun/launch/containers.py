@@ -3,21 +3,31 @@
 import os
 import re
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpurun.host import daemon, processes
 from gpurun.host.processes import Pinned
 from gpurun.keeper.protocol import Granted, ready
+from gpurun.launch.environment import MASK, UNBUFFERED
 from gpurun.text import printable, quoted
 
-ENGINES = ("docker", "podman")
+ENGINES = ("docker", "nvidia-docker", "podman", "podman-remote", "nerdctl")
+# These start containers that get GPUs in ways of their own, and that do not inherit the mask.
+_OTHER_FRONT_ENDS = (
+    "docker-compose podman-compose podman-hpc ctr crictl kubectl lxc incus enroot udocker sarus distrobox toolbox "
+    "devcontainer finch cog ramalama rocker"
+)
+_UNCONFINED_VERBS = "compose exec start restart create runlabel pod kube play service stack"
+_WRAPPERS = "sudo doas env nohup nice ionice time timeout setsid stdbuf taskset numactl xargs"
+_SHELLS = ("sh", "bash", "zsh", "dash", "sg", "su")  # These take a whole command line as one word.
 LABEL = "gpurun.lease"
-# The options that take no value, from the two engines' --help: all that is needed to tell where the image stands.
+# The options that take no value, from the engines' --help: all that is needed to tell where the image stands.
 _SWITCHES = (
-    "debug detach disable-content-trust env-host help http-proxy init interactive no-healthcheck no-hostname no-hosts "
-    "noout oom-kill-disable passwd privileged publish-all quiet read-only read-only-tmpfs remote replace rm rmi rootfs "
-    "sig-proxy syslog tls tls-verify tlsverify transient-store tty unsetenv-all use-api-socket"
+    "debug debug-full detach disable-content-trust env-host experimental help http-proxy init insecure-registry "
+    "interactive no-healthcheck no-hostname no-hosts noout oom-kill-disable passwd privileged publish-all quiet "
+    "read-only read-only-tmpfs remote replace rm rmi rootfs sig-proxy syslog tls tls-verify tlsverify transient-store "
+    "tty unsetenv-all use-api-socket"
 )
 _SHORT_SWITCHES = "DdiPqrt"
 _GPU_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
@@ -68,7 +78,7 @@ def container_run(words: Sequence[str]) -> Run | None:
     return run if run and run.verb[-1:] == ("run",) else None
 
 
-def confined(run: Run, granted: Granted, mark: int) -> list[str]:
+def confined(run: Run, granted: Granted, mark: int, environment: Mapping[str, str]) -> list[str]:
     """The same command with exactly the leased GPUs, by UUID, and a label to find the container by."""
     kept: list[str] = []
     for option in run.options:
@@ -76,24 +86,47 @@ def confined(run: Run, granted: Granted, mark: int) -> list[str]:
             kept += option.words
         elif not option.words[0].startswith(("--", "-e")):  # Such as `-ite NAME`: keep the switches.
             kept.append(option.words[0][: option.words[0].index("e")])
-    if os.path.basename(run.engine[0]) == "podman":
+    # Where the user names a CDI device, that is what works on this machine.
+    if any(_is_cdi_gpu(option) for option in run.options) or _is_podman(run.engine[0], environment):
         added = [f"--device=nvidia.com/gpu={uuid}" for uuid in granted.uuids]
     else:  # The value is CSV, so the inner quotes keep the list in one field.
         asked = (option.value for option in run.options if option.name == "--gpus")
         extras = [field for value in asked for field in re.findall(r'"capabilities=[^"]*"|capabilities=\w+', value)]
         added = ["--gpus=" + ",".join([f'"device={",".join(granted.uuids)}"', *extras[:1]])]
-    added += [f"--env=NVIDIA_VISIBLE_DEVICES={','.join(granted.uuids)}"] * any(
-        o.name == "--runtime" for o in run.options
-    )
+    if any(option.name == "--runtime" for option in run.options):
+        added.append(f"--env=NVIDIA_VISIBLE_DEVICES={','.join(granted.uuids)}")
+    if UNBUFFERED in environment:
+        added.append(f"--env={UNBUFFERED}={environment[UNBUFFERED]}")
     return [*run.engine, *run.verb, *added, f"--label={LABEL}={mark}", *kept, *run.rest]
+
+
+def _is_podman(program: str, environment: Mapping[str, str]) -> bool:
+    """`docker` may be a link to Podman, or a script that runs it."""
+    import shutil
+    import subprocess
+
+    path = shutil.which(program, path=environment.get("PATH")) or program
+    if any(os.path.basename(name).startswith("podman") for name in (program, os.path.realpath(path))):
+        return True
+    try:
+        asked = subprocess.run(
+            [path, "--version"], env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=10, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return asked.stdout.startswith(b"podman")
+
+
+def _is_cdi_gpu(option: _Option) -> bool:
+    return option.name == "--device" and option.value.startswith("nvidia.com/gpu=")
 
 
 def _names_gpus(option: _Option) -> bool:
     """A host's indices mean nothing inside, where the GPUs are renumbered from 0."""
     if option.name in ("-e", "--env"):
         return option.value.partition("=")[0] in _GPU_VARIABLES
-    is_gpu = re.match(r"nvidia\.com/gpu=|/dev/nvidia[0-9]", option.value)
-    return option.name == "--gpus" or (option.name == "--device" and bool(is_gpu))
+    is_node = option.name == "--device" and re.match(r"/dev/nvidia[0-9]", option.value) is not None
+    return option.name == "--gpus" or is_node or _is_cdi_gpu(option)
 
 
 def stand_in_for(run: Run, environment: dict[str, str], mark: int, lock: int | None) -> None:
@@ -134,15 +167,17 @@ def stand_in_for(run: Run, environment: dict[str, str], mark: int, lock: int | N
     daemon.fork_away(watch, own_session=False)
 
 
-def apptainer_settings(words: Sequence[str], mask: str, granted: Granted) -> dict[str, str]:
+def apptainer_settings(words: Sequence[str], environment: Mapping[str, str], granted: Granted) -> dict[str, str]:
     """What gets through --cleanenv and --contain."""
     name = os.path.basename(words[0])
     if name not in ("apptainer", "singularity"):
         return {}
     by_uuid = ",".join(granted.uuids)
-    inside = by_uuid if "--nvccli" in words else mask  # --nvccli renumbers the GPUs.
+    inside = by_uuid if "--nvccli" in words else environment[MASK]  # --nvccli renumbers the GPUs.
     prefixes = ("APPTAINERENV_",) if name == "apptainer" else ("APPTAINERENV_", "SINGULARITYENV_")
     passed = {"CUDA_VISIBLE_DEVICES": inside, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    if UNBUFFERED in environment:
+        passed[UNBUFFERED] = environment[UNBUFFERED]
     return {prefix + key: value for prefix in prefixes for key, value in passed.items()} | {
         "NVIDIA_VISIBLE_DEVICES": by_uuid
     }
@@ -154,16 +189,20 @@ def warning(words: Sequence[str]) -> str | None:
     if name in ("tmux", "screen"):
         form = "tmux new 'gpurun -w COMMAND'" if name == "tmux" else "screen gpurun -w COMMAND"
         return f"{name} hands its work to a server outside this lease. Put gpurun inside it: {form}"
-    if name in ("sudo", "env", "nohup", "nice", "time", "timeout"):
-        at = next((at for at, word in enumerate(words) if os.path.basename(word) in ENGINES), None)
+    front_ends = (*ENGINES, *_OTHER_FRONT_ENDS.split())
+    if name in _WRAPPERS.split():
+        at = next((at for at, word in enumerate(words) if os.path.basename(word) in front_ends), None)
         if at is not None:
             form = printable(quoted([*words[:at], "gpurun", *words[at:]]))
             return f"a container started through {name} is not confined to the lease. Try: {form}"
-    if name in ("docker-compose", "podman-compose") or (
-        run and run.verb[-1:] in (("compose",), ("exec",), ("start",), ("restart",), ("create",))
-    ):
+    if name in _SHELLS and re.search(rf"\b({'|'.join(ENGINES)}) (container )?(run|compose)\b", " ".join(words)):
+        return f"a container started through {name} is not confined to the lease. Put gpurun just before the engine."
+    if name in _OTHER_FRONT_ENDS.split() or (run and run.verb and run.verb[-1] in _UNCONFINED_VERBS.split()):
         what = " ".join((name, *(run.verb if run else ())))
-        return f"`{what}` cannot be confined to the lease, nor does the lease wait for its containers. Use `run`."
+        return (
+            f"`{what}` cannot be confined to the lease, nor does the lease wait for its containers. "
+            "Use `docker run` or `podman run`, or give it the GPUs in $GPURUN_UUIDS."
+        )
     if run and any(option.name == "--privileged" and option.value != "false" for option in run.options):
         return "a --privileged container sees every GPU, so it cannot be confined to the lease."
     return None

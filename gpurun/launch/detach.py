@@ -2,10 +2,12 @@
 
 import os
 from contextlib import suppress
+from typing import Any
 
 from gpurun.errors import GpurunError
 from gpurun.host import daemon
 from gpurun.keeper.protocol import Ask, Channel, Granted, Queued, Refused, ready
+from gpurun.keeper.reader import SLOW, SLOW_NOTICE
 from gpurun.launch import display, logs
 from gpurun.launch.petition import leave_job
 from gpurun.launch.supervised import POLL, Body, Supervised
@@ -23,7 +25,7 @@ def detach(ask: Ask, body: Body, output: str | None, retype: display.Retype) -> 
     daemon.fork_away(lambda: _supervise(ask, body, log, theirs))
     theirs.close()
     try:
-        news: Granted | Queued | Refused = ours.receive(Granted, Queued, Refused)
+        news: Granted | Queued | Refused = _first_news(ours, ask.quiet)
     except EOFError:
         news = Refused.of(GpurunError("the background process died before the job was queued."))
     if isinstance(news, Refused):
@@ -32,6 +34,13 @@ def detach(ask: Ask, body: Body, output: str | None, retype: display.Retype) -> 
                 os.unlink(path)
         raise display.refusal(news, ask, retype)
     return news
+
+
+def _first_news(supervisor: Channel, quiet: bool) -> Any:
+    """The keeper's notice about a slow driver goes to the job's log, where the caller would not see it."""
+    if not ready([supervisor.fileno()], SLOW) and not quiet:
+        display.say(SLOW_NOTICE)
+    return supervisor.receive(Granted, Queued, Refused)
 
 
 def _supervise(ask: Ask, body: Body, log: int, caller: Channel) -> None:

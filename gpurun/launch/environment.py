@@ -6,8 +6,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 
 from gpurun.keeper.protocol import Granted
+from gpurun.model.request import Request
 
 MASK = "CUDA_VISIBLE_DEVICES"
+UNBUFFERED = "PYTHONUNBUFFERED"
+TORCH_PORT = "PET_MASTER_PORT"
 _PORT = "GPURUN_PORT"  # Tells a nested call that PET_MASTER_PORT is not the caller's own.
 _THREADS = "GPURUN_THREADS"  # Likewise for OMP_NUM_THREADS.
 _PORTS = range(20000, 29500)  # Below those that the kernel hands out, and below torchrun's own.
@@ -33,27 +36,24 @@ def mask(granted: Granted, ids: str | None) -> str:
     return ",".join(granted.uuids if by_uuid else granted.ordinals)
 
 
-def for_job(caller: Mapping[str, str], granted: Granted, ids: str | None, words: Sequence[str] = ()) -> dict[str, str]:
+def for_job(caller: Mapping[str, str], granted: Granted, request: Request, words: Sequence[str] = ()) -> dict[str, str]:
     environment = dict(caller)
     if (outer := environment.pop(_FRACTION, None)) is not None:  # The hints of a job around us are not the caller's.
         for name, value in _hints(outer).items():
             if environment.get(name) == value:
                 del environment[name]
     environment |= {
-        MASK: mask(granted, ids),
+        MASK: mask(granted, request.ids),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "GPURUN_JOB": str(granted.id),
         "GPURUN_UUIDS": ",".join(granted.uuids),
     }
     if granted.cpus and environment.get("OMP_NUM_THREADS") == environment.get(_THREADS):
         environment["OMP_NUM_THREADS"] = environment[_THREADS] = str(len(granted.cpus))
-    if environment.get("PET_MASTER_PORT") in (None, environment.pop(_PORT, None)):
-        environment.pop("PET_MASTER_PORT", None)
-        nodes = " ".join(words).partition("--nnodes")[2].lstrip("= ").partition(" ")[0]
-        # Several nodes must agree on a port, so there we leave torchrun's own.
-        one_node = (nodes or environment.get("PET_NNODES", "1")) in ("1", "1:1")
-        if one_node and (port := environment.get("MASTER_PORT") or _free_port(granted.id)):
-            environment |= {"PET_MASTER_PORT": port, _PORT: port}
+    if environment.get(TORCH_PORT) in (None, environment.pop(_PORT, None)):
+        environment.pop(TORCH_PORT, None)
+        if not request.no_port and (port := _port(environment, granted.id, words)):
+            environment |= {TORCH_PORT: port, _PORT: port}
     if granted.memory_fraction is not None:
         fraction = f"{max(int(granted.memory_fraction * 10_000 + 1e-6), 1) / 10_000:g}"
         hints = _hints(fraction)
@@ -61,6 +61,31 @@ def for_job(caller: Mapping[str, str], granted: Granted, ids: str | None, words:
             del hints["XLA_PYTHON_CLIENT_MEM_FRACTION"]
         environment = hints | environment | {_FRACTION: fraction}
     return environment
+
+
+def _port(environment: Mapping[str, str], job: int, words: Sequence[str]) -> str | None:
+    """Several nodes must agree on a port, so there we choose none."""
+    nodes = " ".join(words).partition("--nnodes")[2].lstrip("= ").partition(" ")[0]
+    if (nodes or environment.get("PET_NNODES", "1")) not in ("1", "1:1"):
+        return None
+    if environment.get("MASTER_PORT"):
+        return environment["MASTER_PORT"]
+    if in_batch_job(environment):
+        from gpurun.batch import allocation
+
+        if allocation.has_several_nodes(environment):
+            return None
+    return _free_port(job)
+
+
+def in_batch_job(environment: Mapping[str, str]) -> bool:
+    """A quick test that spares other launches the import of gpurun.batch."""
+    return any(name.startswith(("SLURM_", "PBS_", "SGE_", "LSB_", "_CONDOR_")) for name in environment)
+
+
+def for_background(caller: Mapping[str, str]) -> dict[str, str]:
+    """Python buffers what it prints to a file, so a log would lag behind, and lose its end when the job is killed."""
+    return {UNBUFFERED: "1", **caller}
 
 
 def _free_port(job: int) -> str | None:

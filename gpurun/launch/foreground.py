@@ -45,7 +45,7 @@ def run(job: Command, ask: Ask, keeper: Channel | None, verbose: bool, retype: d
         because = f", by UUID because {news.index_risk}" if news.index_risk and ids is None else ""
         display.say(f"{environment.MASK}={environment.mask(news, ids)}{because}")
     lock = petition.keeper.take_fd()
-    command.become(job, news, lock, ask.mark, ids)
+    command.become(job, news, lock, ask.mark, ask.request)
 
 
 def preview(ask: Ask, keeper: Channel | None, retype: display.Retype) -> Granted | Queued:

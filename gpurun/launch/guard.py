@@ -231,7 +231,7 @@ def _take_lease(ask: Ask, wanted: tuple[Request, bool], words: list[str], caller
     processes.set_mark(ask.mark, ask.pid)
     if sorted(own := caller.get(MASK, "").split(",")) == sorted(news.labels):
         news = news.in_order([news.labels.index(label) for label in own])
-    settings = environment.for_job(caller, news, request.ids)
+    settings = environment.for_job(caller, news, request)
     if sorted(own) == sorted(news.uuids):
         settings[MASK] = caller[MASK]
     return Verdict(

@@ -74,7 +74,7 @@ class OwnLease:
 
     def enter(self) -> None:
         if not self._saved:
-            wanted = environment.for_job(os.environ, self.granted, self._request.ids)
+            wanted = environment.for_job(os.environ, self.granted, self._request)
             changed = {name for name in wanted.keys() | os.environ.keys() if wanted.get(name) != os.environ.get(name)}
             self._saved = {name: os.environ.get(name) for name in changed}
             _set({name: wanted.get(name) for name in changed})

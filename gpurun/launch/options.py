@@ -109,8 +109,9 @@ SECTIONS = {
         Option("-m --gpu-memory", "SIZE", _booking, "Share, booking this much of each GPU: 10G, 512M."),
         Option("--devices", "LIST", gpu_list, "Exactly these GPUs: 0,2-3 or UUIDs."),
         Option("--among", "LIST", gpu_list, "Choose only among these GPUs."),
+        Option("--prefer", "LIST", gpu_list, "Choose these GPUs first, in this order."),
         Option("--pool", "NAME", label, "Choose only in this pool."),
-        Option("--gpu-model", "TEXT", label, "Choose only GPUs whose name has TEXT: A100, 1g.10gb."),
+        Option("--gpu-model", "TEXT", label, "Choose only GPUs with TEXT in their name: A100, 1g.10gb."),
         Option("--min-gpu-memory", "SIZE", units.parse_size, "Choose only GPUs with this much memory in all."),
     ),
     "When": (
@@ -133,6 +134,7 @@ SECTIONS = {
         Option("--slurm", None, _switch, "Run through Slurm's srun, or sbatch with -d."),
         Option("--nodes", "N", count, "With --slurm: run once on each of N nodes."),
         Option("--ids", "index|uuid", _one_of("uuid", "index"), "The mask's form. [default: indices where safe]"),
+        Option("--no-port", None, _switch, "Give torchrun and other launchers no port of the job's own."),
         Option("--dry-run", None, _switch, "Say what would happen."),
         Option("-q --quiet", None, _switch, "Say only what went wrong."),
         Option("-v --verbose", None, _switch, "Say more."),
@@ -214,12 +216,16 @@ def from_environment() -> Layer:
     return layer
 
 
-def from_file(config: Config, rank: int) -> Layer:
-    layer = {}
-    for key, value in config.defaults:
-        from gpurun.config import schema
+def from_files(config: Config, rank: int) -> Layer:
+    return merged([_from_file(path, defaults, rank) for path, defaults in reversed(list(config.defaults.items()))])
 
-        name, path = key.replace("-", "_"), config.path or ""
+
+def _from_file(path: str, defaults: Mapping[str, Any], rank: int) -> Layer:
+    from gpurun.config import schema
+
+    layer = {}
+    for key, value in defaults.items():
+        name = key.replace("-", "_")
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         if name == "no_wait" and isinstance(value, bool):
             name, text = "wait", str(not value)
@@ -234,7 +240,7 @@ def from_file(config: Config, rank: int) -> Layer:
 
 
 def below_command_line() -> list[Layer]:
-    return [from_environment(), from_file(files.personal(), 2), from_file(files.machine(), 3)]
+    return [from_environment(), from_files(files.personal(), 2), from_files(files.machine(), 3)]
 
 
 def merged(layers: Sequence[Layer]) -> Layer:
@@ -281,6 +287,7 @@ def request_from(settings: Layer) -> Request:
         memory=value(settings, "gpu_memory"),
         devices=value(settings, "devices", ()),
         among=value(settings, "among", ()),
+        prefer=value(settings, "prefer", ()),
         pool=value(settings, "pool"),
         model=value(settings, "gpu_model"),
         min_memory=value(settings, "min_gpu_memory"),
@@ -293,6 +300,7 @@ def request_from(settings: Layer) -> Request:
         after=value(settings, "after", ()),
         name=value(settings, "name", ""),
         ids=value(settings, "ids"),
+        no_port=value(settings, "no_port", False),
         bind_cpus=value(settings, "bind_cpus", False),
         kill_leftovers=value(settings, "kill_leftovers", False),
     )

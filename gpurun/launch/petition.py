@@ -9,6 +9,7 @@ from gpurun.errors import GpurunError
 from gpurun.host import processes, system
 from gpurun.keeper.protocol import Ask, Channel, Ending, Granted, Queued, Refused, ready
 from gpurun.keeper.start import start_keeper
+from gpurun.launch.environment import in_batch_job
 from gpurun.model.request import Allocation, Request
 from gpurun.units import whole
 
@@ -44,7 +45,7 @@ def leave_job(pid: int) -> None:
 
 
 def _allocation(environment: Mapping[str, str]) -> Allocation | None:
-    if not any(name.startswith(("SLURM_", "PBS_", "SGE_", "LSB_", "_CONDOR_")) for name in environment):
+    if not in_batch_job(environment):
         return None
     from gpurun.batch import allocation
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
-import gpurun.host.nvml  # Loaded once here, this and the next are inherited by every keeper that we fork.
+import gpurun.host.driver  # Loaded once here, this and the next are inherited by every keeper that we fork.
 import gpurun.keeper.life  # noqa: F401
 from gpurun.errors import Cancelled, GpurunError
 from gpurun.host import daemon, system
@@ -46,7 +46,7 @@ class Run:
         self._tail = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
         os.lseek(self._tail, 0, os.SEEK_END)
         self._partial = b""
-        self.job = Supervised(ask, partial(command.become, job, ids=ask.request.ids), self._log)
+        self.job = Supervised(ask, partial(command.become, job, request=ask.request), self._log)
 
     def new_output(self) -> list[bytes]:
         """Whole lines. Of a progress bar, only what it last drew."""

@@ -12,13 +12,13 @@ _CANDIDATES = 4
 
 
 def newest(folder: Folder, view: str, now: float) -> Reading | None:
-    """The latest reading made with the same view of devices and pids."""
+    """The latest reading made with the same view of devices and pids. One without health will not do."""
     names = (name for name in folder.names() if name.startswith(f"{_KIND}."))
     dated = [(status.st_mtime_ns, name) for name in names if (status := folder.status(name))]
     for _, name in sorted(dated, reverse=True)[:_CANDIDATES]:
         with suppress(ValueError):
             fields = codec.parse((folder.read(name) or (b"",))[0])
-            if fields.get("version") == VERSION and fields.get("view") == view:
+            if fields.get("version") == VERSION and fields.get("view") == view and fields.get("has_health"):
                 reading = codec.build(Reading, fields)
                 if reading.begun <= reading.finished <= now:  # One from the future would be fresh for ever.
                     return reading

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 NVLINK = 0
 FARTHEST = 55
+PROHIBITED = "is in the compute mode Prohibited"
 
 
 class GpuProcess(NamedTuple):
@@ -16,6 +17,7 @@ class GpuProcess(NamedTuple):
     group: int | None = None
     job: int | None = None  # The ticket that it belongs to.
     cgroup: str | None = None
+    graphics: bool = False  # It draws, whether or not it computes too.
 
 
 class Gpu(NamedTuple):
@@ -28,6 +30,9 @@ class Gpu(NamedTuple):
     partitioned: bool = False  # In MIG mode: only its instances can be leased.
     fault: str | None = None  # Why it cannot be granted now.
     drained: bool = False
+    health: tuple[str, ...] = ()  # All that is wrong with it, each worded to follow "GPU 0".
+    unfit: str | None = None  # The one of those that stops grants, unless the policy ignores its health.
+    ecc_errors: int = 0  # Uncorrected, since the driver was loaded.
 
     capacity: int = 0  # Bytes that can be booked: the host's memory, where the GPU has none of its own.
     memory_total: int | None = None
@@ -35,6 +40,8 @@ class Gpu(NamedTuple):
     memory_tells: bool = True  # False where the kernel manages the memory, so that its use says nothing about work.
     utilization: int | None = None
     processes: tuple[GpuProcess, ...] = ()
+    lists_processes: bool = True  # False where the driver has no call for that.
+    display: bool = False  # It drives one. Read only where it can matter.
     one_context: bool = False  # The compute mode that admits one process at a time.
 
     distances: tuple[int, ...] = ()  # To each GPU, by index: NVLINK, or 5 more than NVML's topology level.
@@ -64,7 +71,8 @@ class Reading(NamedTuple):
     gpus: tuple[Gpu, ...]
     driver: str | None = None
     cuda: str | None = None
-    detailed: bool = False  # It has temperature, power and persistence mode.
+    detailed: bool = False  # It has temperature, power and persistence mode, and every health warning.
+    has_health: bool = False  # False in the readings of version 0.1.0.
 
     @property
     def has_lost_gpu(self) -> bool:

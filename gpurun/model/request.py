@@ -25,6 +25,7 @@ class Request(NamedTuple):
 
     devices: tuple[str, ...] = ()
     among: tuple[str, ...] = ()
+    prefer: tuple[str, ...] = ()  # Once admitted, these are UUIDs.
     pool: str | None = None
     model: str | None = None
     min_memory: int | None = None
@@ -43,6 +44,7 @@ class Request(NamedTuple):
     name: str = ""
     command: str = ""  # For showing only: shortened, and with secrets taken out.
     ids: str | None = None
+    no_port: bool = False
     kill_leftovers: bool = False
     bind_cpus: bool = False
     container: bool = False  # Its work descends from a container engine, and not from the command.

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from gpurun.units import GIB
 
+# NVML may take this many times `driver_timeout` to start: without persistence mode, it starts every idle GPU afresh.
+DRIVER_START_FACTOR = 6
+
 
 class User(NamedTuple):
     uid: int
@@ -49,6 +52,7 @@ class Policy(NamedTuple):
     idle_memory: int = GIB
     min_free_memory: int = GIB
     ignore_processes: tuple[str, ...] = ("nvidia-cuda-mps-server", "gnome-remote-desktop-daemon")
+    ignore_health: tuple[str, ...] = ()
     max_shared: int = 8
     half_life: float = 24 * 3600.0
     max_wait: float = 12 * 3600.0

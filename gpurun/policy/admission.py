@@ -1,6 +1,5 @@
 """Which GPUs a request may have, and on what terms. One that can never be granted is refused here."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from gpurun.model.settings import Policy, Pool, User
 from gpurun.model.ticket import Reservation, Ticket
 from gpurun.policy import devices
 from gpurun.text import counted, did_you_mean, printable
-from gpurun.units import GIB, format_duration, format_size
+from gpurun.units import format_duration, format_size
 
 
 class Admission(NamedTuple):
@@ -37,6 +36,9 @@ def admit(
     if request.gpus == 0:
         return Admission(request, [], 0.0)
     wanted = _wanted(request, gpus, parent)
+    # Inside a job or an allocation, a standing preference may name GPUs that cannot be seen from there.
+    preferred = devices.named(request.prefer, gpus, strict=not (parent or request.allocation))
+    request = request._replace(prefer=tuple(gpu.uuid for gpu in preferred))
     if parent:
         return _fit(request._replace(pool=None), wanted, f"job {parent.id}, which this runs inside,", parent)
 
@@ -97,11 +99,10 @@ def _wanted(request: Request, gpus: Sequence[Gpu], parent: Ticket | None) -> lis
         narrow([gpu for gpu in left if gpu.uuid not in request.avoid], "the sweep has dropped those that it could use.")
     if request.model is not None:
         models = ", ".join(sorted({gpu.name for gpu in left if gpu.name}))
-        alike = [gpu for gpu in left if request.model.lower() in gpu.name.lower()]
-        narrow(alike, f'no model name contains "{printable(request.model)}". There is: {models}.')
+        problem = f'no model name matches "{printable(request.model)}". There is: {models}.'
+        narrow(devices.of_model(request.model, gpus), problem)
     if request.min_memory is not None:
-        # Rounded up to whole GiB, as cards hold a little less than their name says: an 80 GB one may report 79.6.
-        large = [gpu for gpu in left if math.ceil(gpu.capacity / GIB) * GIB >= request.min_memory]
+        large = [gpu for gpu in left if devices.advertised_memory(gpu) >= request.min_memory]
         largest = format_size(max(gpu.capacity for gpu in left))
         narrow(large, f"--min-gpu-memory is {format_size(request.min_memory)}, and the largest has {largest}.")
     return left

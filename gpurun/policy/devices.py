@@ -1,5 +1,6 @@
 """The two languages for naming GPUs: gpurun's lists, and CUDA's mask."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 
@@ -7,6 +8,11 @@ from gpurun.errors import UsageError
 from gpurun.model.gpu import Gpu
 from gpurun.model.request import Allocation
 from gpurun.text import printable
+from gpurun.units import GIB
+
+# Cards of these sizes, in GiB, can keep a sixteenth of their memory for ECC, and a little more for the driver.
+_SIZES_WITH_INLINE_ECC = (8, 12, 16, 20, 24, 32, 48)
+_LEAST_REPORTED = 0.92
 
 
 def named(words: Iterable[str], gpus: Sequence[Gpu], *, strict: bool = True) -> list[Gpu]:
@@ -87,6 +93,20 @@ def allocated(allocation: Allocation, gpus: Sequence[Gpu]) -> list[Gpu]:
             f"{allocation.system} gave this job GPU {given}, but the driver shows GPU {labels(gpus)}.\n"
             "Ask the administrator to compare the two: gpuctl status --json."
         ) from None
+
+
+def of_model(text: str, gpus: Sequence[Gpu]) -> list[Gpu]:
+    """The GPUs with `text` as whole words in their name, so that A10 is no A100. If none has, any part will do."""
+    whole_words = re.compile(rf"(?<![a-z0-9]){re.escape(text.lower())}(?![a-z0-9])")
+    exact = [gpu for gpu in gpus if whole_words.search(gpu.name.lower())]
+    return exact or [gpu for gpu in gpus if text.lower() in gpu.name.lower()]
+
+
+def advertised_memory(gpu: Gpu) -> int:
+    """The size that the card is sold as. An 80 GB H100 reports 79.6 GiB, and a 24 GB A10 reports 22.5."""
+    reported = gpu.capacity / GIB
+    sizes = (size for size in _SIZES_WITH_INLINE_ECC if size * _LEAST_REPORTED <= reported <= size)
+    return next(sizes, math.ceil(reported)) * GIB
 
 
 def _with_instances(found: Sequence[Gpu], gpus: Sequence[Gpu]) -> list[Gpu]:

@@ -17,13 +17,16 @@ def place(request: Request, count: int, options: Sequence[Seat]) -> list[Seat]:
 
 
 def _rank(request: Request, seat: Seat) -> tuple[float, ...]:
-    claimed = seat.claimant is not None
+    """Lower is better."""
+    uuid = seat.gpu.uuid
+    preference = request.prefer.index(uuid) if uuid in request.prefer else len(request.prefer)
+    rank = (seat.gpu.ecc_errors > 0, seat.claimant is not None, preference)
     if request.exclusive:
-        return (claimed,)
+        return rank
     if request.booked:
         # The tightest fit keeps whole GPUs free. Unmanaged work has promised nothing about its size, so it comes last.
-        return claimed, seat.unmanaged, seat.idle, seat.room
-    return claimed, 0 if seat.idle else round(seat.load, 1)
+        return *rank, seat.unmanaged, seat.idle, seat.room
+    return *rank, 0 if seat.idle else round(seat.load, 1)
 
 
 def weight(request: Request, seats: Sequence[Seat]) -> float:

@@ -8,6 +8,7 @@ from gpurun.model.gpu import Gpu, GpuProcess
 from gpurun.model.request import Request
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import LINGER, ORPHANED, PREEMPTED, Reservation, Ticket
+from gpurun.policy.work import has_unlisted_load, is_small, is_work, unlisted_memory
 
 UNKNOWN = math.inf
 _OVERDUE = 60.0  # A job still there this long after its KILL was due has a stopped keeper, or is stuck in the kernel.
@@ -110,16 +111,6 @@ def span(request: Request, policy: Policy) -> float:
     return UNKNOWN if request.time is None else request.time + policy.grace
 
 
-def is_work(process: GpuProcess, policy: Policy) -> bool:
-    return process.compute and process.name not in policy.ignore_processes
-
-
-def unlisted_memory(gpu: Gpu, policy: Policy) -> int:
-    """Memory in use that no listed process accounts for, if it is enough to be a sign of work. Otherwise 0."""
-    unlisted = (gpu.memory_used or 0) - sum(process.memory or 0 for process in gpu.processes)
-    return unlisted if gpu.memory_tells and unlisted >= max(policy.idle_memory, 1) else 0
-
-
 def top_level(tickets: Iterable[Ticket]) -> dict[int, int]:
     """For each ticket, the outermost one that it is nested in. One whose parent is gone stands for itself."""
     roots: dict[int, int] = {}
@@ -152,7 +143,7 @@ def seat_within(
     for uuid, seat in seats.items():
         seat.capacity = parent.request.booking(seat.gpu.capacity) or seat.capacity
         if seat.gpu.drained:  # Draining lets running jobs finish, and their nested calls are part of them.
-            seat.gpu = seat.gpu._replace(fault=None)
+            seat.gpu = seat.gpu._replace(fault=seat.gpu.unfit)
         for child in children:
             if uuid in child.gpus:
                 used = sum(process.memory or 0 for process in seat.gpu.processes if process.job == child.id)
@@ -167,9 +158,10 @@ def _fill(seat: Seat, leases: Mapping[int, Ticket], roots: Mapping[int, int], no
     desktop = 0
     for process in gpu.processes:
         owner = roots.get(process.job or 0, 0)
-        if owner in leases and (process.compute or owner in used):
+        # Merely listing EGL's devices leaves a few megabytes on each, which should not take a GPU from others.
+        if owner in leases and (process.compute or owner in used or not is_small(process, gpu, policy)):
             used[owner] = used.get(owner, 0) + (process.memory or 0)
-        elif is_work(process, policy):
+        elif is_work(process, gpu, policy):
             seat.strangers.append(process)
         else:
             desktop += process.memory or 0
@@ -187,7 +179,7 @@ def _fill(seat: Seat, leases: Mapping[int, Ticket], roots: Mapping[int, int], no
     if seat.tenants:  # Only what is visibly somebody else's: the rest may well go when the tenants do.
         seat.unmanaged = any(process.uid is not None for process in seat.strangers)
     else:
-        seat.unmanaged = bool(seat.strangers or unexplained)
+        seat.unmanaged = bool(seat.strangers or unexplained) or has_unlisted_load(gpu)
 
 
 def _tenant(ticket: Ticket, seat: Seat, used: int, now: float) -> Tenant:

@@ -12,7 +12,7 @@ class Use(NamedTuple):
     memory: int | None  # On the GPU where it uses most.
     booked: int | None
     outgrown: bool
-    strayed: list[Gpu]  # GPUs outside the lease that it computes on.
+    strayed: list[Gpu]  # GPUs outside the lease that it computes or renders on.
 
 
 def family(ticket: Ticket, tickets: Iterable[Ticket]) -> list[Ticket]:
@@ -32,14 +32,15 @@ def use_of(ticket: Ticket, gpus: Sequence[Gpu], tickets: Iterable[Ticket]) -> Us
     for gpu in gpus:
         own = [process for process in gpu.processes if process.job in ids]
         if gpu.uuid not in ticket.gpus:
-            strayed += [gpu] * any(process.compute for process in own)
+            if own:
+                strayed.append(gpu)
             continue
         pids.update(process.pid for process in own)
         size: int | None = sum(process.memory or 0 for process in own)
         if ticket.hidden or any(process.memory is None for process in own):
             size = gpu.memory_used if ticket.request.exclusive and gpu.memory_tells else None
         booking = ticket.request.booking(gpu.capacity) if gpu.capacity else None
-        sizes += [] if size is None or gpu.fault else [size]
+        sizes += [] if size is None or not gpu.capacity else [size]
         bookings += [] if booking is None else [booking]
         outgrown |= booking is not None and size is not None and size > booking
     return Use(pids, max(sizes, default=None), max(bookings, default=None), outgrown, strayed)

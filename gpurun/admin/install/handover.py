@@ -12,7 +12,7 @@ from gpurun.keeper.machine import Machine
 from gpurun.ledger import history, holds, locks
 from gpurun.ledger.holds import Drain
 from gpurun.model.ticket import Reservation
-from gpurun.text import counted, printable
+from gpurun.text import counted, printable, quoted
 
 
 class Handover:
@@ -23,7 +23,7 @@ class Handover:
         self._reservations: list[Reservation] = []
         self._old: Machine | None = None
         self._jobs = 0
-        self._policy: str | None = None
+        self._policy: dict[str, str] = {}  # Each policy file in the ledger, and where it belongs in /etc.
         if os.path.isdir(files.DEFAULT_LEDGER):
             old = self._old = Machine(ledger=files.DEFAULT_LEDGER, lenient=True)
             names = old.folder.names()
@@ -33,7 +33,9 @@ class Handover:
                 held for held in holds.reservations(old.folder, names) if orders.end_of(held) > time.time()
             ]
             self._jobs = len(old.census(names).live)
-            self._policy = files.policy_path(old.folder.path, None)
+            for path in files.policy_files(old.folder.path, None):
+                if path.startswith(f"{old.folder.path}/"):
+                    self._policy[path] = os.path.dirname(files.MACHINE_FILE) + path.removeprefix(old.folder.path)
 
     def description(self) -> str:
         carried = [f"the drain of {printable(drain.uuid)}" for drain in self._drains]
@@ -51,10 +53,10 @@ class Handover:
                 "they keep the GPUs that they have open, and can open no more. Those that wait will queue again under "
                 "new ids, or be cancelled if they wait --after another."
             )
-        if self._policy not in (None, files.MACHINE_FILE):
+        for path, destination in self._policy.items():
             found.append(
-                f"The policy in {self._policy} will no longer apply. To keep it, read it, and then: "
-                f"sudo install -D -m 644 {self._policy} {files.MACHINE_FILE}"
+                f"The policy in {printable(path)} will no longer apply. To keep it, read it, and then: "
+                f"sudo install -D -m 644 {printable(quoted([path, destination]))}"
             )
         return found
 

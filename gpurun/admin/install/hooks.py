@@ -8,11 +8,11 @@ from typing import NamedTuple
 from gpurun import places
 from gpurun.admin.install.release import GUARD
 from gpurun.config.manifest import Manifest
+from gpurun.places import GUARD_VARIABLE
 
 COMMANDS = "/usr/local/bin"
 ENVIRONMENT = "/etc/environment"
 _UNITS = "/etc/systemd/system"
-_VARIABLE = "CUDA_INJECTION64_PATH"
 _NOTE = "# Written by gpuctl install, and removed by gpuctl uninstall.\n"
 _FENCE = f"{COMMANDS}/gpuctl fence"
 
@@ -46,16 +46,16 @@ def _unit(name: str, description: str, order: str, wanted_by: list[str]) -> dict
 
 
 def at_login() -> dict[str, File]:
-    return {"/etc/profile.d/gpurun.sh": _text(f'[ -n "${{{_VARIABLE}-}}" ] || export {_VARIABLE}={GUARD}\n')}
+    return {"/etc/profile.d/gpurun.sh": _text(f'[ -n "${{{GUARD_VARIABLE}-}}" ] || export {GUARD_VARIABLE}={GUARD}\n')}
 
 
 def environment(guard: bool) -> bytes | None:
     """/etc/environment with or without our line, or None if it needs no change. Through PAM it reaches every shell."""
-    ours = f"{_VARIABLE}={GUARD}".encode()
+    ours = f"{GUARD_VARIABLE}={GUARD}".encode()
     with suppress(FileNotFoundError):
         before = Path(ENVIRONMENT).read_bytes()
         after = b"".join(line for line in before.splitlines(keepends=True) if line.strip() != ours)
-        if guard and f"{_VARIABLE}=".encode() not in after:
+        if guard and f"{GUARD_VARIABLE}=".encode() not in after:
             after = ours + b"\n" + after  # First, so that it goes as it came whether or not the last line is ended.
         return None if after == before else after
     return None

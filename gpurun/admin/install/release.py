@@ -21,7 +21,7 @@ _HARDENED = (
     "-fstack-clash-protection -fPIE -pie -Wl,-z,relro,-z,now,-z,noexecstack"
 )
 _USED = (
-    "gpurun.admin.desk, gpurun.cli.run, gpurun.cli.top, gpurun.host.nvml, gpurun.config.files as f; f._parse('', b'')"
+    "gpurun.admin.desk, gpurun.cli.run, gpurun.cli.top, gpurun.host.driver, gpurun.config.files as f; f._parse('', b'')"
 )
 
 

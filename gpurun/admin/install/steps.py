@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpurun import codec, places
-from gpurun.admin import compiler
+from gpurun.admin import compiler, recording
 from gpurun.admin.install import handover, hooks, release, trust
 from gpurun.admin.install.hooks import File
 from gpurun.admin.install.transaction import Transaction, missing_folders, transaction
@@ -23,6 +23,7 @@ from gpurun.host.fence import Fence
 from gpurun.keeper import enclosure
 from gpurun.keeper.machine import Machine
 from gpurun.ledger import history, locks
+from gpurun.policy import devices
 from gpurun.text import counted, printable, quoted
 
 _REPLACED = f"{places.HOME}/replaced"  # What was at our paths before, by its full path.
@@ -51,7 +52,8 @@ def install(documents: Mapping[str, str], python: str | None, with_fence: bool |
     before = _installed()
     with_fence = (before is None or before.fence) if with_fence is None else with_fence
     guard = bool(before and before.guard) if guard is None else guard
-    enforce = files.load(files.MACHINE_FILE if os.path.lexists(files.MACHINE_FILE) else None).enforce
+    config = files.load(*files.files_of(files.MACHINE_FILE))
+    enforce = config.enforce
     python = trust.choose_python(python, before.python if before else None)
     wanted = Manifest(release.new_folder(), python, with_fence, guard, enforce, _first_user())
     outside = {path: File(text.encode()) for path, text in documents.items()}
@@ -90,7 +92,7 @@ def install(documents: Mapping[str, str], python: str | None, with_fence: bool |
                 partial(_fence, wanted, before),
             ),
         ]
-        warnings += _warnings(bool(boot))
+        warnings += _warnings(bool(boot)) + _display_warnings(config)
     return Plan(steps, warnings, lambda: _drop_old_releases(wanted, before))
 
 
@@ -155,7 +157,7 @@ def _check(wanted: Manifest, boot: Mapping[str, File]) -> None:
         compiler.find("gpuctl install")
     if not wanted.fence:
         return
-    trust.require_safe([places.ENFORCED_LEDGER, files.MACHINE_FILE])
+    trust.require_safe([places.ENFORCED_LEDGER, files.MACHINE_FILE, *files.drop_ins(files.MACHINE_FILE)])
     there = os.path.dirname(next(iter(missing_folders(places.HOME)), places.LAUNCHER))
     if os.statvfs(there).f_flag & os.ST_NOSUID:
         raise GpurunError(
@@ -178,6 +180,18 @@ def _warnings(returns_at_boot: bool) -> list[str]:
     )
     unhooked = "There is neither systemd nor /etc/cron.d here. Have your init system run `gpuctl fence` at boot."
     return [blind] + [unhooked] * (not returns_at_boot)
+
+
+def _display_warnings(config: files.Config) -> list[str]:
+    reading = recording.record(config.policy.driver_timeout).reading  # The driver need not be loaded yet.
+    displays = [gpu for gpu in reading.gpus if gpu.display] if reading else []
+    if not displays:
+        return []
+    return [
+        f"WARNING: GPU {devices.labels(displays)} drives a display. A desktop session opens the GPU as its user, so "
+        "the fence will break graphical logins, and new windows in a session that is open. Move the display to "
+        "another adapter first, or use --no-fence."
+    ]
 
 
 def _record(changes: Transaction, installed: Manifest) -> None:

@@ -2,24 +2,27 @@
 
 import signal
 import textwrap
+from contextlib import suppress
 
 import click
 
 from gpurun.admin import doctor as checks
 from gpurun.admin import sandbox as stand_in
 from gpurun.admin import settings
-from gpurun.admin.findings import OK, PROBLEM, WARNING, failure
+from gpurun.admin.findings import OK, PROBLEM, WARNING, Finding, failure
 from gpurun.admin.overview import read_once
+from gpurun.admin.standin import MAX_GPUS
 from gpurun.batch import gres
 from gpurun.cli.commands import kinds
 from gpurun.cli.common import print_json, say
 from gpurun.config import files
-from gpurun.errors import GpurunError, UsageError
+from gpurun.errors import ConfigError, GpurunError, UsageError
 from gpurun.keeper.visitor import this_machine
 from gpurun.launch import options
+from gpurun.model.settings import Policy
 from gpurun.text import printable
 
-_MOST_GPUS = 64
+_SANDBOX_GPUS = 4
 _COLOURS = {OK: "green", WARNING: "yellow", PROBLEM: "red"}
 
 
@@ -52,17 +55,18 @@ def config(as_json: bool, for_slurm: bool) -> None:
 @click.command()
 @kinds.as_json
 @click.option("--self-test", is_flag=True, help="Also try the mask, release and the guard, with short jobs on a GPU.")
-def doctor(as_json: bool, self_test: bool) -> int:
-    """What is wrong here, and how to mend it."""
+@click.option("--report", metavar="FILE", help="Run the self-test, and save it with the driver's answers in FILE.")
+def doctor(as_json: bool, self_test: bool, report: str | None) -> int:
+    """What is wrong here, and how to fix it."""
     findings = list(checks.examine())
     try:
         options.request_from(options.merged(options.below_command_line()))
     except GpurunError as error:
         findings += {failure("config", error)} - set(findings)
-    if self_test and any(finding.check == "driver" and finding.level == OK for finding in findings):
-        from gpurun.admin import selftest
-
-        findings += selftest.examine(this_machine(lenient=True))
+    if report is not None:
+        findings += _test_and_report(report, findings)
+    elif self_test:
+        findings += _self_test(findings)
     if as_json:
         print_json({"version": 1, "findings": [finding._asdict() for finding in findings]})
     else:
@@ -80,20 +84,46 @@ def doctor(as_json: bool, self_test: bool) -> int:
             ]
             console.print(parts.cell(finding.level.ljust(9), _COLOURS[finding.level]), end="")
             console.print(f"\n{' ' * 9}".join(lines), soft_wrap=True)
+    if report is not None:
+        say(f"wrote {printable(report)}. It has the GPUs' UUIDs, and no user names or commands.")
     return int(any(finding.level == PROBLEM for finding in findings))
 
 
+def _self_test(findings: list[Finding]) -> list[Finding]:
+    from gpurun.admin import selftest
+
+    if not any(finding.check == "driver" and finding.level == OK for finding in findings):
+        return []
+    return list(selftest.examine(this_machine(lenient=True)))
+
+
+def _test_and_report(path: str, findings: list[Finding]) -> list[Finding]:
+    from gpurun.admin import driver_report, recording
+
+    policy = Policy()
+    with suppress(ConfigError):
+        policy = files.machine().policy
+    recorded = recording.record(policy.driver_timeout)
+    driver_report.write(path, recorded, [], None)  # Now, in case the self-test is interrupted.
+    results = _self_test(findings)
+    driver_report.write(path, recorded, results, None)
+    return results
+
+
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("-g", "--gpus", type=kinds.COUNT, default="4", show_default=True, help="How many stand-in GPUs.")
+@click.option("-g", "--gpus", type=kinds.COUNT, help=f"How many stand-in GPUs. [default: {_SANDBOX_GPUS}]")
+@click.option("--from", "report", metavar="FILE", help="Replay the GPUs in a file from doctor --report.")
 @click.argument("words", metavar="[-- COMMAND [ARG ...]]", nargs=-1, type=click.UNPROCESSED)
-def sandbox(gpus: int, words: tuple[str, ...]) -> int:
+def sandbox(gpus: int | None, report: str | None, words: tuple[str, ...]) -> int:
     """Run a command, or a shell, on stand-in GPUs.
 
     They have a ledger of their own, and need a C compiler but no GPU or driver.
     """
-    if gpus > _MOST_GPUS:
-        raise UsageError(f"a sandbox has at most {_MOST_GPUS} GPUs.")
-    status = stand_in.run(gpus, words, say)
+    if gpus and report is not None:
+        raise UsageError("the report says how many GPUs there are, so --gpus cannot go with --from.")
+    if (gpus or 0) > MAX_GPUS:
+        raise UsageError(f"a sandbox has at most {MAX_GPUS} GPUs.")
+    status = stand_in.run(gpus or _SANDBOX_GPUS, report, words, say)
     if status in (-signal.SIGINT, -signal.SIGTERM, -signal.SIGHUP):  # A shell tells these from an exit status.
         signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)

@@ -13,10 +13,8 @@ from gpurun.cli.common import say
 from gpurun.config.files import DEFAULT_LEDGER
 from gpurun.errors import GpurunError, UsageError
 from gpurun.keeper.visitor import this_machine
-from gpurun.places import ENFORCED_LEDGER
+from gpurun.places import ENFORCED_LEDGER, GUARD_VARIABLE
 from gpurun.text import printable
-
-_GUARD = "CUDA_INJECTION64_PATH"
 
 
 @click.command("shell-init")
@@ -50,7 +48,7 @@ def shell_init(shell: str, guard: bool, wrap: str) -> None:
 
 # In both: a profiler's value of the variable is left alone, and a shell that holds GPUs runs wrapped commands on those.
 def _posix(gpurun: str, names: list[str], library: str | None, completions: str) -> str:
-    code = f'[ -n "${{{_GUARD}-}}" ] || export {_GUARD}={shlex.quote(library)}\n' if library else ""
+    code = f'[ -n "${{{GUARD_VARIABLE}-}}" ] || export {GUARD_VARIABLE}={shlex.quote(library)}\n' if library else ""
     for name in names:
         code += f'function {name} {{ if [ -e "${{GPURUN_STATE_DIR:-{DEFAULT_LEDGER}}}/${{GPURUN_JOB-}}.lock" ] || '
         code += f'[ -e "{ENFORCED_LEDGER}/${{GPURUN_JOB-}}.lock" ]; '
@@ -63,7 +61,7 @@ def _fish(gpurun: str, names: list[str], library: str | None, completions: str) 
     def quote(text: str) -> str:
         return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
-    code = f'test -n "${_GUARD}"; or set -gx {_GUARD} {quote(library)}\n' if library else ""
+    code = f'test -n "${GUARD_VARIABLE}"; or set -gx {GUARD_VARIABLE} {quote(library)}\n' if library else ""
     for name in names:
         code += f"function {name}; set -l ledger $GPURUN_STATE_DIR {DEFAULT_LEDGER}; "
         code += f'if test -e "$ledger[1]/$GPURUN_JOB.lock"; or test -e "{ENFORCED_LEDGER}/$GPURUN_JOB.lock"; '

@@ -1,5 +1,7 @@
 """`gpuctl status`."""
 
+from collections.abc import Sequence
+
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -15,6 +17,8 @@ def show(console: Console, overview: Json) -> None:
     waiting = [job for job in jobs if job["state"] == "waiting"]
     console.print(cell(f"Driver {overview['driver']}, CUDA {overview['cuda']}", "dim"))
     console.print(_gpus(overview, console.width))
+    for note in health_notes(overview["gpus"]):
+        console.print(note)
     if holding:
         console.print("", _holding(holding, now, console.width))
     if waiting:
@@ -50,7 +54,16 @@ def holders(gpu: Json, jobs: list[Json]) -> list[Text]:
             parts.append(cell(f"{job['holder']} ({job['id']})"))
         elif gpu["index"] in (job["strayed"] or ()):
             parts.append(cell(f"{job['user']} ({job['id']}, strayed)", "yellow"))
-    return parts + [cell(f"{each['user'] or 'unknown'} (pid {each['pid']})", "yellow") for each in gpu["unmanaged"]]
+    for process in gpu["unmanaged"]:
+        name = f"{process['name']}, " if process["name"] else ""
+        parts.append(cell(f"{process['user'] or 'unknown'} ({name}pid {process['pid']})", "yellow"))
+    return parts
+
+
+def health_notes(gpus: Sequence[Json]) -> list[Text]:
+    """A line for each problem that a GPU's own row does not show. MIG instances only repeat their card's."""
+    problems = ((gpu, text) for gpu in gpus if gpu["instance"] is None for text in gpu["health"])
+    return [cell(f"GPU {gpu['label']} {text}.", "yellow") for gpu, text in problems if text != gpu["reason"]]
 
 
 def elapsed(job: Json, now: float) -> str:

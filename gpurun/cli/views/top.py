@@ -74,7 +74,7 @@ class Frames:
                     (gpu["power"], -4, ""),
                 )
             )
-        return lines
+        return lines + status.health_notes(gpus)
 
     def _graph(self, label: str, kind: str, width: int) -> str:
         top = len(self._levels) - 1

@@ -24,17 +24,21 @@ struct field {
 #define TEXT(type, member) {#member, offsetof(struct type, member), sizeof(((struct type *)0)->member)}
 
 static const struct field driver_fields[] = {
-    NUMBER(machine, init_error), NUMBER(machine, init_delay_ms), NUMBER(machine, hang),
-    NUMBER(machine, crash),      NUMBER(machine, old_driver),    NUMBER(machine, nodes),
-    NUMBER(machine, cuda_reversed), {NULL, 0, 0},
+    TEXT(machine, version), NUMBER(machine, cuda_version), NUMBER(machine, init_error), NUMBER(machine, count_error),
+    NUMBER(machine, init_delay_ms), NUMBER(machine, hang), NUMBER(machine, crash), NUMBER(machine, old_driver),
+    NUMBER(machine, nodes), NUMBER(machine, cuda_reversed), NUMBER(machine, nvml_starts_cuda), {NULL, 0, 0},
 };
 static const struct field device_fields[] = {
-    TEXT(device, uuid),           TEXT(device, name),          TEXT(device, unsupported), NUMBER(device, memory),
-    NUMBER(device, reserved),     NUMBER(device, used),        NUMBER(device, utilization),
-    NUMBER(device, compute_mode), NUMBER(device, minor),       NUMBER(device, mig),       NUMBER(device, nvlink),
-    NUMBER(device, pcie_switch),  NUMBER(device, numa),        NUMBER(device, numa_memory),
-    NUMBER(device, lost),         NUMBER(device, hang),        NUMBER(device, instance),
-    NUMBER(device, near_cpus),    {NULL, 0, 0},
+    TEXT(device, uuid), TEXT(device, name), TEXT(device, unsupported), TEXT(device, errors), TEXT(device, near_cpus),
+    TEXT(device, levels), TEXT(device, links), NUMBER(device, instance), NUMBER(device, memory),
+    NUMBER(device, reserved), NUMBER(device, used), NUMBER(device, utilization), NUMBER(device, compute_mode),
+    NUMBER(device, minor), NUMBER(device, mig), NUMBER(device, mig_slots), NUMBER(device, nvlink),
+    NUMBER(device, pcie_switch), NUMBER(device, numa), NUMBER(device, numa_memory), NUMBER(device, lost),
+    NUMBER(device, hang), NUMBER(device, display), NUMBER(device, temperature), NUMBER(device, power),
+    NUMBER(device, persistence), NUMBER(device, recovery_action), NUMBER(device, rows_corrected),
+    NUMBER(device, rows_uncorrected), NUMBER(device, remap_pending), NUMBER(device, remap_failed),
+    NUMBER(device, ecc_errors), NUMBER(device, retirement_pending), NUMBER(device, clock_events),
+    NUMBER(device, fabric_state), NUMBER(device, fabric_status), {NULL, 0, 0},
 };
 static const struct field process_fields[] = {
     NUMBER(process, pid), NUMBER(process, memory), NUMBER(process, kinds), {NULL, 0, 0},
@@ -86,7 +90,7 @@ static bool may_open(const struct device *device)
 /* A MIG instance follows its parent, and a process its device. */
 static void read_description(struct machine *machine, FILE *file)
 {
-    char line[1024];
+    char line[4096];
     int gpus = 0;
     bool fenced = false;
     memset(machine, 0, sizeof *machine);

@@ -16,13 +16,16 @@
 
 enum { COMPUTE = 1, GRAPHICS = 2, MPS = 4 };
 
+/* The fields of these three structures are explained in gpurun.admin.standin. */
 struct device {
-    char uuid[48], name[96], unsupported[128];
+    char uuid[48], name[96], unsupported[128], errors[1024], near_cpus[520], levels[320], links[320];
     int index;          /* As NVML counts. A MIG instance has its parent's. */
     long long instance; /* -1 for a whole GPU. */
-    long long memory, reserved, used, utilization, compute_mode, minor, mig;
-    long long nvlink, pcie_switch, numa, numa_memory; /* Devices with the same positive number are joined. */
-    long long lost, hang, near_cpus;
+    long long memory, reserved, used, utilization, compute_mode, minor, mig, mig_slots;
+    long long nvlink, pcie_switch, numa, numa_memory;
+    long long lost, hang, display, temperature, power, persistence;
+    long long recovery_action, rows_corrected, rows_uncorrected, remap_pending, remap_failed, ecc_errors;
+    long long retirement_pending, clock_events, fabric_state, fabric_status;
 };
 
 struct process {
@@ -32,7 +35,9 @@ struct process {
 };
 
 struct machine {
-    long long init_error, init_delay_ms, hang, crash, old_driver, nodes, cuda_reversed;
+    char version[80];
+    long long cuda_version, init_error, count_error, init_delay_ms, hang, crash, old_driver, nodes;
+    long long cuda_reversed, nvml_starts_cuda;
     int64_t stamp;
     int devices, processes, scripted; /* The first `scripted` processes come from the description. */
     struct device device[MAX_DEVICES];

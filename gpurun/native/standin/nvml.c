@@ -2,9 +2,11 @@
 #define _GNU_SOURCE
 #include "machine.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -17,6 +19,9 @@ enum {
 typedef void *handle; /* The device's position, plus 1. */
 struct memory_v1 { unsigned long long total, free, used; };
 struct memory_v2 { unsigned version; unsigned long long total, reserved, free, used; };
+struct process_info_v1 { unsigned pid; unsigned long long memory; };
+struct field_value { unsigned id, scope; long long timestamp, latency; unsigned type, result; unsigned long long value; };
+struct fabric_info { unsigned char cluster[16]; unsigned status, clique; unsigned char state; };
 struct process_info { unsigned pid; unsigned long long memory; unsigned gpu_instance, compute_instance; };
 struct utilization { unsigned gpu, memory; };
 struct pci_info { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; };
@@ -39,7 +44,26 @@ static int position(handle gpu)
     return (int)(intptr_t)gpu - 1;
 }
 
-static int look(handle gpu, const char *field, bool with_processes, struct view *view)
+/* The number after "key=" in a list of such pairs that are separated by spaces, or `otherwise`. */
+static int listed(const char *list, const char *key, int otherwise)
+{
+    size_t length = strlen(key);
+    for (const char *at = list; (at = strstr(at, key)); at += length)
+        if ((at == list || at[-1] == ' ') && at[length] == '=')
+            return atoi(at + length + 1);
+    return otherwise;
+}
+
+static int failure_of(const struct device *device, const char *call, const char *field)
+{
+    if (device->lost)
+        return GPU_IS_LOST;
+    if (field && strstr(device->unsupported, field))
+        return NOT_SUPPORTED;
+    return listed(device->errors, call + strlen("nvmlDevice"), OK);
+}
+
+static int look(handle gpu, const char *call, const char *field, bool with_processes, struct view *view)
 {
     int at = position(gpu);
     for (;;) {
@@ -68,15 +92,16 @@ static int look(handle gpu, const char *field, bool with_processes, struct view 
         if (result != OK)
             return result;
         if (!view->device.hang)
-            return view->device.lost ? GPU_IS_LOST : field && strstr(view->device.unsupported, field) ? NOT_SUPPORTED : OK;
+            return failure_of(&view->device, call, field);
         usleep(50000);
     }
 }
 
-#define LOOK(gpu, field, with_processes)                                                                               \
+#define LOOK(gpu, field, with_processes) LOOK_AS(__func__, gpu, field, with_processes)
+#define LOOK_AS(call, gpu, field, with_processes)                                                                      \
     struct view view;                                                                                                  \
     do {                                                                                                               \
-        int failure = look(gpu, field, with_processes, &view);                                                         \
+        int failure = look(gpu, call, field, with_processes, &view);                                                   \
         if (failure != OK)                                                                                             \
             return failure;                                                                                            \
     } while (0)
@@ -93,6 +118,14 @@ static int look(handle gpu, const char *field, bool with_processes, struct view 
 static int copy_text(char *buffer, unsigned size, const char *text)
 {
     return (unsigned)snprintf(buffer, size, "%s", text) < size ? OK : INSUFFICIENT_SIZE;
+}
+
+static void start_cuda(void)
+{
+    void *cuda = dlopen("libcuda.so.1", RTLD_NOW);
+    int (*init)(unsigned) = cuda ? (int (*)(unsigned))dlsym(cuda, "cuInit") : NULL;
+    if (init)
+        init(0);
 }
 
 EXPORT int nvmlInitWithFlags(unsigned flags)
@@ -119,6 +152,8 @@ EXPORT int nvmlInitWithFlags(unsigned flags)
     }
     users += result == OK;
     pthread_mutex_unlock(&mutex);
+    if (result == OK && machine.nvml_starts_cuda)
+        start_cuda();
     return result;
 }
 
@@ -146,10 +181,10 @@ EXPORT const char *nvmlErrorString(int code)
     }
 }
 
-EXPORT int nvmlSystemGetDriverVersion(char *text, unsigned size) { return copy_text(text, size, "580.00"); }
+EXPORT int nvmlSystemGetDriverVersion(char *text, unsigned size) { return copy_text(text, size, machine.version); }
 EXPORT int nvmlSystemGetNVMLVersion(char *text, unsigned size) { return copy_text(text, size, "13.580.00"); }
-EXPORT int nvmlSystemGetCudaDriverVersion(int *version) { return *version = 13000, OK; }
-EXPORT int nvmlSystemGetCudaDriverVersion_v2(int *version) { return *version = 13000, OK; }
+EXPORT int nvmlSystemGetCudaDriverVersion(int *version) { return *version = (int)machine.cuda_version, OK; }
+EXPORT int nvmlSystemGetCudaDriverVersion_v2(int *version) { return *version = (int)machine.cuda_version, OK; }
 
 /* The device with this index and instance, or with this UUID. `count` gets the number of whole GPUs. */
 static int find(long long index, long long instance, const char *uuid, handle *found, unsigned *count)
@@ -175,7 +210,7 @@ EXPORT int nvmlDeviceGetCount_v2(unsigned *count)
 {
     handle none;
     int result = find(-1, -1, NULL, &none, count);
-    return result == NOT_FOUND ? OK : result;
+    return result == NOT_FOUND ? (int)machine.count_error : result;
 }
 
 EXPORT int nvmlDeviceGetHandleByIndex_v2(unsigned index, handle *gpu)
@@ -209,17 +244,63 @@ EXPORT int nvmlDeviceGetName(handle gpu, char *text, unsigned size)
 SCALAR(Index, NULL, false, view.device.index)
 SCALAR(MinorNumber, "minor", false, view.device.minor)
 SCALAR(ComputeMode, "compute_mode", false, view.device.compute_mode)
-SCALAR(PersistenceMode, "persistence", false, machine.init_delay_ms == 0)
+SCALAR(PersistenceMode, "persistence", false, view.device.persistence < 0 ? machine.init_delay_ms == 0 : view.device.persistence)
 SCALAR(FanSpeed, "fan", true, 30 + view.utilization / 2)
-SCALAR(PowerUsage, "power", true, 25000 + 2500 * view.utilization)
+SCALAR(PowerUsage, "power", true, view.device.power < 0 ? 25000 + 2500 * view.utilization : view.device.power)
 SCALAR(EnforcedPowerLimit, "power", false, 300000)
 SCALAR(PowerManagementLimit, "power", false, 300000)
-SCALAR(MaxMigDeviceCount, NULL, false, view.device.mig ? 7 : 0)
+SCALAR(MaxMigDeviceCount, NULL, false, view.device.mig_slots)
+SCALAR(DisplayActive, NULL, false, view.device.display)
+SCALAR(RetiredPagesPendingStatus, NULL, false, view.device.retirement_pending)
+
+EXPORT int nvmlDeviceGetFieldValues(handle gpu, int count, struct field_value *values)
+{
+    enum { RECOVERY_ACTION = 230, UNSIGNED_INT = 1 };
+    LOOK(gpu, NULL, false);
+    for (struct field_value *each = values; each < values + count; each++) {
+        bool known = each->id == RECOVERY_ACTION && view.device.recovery_action >= 0;
+        each->type = UNSIGNED_INT;
+        each->result = known ? OK : NOT_SUPPORTED;
+        each->value = known ? (unsigned long long)view.device.recovery_action : 1; /* Undefined where there is an error. */
+    }
+    return OK;
+}
+
+EXPORT int nvmlDeviceGetRemappedRows(handle gpu, unsigned *corrected, unsigned *uncorrected, unsigned *pending,
+                                     unsigned *failed)
+{
+    LOOK(gpu, NULL, false);
+    *corrected = (unsigned)view.device.rows_corrected;
+    *uncorrected = (unsigned)view.device.rows_uncorrected;
+    *pending = (unsigned)view.device.remap_pending;
+    *failed = (unsigned)view.device.remap_failed;
+    return view.device.mig ? NOT_SUPPORTED : OK;
+}
+
+EXPORT int nvmlDeviceGetTotalEccErrors(handle gpu, int uncorrected, int aggregate, unsigned long long *count)
+{
+    LOOK(gpu, NULL, false);
+    return *count = uncorrected && !aggregate ? (unsigned long long)view.device.ecc_errors : 0, OK;
+}
+
+EXPORT int nvmlDeviceGetCurrentClocksEventReasons(handle gpu, unsigned long long *reasons)
+{
+    LOOK(gpu, NULL, false);
+    return *reasons = (unsigned long long)view.device.clock_events, OK;
+}
+
+EXPORT int nvmlDeviceGetGpuFabricInfo(handle gpu, struct fabric_info *info)
+{
+    LOOK(gpu, NULL, false);
+    *info = (struct fabric_info){.state = (unsigned char)view.device.fabric_state,
+                                 .status = (unsigned)view.device.fabric_status};
+    return OK;
+}
 
 EXPORT int nvmlDeviceGetTemperature(handle gpu, int sensor, unsigned *value)
 {
     LOOK(gpu, "temperature", true);
-    *value = 32 + view.utilization * 2 / 5;
+    *value = view.device.temperature < 0 ? 32 + view.utilization * 2 / 5 : (unsigned)view.device.temperature;
     return sensor == 0 ? OK : INVALID_ARGUMENT;
 }
 
@@ -245,14 +326,20 @@ EXPORT int nvmlDeviceGetNumaNodeId(handle gpu, unsigned *node)
 {
     LOOK(gpu, NULL, false);
     *node = (unsigned)view.device.numa_memory;
-    return view.device.numa_memory ? OK : NOT_SUPPORTED;
+    return view.device.numa_memory >= 0 ? OK : NOT_SUPPORTED;
 }
 
 EXPORT int nvmlDeviceGetCpuAffinity(handle gpu, unsigned words, unsigned long *mask)
 {
     LOOK(gpu, "topology", false);
-    for (unsigned at = 0; at < words; at++)
-        mask[at] = at > 0 ? 0 : view.device.near_cpus ? (unsigned long)view.device.near_cpus : ~0UL;
+    /* The mask is in hexadecimal, so each word is 16 digits, counted from the end. */
+    char *digits = view.device.near_cpus;
+    for (unsigned at = 0; at < words; at++) {
+        size_t length = strlen(digits);
+        char *word = digits + (length > 16 ? length - 16 : 0);
+        mask[at] = strtoul(word, NULL, 16);
+        *word = '\0';
+    }
     return OK;
 }
 
@@ -265,9 +352,9 @@ EXPORT int nvmlDeviceGetPciInfo_v3(handle gpu, struct pci_info *info)
     return OK;
 }
 
-static int read_memory(handle gpu, bool new_call, struct memory_v2 *memory)
+static int read_memory(const char *call, handle gpu, bool new_call, struct memory_v2 *memory)
 {
-    LOOK(gpu, "memory", true);
+    LOOK_AS(call, gpu, "memory", true);
     if (new_call && view.old_driver)
         return FUNCTION_NOT_FOUND;
     long long left = view.device.memory - view.device.reserved - view.used;
@@ -280,21 +367,23 @@ static int read_memory(handle gpu, bool new_call, struct memory_v2 *memory)
 
 EXPORT int nvmlDeviceGetMemoryInfo_v2(handle gpu, struct memory_v2 *memory)
 {
-    return memory->version == (2u << 24 | sizeof *memory) ? read_memory(gpu, true, memory) : ARGUMENT_VERSION_MISMATCH;
+    if (memory->version != (2u << 24 | sizeof *memory))
+        return ARGUMENT_VERSION_MISMATCH;
+    return read_memory(__func__, gpu, true, memory);
 }
 
 EXPORT int nvmlDeviceGetMemoryInfo(handle gpu, struct memory_v1 *memory)
 {
     struct memory_v2 full = {0};
-    int result = read_memory(gpu, false, &full);
+    int result = read_memory(__func__, gpu, false, &full);
     *memory = (struct memory_v1){full.total, full.free, full.used + full.reserved}; /* The reserve counts as used. */
     return result;
 }
 
-static int list_processes(handle gpu, int kind, bool new_call, unsigned *count, struct process_info *list)
+static int list_processes(const char *call, handle gpu, int kind, int version, unsigned *count, void *list)
 {
-    LOOK(gpu, "processes", true);
-    if (new_call && view.old_driver)
+    LOOK_AS(call, gpu, "processes", true);
+    if (version == 3 && view.old_driver)
         return FUNCTION_NOT_FOUND;
     if (view.device.mig)
         return NO_PERMISSION;
@@ -302,31 +391,36 @@ static int list_processes(handle gpu, int kind, bool new_call, unsigned *count, 
     *count = 0;
     for (unsigned at = 0; at < view.count; at++) {
         const struct process *process = &view.process[at];
+        struct process_info entry = {(unsigned)process->pid, (unsigned long long)process->memory, instance,
+                                     view.device.instance < 0 ? instance : 0};
+        size_t size = version == 1 ? sizeof(struct process_info_v1) : sizeof entry; /* Later versions add fields. */
         if (process->pid > 0 && process->kinds & kind && (*count)++ < room)
-            list[*count - 1] = (struct process_info){(unsigned)process->pid, (unsigned long long)process->memory,
-                                                     instance, view.device.instance < 0 ? instance : 0};
+            memcpy((char *)list + (*count - 1) * size, &entry, size);
     }
     return *count > room ? INSUFFICIENT_SIZE : OK;
 }
 
-#define PROCESSES(name, kind, new_call)                                                                                \
-    EXPORT int nvmlDeviceGet##name(handle gpu, unsigned *count, struct process_info *list)                             \
+#define PROCESSES(name, kind, version)                                                                                 \
+    EXPORT int nvmlDeviceGet##name(handle gpu, unsigned *count, void *list)                                            \
     {                                                                                                                  \
-        return list_processes(gpu, kind, new_call, count, list);                                                       \
+        return list_processes(__func__, gpu, kind, version, count, list);                                              \
     }
 
-PROCESSES(ComputeRunningProcesses_v3, COMPUTE, true)
-PROCESSES(ComputeRunningProcesses_v2, COMPUTE, false)
-PROCESSES(GraphicsRunningProcesses_v3, GRAPHICS, true)
-PROCESSES(GraphicsRunningProcesses_v2, GRAPHICS, false)
-PROCESSES(MPSComputeRunningProcesses_v3, MPS, true)
-PROCESSES(MPSComputeRunningProcesses_v2, MPS, false)
+PROCESSES(ComputeRunningProcesses_v3, COMPUTE, 3)
+PROCESSES(ComputeRunningProcesses_v2, COMPUTE, 2)
+PROCESSES(ComputeRunningProcesses, COMPUTE, 1)
+PROCESSES(GraphicsRunningProcesses_v3, GRAPHICS, 3)
+PROCESSES(GraphicsRunningProcesses_v2, GRAPHICS, 2)
+PROCESSES(GraphicsRunningProcesses, GRAPHICS, 1)
+PROCESSES(MPSComputeRunningProcesses_v3, MPS, 3)
+PROCESSES(MPSComputeRunningProcesses_v2, MPS, 2)
+PROCESSES(MPSComputeRunningProcesses, MPS, 1)
 
 EXPORT int nvmlDeviceGetMigMode(handle gpu, unsigned *current, unsigned *pending)
 {
     LOOK(gpu, NULL, false);
-    *current = *pending = 1;
-    return view.device.mig ? OK : NOT_SUPPORTED;
+    *current = *pending = (unsigned)view.device.mig;
+    return view.device.mig_slots ? OK : NOT_SUPPORTED;
 }
 
 EXPORT int nvmlDeviceIsMigDeviceHandle(handle gpu, unsigned *answer)
@@ -347,16 +441,28 @@ static bool joined(long long one, long long other)
     return one > 0 && one == other;
 }
 
+/* A recorded answer about the GPU with the index `peer`, if `list` has one, or else `modelled`. A negative one is an error code. */
+static int about_peer(const char *list, int peer, int modelled, unsigned *answer)
+{
+    char key[16];
+    snprintf(key, sizeof key, "%d", peer);
+    int found = listed(list, key, modelled);
+    *answer = (unsigned)found;
+    return found < 0 ? -found : OK;
+}
+
 EXPORT int nvmlDeviceGetTopologyCommonAncestor(handle gpu, handle peer, unsigned *level)
 {
+    enum { ONE_SWITCH = 10, NUMA_NODE = 40, SYSTEM = 50 };
     struct view other;
     LOOK(gpu, "topology", false);
-    int result = look(peer, "topology", false, &other);
-    if (result == OK)
-        *level = joined(view.device.pcie_switch, other.device.pcie_switch) ? 10
-                 : view.device.numa == other.device.numa                   ? 40
-                                                                           : 50;
-    return result;
+    int result = look(peer, __func__, "topology", false, &other);
+    if (result != OK)
+        return result;
+    int modelled = view.device.numa == other.device.numa ? NUMA_NODE : SYSTEM;
+    if (joined(view.device.pcie_switch, other.device.pcie_switch))
+        modelled = ONE_SWITCH;
+    return about_peer(view.device.levels, other.device.index, modelled, level);
 }
 
 EXPORT int nvmlDeviceGetP2PStatus(handle gpu, handle peer, int capability, unsigned *status)
@@ -364,8 +470,9 @@ EXPORT int nvmlDeviceGetP2PStatus(handle gpu, handle peer, int capability, unsig
     enum { NVLINK = 2, STATUS_NOT_SUPPORTED = 5 };
     struct view other;
     LOOK(gpu, "topology", false);
-    int result = look(peer, "topology", false, &other);
-    if (result == OK)
-        *status = capability != NVLINK || joined(view.device.nvlink, other.device.nvlink) ? 0 : STATUS_NOT_SUPPORTED;
-    return result;
+    int result = look(peer, __func__, "topology", false, &other);
+    if (result != OK)
+        return result;
+    int modelled = capability != NVLINK || joined(view.device.nvlink, other.device.nvlink) ? 0 : STATUS_NOT_SUPPORTED;
+    return about_peer(view.device.links, other.device.index, modelled, status);
 }
