@@ -1,6 +1,7 @@
 """What the prefix costs: the time to launch, and the idle gap between two queued jobs.
 
 Run it with: .venv/bin/python benchmarks/launch.py
+With --real it times only the launch, on this machine's own GPUs and queue.
 """
 
 import os
@@ -44,8 +45,22 @@ def row(what: str, ours: float, floor: float, against: str) -> None:
     print(f"| {what} | {ours * 1000:.1f} ms | {against}: {floor * 1000:.1f} ms | {ours / floor:.1f}x |", flush=True)
 
 
+def real_launch() -> None:
+    commands = {
+        "gpurun": ["gpurun", "-q", "true"],
+        "python": [sys.executable, "-c", "pass"],
+        "smi": ["nvidia-smi", "-L"],
+    }
+    took = bench.medians(commands, rounds=15)
+    row("`gpurun true`, real driver", took["gpurun"], took["python"], "`python -c pass`")
+    row("the same", took["gpurun"], took["smi"], "`nvidia-smi -L`")
+
+
 def main() -> None:
     print(HEADING)
+    if sys.argv[1:] == ["--real"]:
+        real_launch()
+        return
     with bench.sandbox(8) as hardware:
         folder = hardware.folder
         commands = {"gpurun": ["gpurun", "true"], "python": [sys.executable, "-c", "pass"]}

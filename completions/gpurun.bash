@@ -13,7 +13,7 @@ _gpurun() {
     while ((at < COMP_CWORD)); do
         case ${COMP_WORDS[at]} in
         --) ((at++)); break ;;
-        --gpus|-g|--fraction|-f|--gpu-memory|-m|--devices|--among|--pool|--gpu-model|--min-gpu-memory|--wait-timeout|--time|-t|--deadline|--priority|--after|--name|-n|--output|-o|--each-line|--max-parallel|--nodes|--ids|=|:) [[ ${COMP_WORDS[at + 1]} == = ]] && ((at++)); ((at += 2)) ;;
+        --gpus|-g|--fraction|-f|--gpu-memory|-m|--devices|--among|--prefer|--pool|--gpu-model|--min-gpu-memory|--wait-timeout|--time|-t|--deadline|--priority|--after|--name|-n|--output|-o|--each-line|--max-parallel|--nodes|--ids|=|:) [[ ${COMP_WORDS[at + 1]} == = ]] && ((at++)); ((at += 2)) ;;
         -*) ((at++)) ;;
         *) [[ ${COMP_WORDS[at + 1]} == = ]] || break; ((at++)) ;;
         esac
@@ -26,6 +26,7 @@ _gpurun() {
         --gpu-memory|-m) kind='' ;;
         --devices) kind='gpus' ;;
         --among) kind='gpus' ;;
+        --prefer) kind='gpus' ;;
         --pool) kind='pools' ;;
         --gpu-model) kind='' ;;
         --min-gpu-memory) kind='' ;;
@@ -43,7 +44,7 @@ _gpurun() {
         esac
         _gpurun_offer "$kind" "${typed#=}"
     elif ((at == COMP_CWORD)) && [[ $typed == -* ]]; then
-        _gpurun_offer '--gpus -g --exclusive -x --shared -s --fraction -f --gpu-memory -m --devices --among --pool --gpu-model --min-gpu-memory --no-wait --wait -w --wait-timeout --time -t --deadline --priority --preemptible --after --name -n --detach -d --output -o --each-line --max-parallel --kill-leftovers --bind-cpus --slurm --nodes --ids --dry-run --quiet -q --verbose -v --version --help -h' "$typed"
+        _gpurun_offer '--gpus -g --exclusive -x --shared -s --fraction -f --gpu-memory -m --devices --among --prefer --pool --gpu-model --min-gpu-memory --no-wait --wait -w --wait-timeout --time -t --deadline --priority --preemptible --after --name -n --detach -d --output -o --each-line --max-parallel --kill-leftovers --bind-cpus --slurm --nodes --ids --no-port --dry-run --quiet -q --verbose -v --version --help -h' "$typed"
     elif declare -F _comp_command_offset >/dev/null; then
         _comp_command_offset "$at"
     elif declare -F _command_offset >/dev/null; then
@@ -137,13 +138,15 @@ _gpuctl() {
         case $3 in
         esac ;;
     doctor)
-        flags='--json --self-test --help' kind=''
+        flags='--json --self-test --report --help' kind=''
         case $3 in
+        --report) kind='files' ;;
         esac ;;
     sandbox)
-        flags='--gpus -g --help' kind=''
+        flags='--gpus -g --from --help' kind=''
         case $3 in
         --gpus|-g) kind='' ;;
+        --from) kind='files' ;;
         esac ;;
     install)
         flags='--fence --no-fence --guard --no-guard --python --yes -y --dry-run --help' kind=''

@@ -2,7 +2,7 @@
 function __gpurun_command
     set -l words (commandline -opc)[2..-1]
     while set -q words[1]
-        if contains -- $words[1] --gpus -g --fraction -f --gpu-memory -m --devices --among --pool --gpu-model --min-gpu-memory --wait-timeout --time -t --deadline --priority --after --name -n --output -o --each-line --max-parallel --nodes --ids
+        if contains -- $words[1] --gpus -g --fraction -f --gpu-memory -m --devices --among --prefer --pool --gpu-model --min-gpu-memory --wait-timeout --time -t --deadline --priority --after --name -n --output -o --each-line --max-parallel --nodes --ids
             set words $words[3..-1]
         else if string match -qr -- '^(-|\w+=)' $words[1]
             set -e words[1]
@@ -23,8 +23,9 @@ complete -c gpurun -n 'not __gpurun_command >/dev/null' -l fraction -s f -d 'Sha
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l gpu-memory -s m -d 'Share, booking this much of each GPU' -xa ''
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l devices -d 'Exactly these GPUs' -xa '(command gpuctl _words gpus 2>/dev/null)'
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l among -d 'Choose only among these GPUs' -xa '(command gpuctl _words gpus 2>/dev/null)'
+complete -c gpurun -n 'not __gpurun_command >/dev/null' -l prefer -d 'Choose these GPUs first, in this order' -xa '(command gpuctl _words gpus 2>/dev/null)'
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l pool -d 'Choose only in this pool' -xa '(command gpuctl _words pools 2>/dev/null)'
-complete -c gpurun -n 'not __gpurun_command >/dev/null' -l gpu-model -d 'Choose only GPUs whose name has TEXT' -xa ''
+complete -c gpurun -n 'not __gpurun_command >/dev/null' -l gpu-model -d 'Choose only GPUs with TEXT in their name' -xa ''
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l min-gpu-memory -d 'Choose only GPUs with this much memory in all' -xa ''
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l no-wait -l wait -s w -d 'Queue until granted, or exit 75'
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l wait-timeout -d 'Wait, but no longer than this' -xa ''
@@ -43,6 +44,7 @@ complete -c gpurun -n 'not __gpurun_command >/dev/null' -l bind-cpus -d 'Pin to 
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l slurm -d 'Run through Slurms srun, or sbatch with -d'
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l nodes -d 'With --slurm' -xa ''
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l ids -d 'The masks form' -xa 'index uuid'
+complete -c gpurun -n 'not __gpurun_command >/dev/null' -l no-port -d 'Give torchrun and other launchers no port of the jobs own'
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l dry-run -d 'Say what would happen'
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l quiet -s q -d 'Say only what went wrong'
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l verbose -s v -d 'Say more'
@@ -120,14 +122,16 @@ complete -c gpuctl -n '__fish_seen_subcommand_from config' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from config' -l json -d 'Print JSON'
 complete -c gpuctl -n '__fish_seen_subcommand_from config' -l gres -d 'Print this machines lines for Slurms configuration'
 complete -c gpuctl -n '__fish_seen_subcommand_from config' -l help -d 'Show this message and exit'
-complete -c gpuctl -n __fish_use_subcommand -xa doctor -d 'What is wrong here, and how to mend it'
+complete -c gpuctl -n __fish_use_subcommand -xa doctor -d 'What is wrong here, and how to fix it'
 complete -c gpuctl -n '__fish_seen_subcommand_from doctor' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from doctor' -l json -d 'Print JSON'
 complete -c gpuctl -n '__fish_seen_subcommand_from doctor' -l self-test -d 'Also try the mask, release and the guard, with short jobs on a GPU'
+complete -c gpuctl -n '__fish_seen_subcommand_from doctor' -l report -d 'Run the self-test, and save it with the drivers answers in FILE' -rF
 complete -c gpuctl -n '__fish_seen_subcommand_from doctor' -l help -d 'Show this message and exit'
 complete -c gpuctl -n __fish_use_subcommand -xa sandbox -d 'Run a command, or a shell, on stand-in GPUs'
 complete -c gpuctl -n '__fish_seen_subcommand_from sandbox' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from sandbox' -l gpus -s g -d 'How many stand-in GPUs' -xa ''
+complete -c gpuctl -n '__fish_seen_subcommand_from sandbox' -l from -d 'Replay the GPUs in a file from doctor --report' -rF
 complete -c gpuctl -n '__fish_seen_subcommand_from sandbox' -l help -d 'Show this message and exit'
 complete -c gpuctl -n __fish_use_subcommand -xa install -d 'Enforce leases for all users'
 complete -c gpuctl -n '__fish_seen_subcommand_from install' -xa ''

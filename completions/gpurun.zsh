@@ -20,8 +20,9 @@ _gpurun() {
         '-m+[Share, booking this much of each GPU]:value: ' \
         '--devices=[Exactly these GPUs]:value:_gpurun_words gpus' \
         '--among=[Choose only among these GPUs]:value:_gpurun_words gpus' \
+        '--prefer=[Choose these GPUs first, in this order]:value:_gpurun_words gpus' \
         '--pool=[Choose only in this pool]:value:_gpurun_words pools' \
-        '--gpu-model=[Choose only GPUs whose name has TEXT]:value: ' \
+        '--gpu-model=[Choose only GPUs with TEXT in their name]:value: ' \
         '--min-gpu-memory=[Choose only GPUs with this much memory in all]:value: ' \
         '--no-wait[Queue until granted, or exit 75]' \
         '--wait[Queue until granted, or exit 75]' \
@@ -46,6 +47,7 @@ _gpurun() {
         '--slurm[Run through Slurms srun, or sbatch with -d]' \
         '--nodes=[With --slurm]:value: ' \
         '--ids=[The masks form]:value:(index uuid)' \
+        '--no-port[Give torchrun and other launchers no port of the jobs own]' \
         '--dry-run[Say what would happen]' \
         '--quiet[Say only what went wrong]' \
         '-q[Say only what went wrong]' \
@@ -57,7 +59,7 @@ _gpurun() {
         '*::command:_gpurun_command'
 }
 _gpuctl() {
-    local -a subcommands=('status:GPUs, who holds them, and the queue' 'top:The same, live, with load history' 'why:Why a job waits, behind whom, and until about when' 'metrics:The state of the machine as Prometheus text' 'cancel:End jobs' 'wait:Wait for jobs, and exit as the first that failed did' 'logs:Print a detached jobs output' 'extend:Add to a running jobs time limit, if that delays nobody' 'adopt:Put a running process of yours under a lease, and print the id' 'reserve:Hold GPUs with no command, and print the reservations id' 'release:End reservations' 'drain:Take GPUs out of service, across reboots' 'resume:Put drained GPUs back in service' 'history:Past jobs, and why each ended' 'report:Each users GPU-hours, how busy they were, and their waits' 'config:The settings in force, and where each comes from' 'doctor:What is wrong here, and how to mend it' 'sandbox:Run a command, or a shell, on stand-in GPUs' 'install:Enforce leases for all users' 'uninstall:Undo gpuctl install' 'fence:Put the fence up again' 'shell-init:Print completions, aliases and the guard, for a login profile')
+    local -a subcommands=('status:GPUs, who holds them, and the queue' 'top:The same, live, with load history' 'why:Why a job waits, behind whom, and until about when' 'metrics:The state of the machine as Prometheus text' 'cancel:End jobs' 'wait:Wait for jobs, and exit as the first that failed did' 'logs:Print a detached jobs output' 'extend:Add to a running jobs time limit, if that delays nobody' 'adopt:Put a running process of yours under a lease, and print the id' 'reserve:Hold GPUs with no command, and print the reservations id' 'release:End reservations' 'drain:Take GPUs out of service, across reboots' 'resume:Put drained GPUs back in service' 'history:Past jobs, and why each ended' 'report:Each users GPU-hours, how busy they were, and their waits' 'config:The settings in force, and where each comes from' 'doctor:What is wrong here, and how to fix it' 'sandbox:Run a command, or a shell, on stand-in GPUs' 'install:Enforce leases for all users' 'uninstall:Undo gpuctl install' 'fence:Put the fence up again' 'shell-init:Print completions, aliases and the guard, for a login profile')
     ((CURRENT == 2)) && { _describe command subcommands; return }
     shift words; ((CURRENT--))
     case $words[1] in
@@ -111,9 +113,11 @@ _gpuctl() {
         '--help[Show this message and exit]' ;;
     doctor) _arguments '--json[Print JSON]' \
         '--self-test[Also try the mask, release and the guard, with short jobs on a GPU]' \
+        '--report=[Run the self-test, and save it with the drivers answers in FILE]:value:_files' \
         '--help[Show this message and exit]' ;;
     sandbox) _arguments '--gpus=[How many stand-in GPUs]:value: ' \
         '-g+[How many stand-in GPUs]:value: ' \
+        '--from=[Replay the GPUs in a file from doctor --report]:value:_files' \
         '--help[Show this message and exit]' ;;
     install) _arguments '--fence[Enforce leases in the kernel]' \
         '--no-fence[Enforce leases in the kernel]' \

@@ -72,7 +72,7 @@ def public(shared_folder):
         site, programs = shared_folder / "site", shared_folder / "bin"
         site.mkdir()
         programs.mkdir()
-        for origin in (Path(importlib.util.find_spec(name).origin) for name in _PACKAGES):
+        for origin in (Path(spec.origin) for name in _PACKAGES if (spec := importlib.util.find_spec(name))):
             if origin.name == "__init__.py":
                 shutil.copytree(origin.parent, site / origin.parent.name)
             else:

@@ -52,6 +52,8 @@ def clean_environment():
         "MASTER_",
         "XDG_",
         "PYTHONDONTWRITE",
+        "PYTHONUNBUFFERED",
+        "HF_HOME",
         "COLUMNS",
         "LINES",
         "NO_COLOR",

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import sys
 
 import pytest
 from harness import HOLD, Terminal, is_alive
@@ -208,3 +209,13 @@ def test_a_keeper_that_is_replaced_while_the_policy_is_broken_comes_back_when_it
     one.until(lambda: all(one.ticket(number)["keeper"] != pid for number, pid in keepers.items()), "new keepers")
     one.run("gpuctl", "cancel", running)
     assert waiter.started().id == 2
+
+
+def test_what_a_background_python_job_prints_reaches_its_log_at_once_unless_the_caller_chose(two):
+    words = (sys.executable, "-c", "import time; print('epoch 1'); time.sleep(600)")
+    number = two.detach(*words)
+    two.until(lambda: two.run("gpuctl", "logs", number).stdout == "epoch 1\n", "the line to be logged")
+    show = ("sh", "-c", 'echo "[${PYTHONUNBUFFERED-unset}]"')
+    assert two.run("gpurun", *show).stdout == "[unset]\n"
+    assert two.run("gpurun", "--each-line", "-", *show, input="a").stdout == "[1] [1]\n"
+    assert two.run("gpurun", "--each-line", "-", *show, input="a", env={"PYTHONUNBUFFERED": ""}).stdout == "[1] []\n"

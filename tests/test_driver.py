@@ -1,12 +1,13 @@
 """Drivers and GPUs that misbehave."""
 
 import ctypes
+import json
 
 import psutil
 import pytest
 from harness import CUDA_JOB, HOLD, is_alive
 
-from gpurun.units import GIB
+from gpurun.units import GIB, MIB
 
 
 def _has_real_driver():
@@ -29,13 +30,13 @@ def test_no_driver_points_to_the_sandbox(machine):
         ("init_error", 18, "needs a reboot"),
         ("init_error", 9, "not loaded"),
         ("init_error", 999, "container"),
-        ("hang", True, "has not answered for 2s"),
+        ("hang", True, "has not answered for 6s"),
         ("crash", True, "crashed"),
         ("gpus", [], "reports no GPU"),
     ],
 )
 def test_each_driver_fault_has_its_own_message(one, fault, value, says):
-    one.policy(driver_timeout="2s")
+    one.policy(driver_timeout="1s" if fault == "hang" else "20s")
     setattr(one.hardware, fault, value)
     one.hardware.save()
     assert says in one.refusal("-w")
@@ -98,6 +99,73 @@ def test_a_driver_from_before_510_is_read_through_the_old_calls(two):
     two.hardware.save()
     two.spawn(*CUDA_JOB).line()
     assert two.mask() == "1"
+
+
+def lacking(*versions):
+    """The errors of a driver that has not got these versions of the process-list calls."""
+    kinds = ("Compute", "Graphics", "MPSCompute")
+    return {f"Get{kind}RunningProcesses{version}": 13 for kind in kinds for version in versions}
+
+
+def test_a_driver_with_only_the_first_process_list_shows_who_uses_a_gpu(two):
+    two.gpus[0].errors = lacking("_v3", "_v2")
+    two.hardware.save()
+    jobs = [two.spawn(*CUDA_JOB, size) for size in (16, 32)]
+    assert all(job.line() for job in jobs)
+    listed = {each["pid"]: each["memory"] >> 20 for each in two.json("status")["gpus"][0]["unmanaged"]}
+    assert (listed, two.mask()) == ({jobs[0].pid: 80, jobs[1].pid: 96}, "1")
+
+
+def test_with_no_process_list_memory_or_load_makes_a_gpu_busy_and_one_that_tells_nothing_is_not_granted(machine):
+    box = machine(5)
+    for gpu in box.gpus:
+        gpu.errors = lacking("_v3", "_v2", "")
+    box.gpus[0].used = 400 * MIB
+    box.gpus[1].utilization = 90
+    box.gpus[2].unsupported = "memory utilization"
+    box.gpus[3].used, box.gpus[3].display = 400 * MIB, True
+    box.hardware.save()
+    assert box.states() == ["unmanaged", "unmanaged", "unavailable", "idle", "idle"]
+    assert "90% in use" in box.refusal("--devices", "1", status=75)
+    assert "lists none" in box.finding("processes", "warning")["message"]
+
+
+def test_a_numa_node_that_has_cpus_does_not_switch_off_the_memory_check(one):
+    one.gpus[0].used, one.gpus[0].numa_memory = 20 * GIB, 0
+    one.hardware.save()
+    assert one.states() == ["unmanaged"]
+
+
+@pytest.mark.root
+def test_memory_that_the_kernel_manages_as_a_numa_node_is_no_sign_of_work(four):
+    nodes = four.work / "nodes"
+    for node, (cpus, kibibytes) in enumerate([("0-71", 500_000_000), ("", 97_000_000), ("", 0)]):
+        (nodes / f"node{node}").mkdir(parents=True)
+        (nodes / f"node{node}/cpulist").write_text(f"{cpus}\n")
+        (nodes / f"node{node}/meminfo").write_text(f"Node {node} MemTotal:  {kibibytes} kB\n")
+    for node, gpu in enumerate(four.gpus):
+        gpu.used, gpu.numa_memory = 20 * GIB, node
+    four.hardware.save()
+    script = f"mount -t tmpfs none /sys/devices/system; cp -r {nodes} /sys/devices/system/node; gpuctl status --json"
+    gpus = json.loads(four.run("unshare", "-m", "sh", "-c", script).stdout)["gpus"]
+    assert [gpu["state"] for gpu in gpus] == ["unmanaged", "idle", "unmanaged", "unmanaged"]
+
+
+def test_a_driver_that_is_slower_to_start_than_the_timeout_is_waited_for_and_the_user_is_told_why(machine):
+    box = machine(3)
+    box.policy(driver_timeout="3s")
+    box.hardware.init_delay_ms = 7000
+    box.hardware.save()
+    commands = [("gpurun", "-w", "true"), ("gpurun", "true"), ("gpurun", "-d", "true"), ("gpuctl", "status")]
+    for process in [box.spawn(*words) for words in commands]:
+        assert (process.wait(60), "nvidia-smi -pm 1" in process.said, "reboot" in process.said) == (0, True, False)
+
+
+@pytest.mark.slow
+def test_with_the_default_policy_a_driver_may_take_over_20_seconds_to_start(one):
+    one.hardware.init_delay_ms = 22_000
+    one.hardware.save()
+    assert one.mask("-w") == "0"
 
 
 def test_a_burst_of_launches_shares_a_slow_start_of_nvml(machine):

@@ -1,6 +1,6 @@
-"""Commands that the mask alone does not reach: container engines, servers, torchrun's port."""
+"""Commands that the mask alone does not reach: container engines and servers."""
 
-import socket
+import shlex
 
 import pytest
 
@@ -10,6 +10,7 @@ from gpurun.launch import containers
 GRANTED = Granted(1, ("GPU-a", "GPU-b"))
 DOCKER, LABEL = '--gpus="device=GPU-a,GPU-b"', "--label=gpurun.lease=7"
 PODMAN = "--device=nvidia.com/gpu=GPU-a --device=nvidia.com/gpu=GPU-b"
+NO_ENGINE = {"PATH": "/nonexistent"}
 # As much of an engine as gpurun talks to. Its one container is a file.
 ENGINE = """#!/bin/sh
 [ -e "$WORK/down" ] && echo >>"$WORK/down" && exit 1
@@ -38,6 +39,8 @@ esac
             "docker run --runtime nvidia img",
             f"docker run {DOCKER} --env=NVIDIA_VISIBLE_DEVICES=GPU-a,GPU-b {LABEL} --runtime nvidia img",
         ),
+        ("docker run --device nvidia.com/gpu=0 img", f"docker run {PODMAN} {LABEL} img"),
+        ("nerdctl -n ci run --gpus all img", f"nerdctl -n ci run {DOCKER} {LABEL} img"),
         (
             "podman run --device nvidia.com/gpu=all --device /dev/fuse img",
             f"podman run {PODMAN} {LABEL} --device /dev/fuse img",
@@ -45,12 +48,12 @@ esac
     ],
 )
 def test_a_container_gets_exactly_the_leased_gpus(typed, becomes):
-    assert " ".join(containers.confined(containers.container_run(typed.split()), GRANTED, 7)) == becomes
+    assert " ".join(containers.confined(containers.container_run(typed.split()), GRANTED, 7, NO_ENGINE)) == becomes
 
 
 @pytest.fixture
 def engine(one):
-    for name in ("docker", "tmux"):
+    for name in ("docker", "tmux", "enroot"):
         (one.work / name).write_text(ENGINE)
         (one.work / name).chmod(0o755)
     one.env |= {"PATH": f"{one.work}:{one.env['PATH']}", "WORK": str(one.work)}
@@ -71,6 +74,21 @@ def test_the_lease_lasts_as_long_as_a_detached_container(engine):
     assert engine.mask("-w") == "0"
 
 
+@pytest.mark.parametrize("form", ["link", "script"])
+def test_a_docker_that_is_really_podman_gets_podmans_options(engine, form):
+    docker, podman = engine.work / "docker", engine.work / "podman"
+    podman.write_text(ENGINE.replace("run)", '--version) echo "${0##*/} version 4.3.1" ;;\nrun)'))
+    podman.chmod(0o755)
+    if form == "link":
+        docker.unlink()
+        docker.symlink_to(podman)
+    else:
+        docker.write_text('#!/bin/sh\nexec podman "$@"\n')
+    engine.run("gpurun", "docker", "run", "--gpus", "all", "img")
+    ran = (engine.work / "container").read_text()
+    assert (f"--device=nvidia.com/gpu={engine.gpus[0].uuid}" in ran, "--gpus" in ran) == (True, False)
+
+
 def test_cancelling_the_job_stops_its_container(engine):
     engine.run("gpurun", "docker", "run", "-d", "img")
     engine.run("gpuctl", "cancel", 1)
@@ -85,28 +103,18 @@ def test_cancelling_the_job_stops_its_container(engine):
         ("docker exec c x", "cannot be confined"),
         ("docker run --privileged img", "cannot be confined"),
         ("env A=1 docker run img", "env A=1 gpurun docker run img"),
+        ("docker service create img", "cannot be confined"),
+        ("enroot start img", "cannot be confined"),
+        ("setsid enroot start img", "setsid gpurun enroot start img"),
+        ("sh -c 'cd . && docker run img'", "not confined"),
         ("tmux new", "tmux new 'gpurun -w COMMAND'"),
     ],
 )
 def test_forms_that_leave_the_lease_get_a_warning(engine, words, says):
-    assert says in engine.run("gpurun", *words.split()).stderr
+    assert says in engine.run("gpurun", *shlex.split(words)).stderr
 
 
 def test_apptainer_gets_the_mask_under_cleanenv(two):
     (two.work / "apptainer").write_text("printenv APPTAINERENV_CUDA_VISIBLE_DEVICES")
     (two.work / "apptainer").chmod(0o755)
     assert two.run("gpurun", "--devices", "1", "./apptainer", "exec", "--nv", "--cleanenv").stdout == "1\n"
-
-
-def test_each_lease_gets_a_free_port_for_torchrun_unless_the_caller_chose(two):
-    def ports(*words, **env):
-        return two.run("gpurun", *words, env=env).stdout.split()
-
-    show = ("sh", "-c", 'echo "${PET_MASTER_PORT-none}"')
-    outer, inner = ports("sh", "-c", 'echo $PET_MASTER_PORT; gpurun "$@"', "-", *show)
-    assert outer != inner
-    with socket.socket() as taken:
-        taken.bind(("127.0.0.1", 20003))  # What the next job would get.
-        assert ports(*show) != ["20003"]
-    assert (ports(*show, PET_MASTER_PORT="5"), ports(*show, MASTER_PORT="5")) == (["5"], ["5"])
-    assert (ports(*show, "--nnodes", "2"), ports(*show, "--nnodes=1") == ["none"]) == (["none"], False)

@@ -92,6 +92,15 @@ def test_gpustat_works_on_the_stand_in(two):
     assert (f"/{job.pid}(1064M)" in second, str(job.pid) in first) == (True, False)
 
 
+def test_nvitop_works_on_the_stand_in(two):
+    two.gpus[0].partition({0: "1g.10gb"})
+    two.hardware.save()
+    job = two.spawn("gpurun", "--devices", "1", *CUDA_JOB, 1000)
+    job.line()
+    done = two.run("nvitop", "--once")
+    assert (str(job.pid) in done.stdout, done.stderr) == (True, "")
+
+
 @pytest.mark.parametrize(
     ("mask", "seen"),
     [

@@ -196,3 +196,23 @@ def test_manual_pages_and_completions_are_where_the_shells_look(site):
         terminal.expect("ready0")
         terminal.type("gpuctl unin\t")
         terminal.expect("gpuctl uninstall")
+
+
+def test_the_install_warns_before_it_fences_a_gpu_that_drives_a_display(bare_site):
+    assert "display" not in bare_site.install("--dry-run").stdout
+    bare_site.gpus[2].display = True
+    bare_site.hardware.save()
+    assert "GPU 2 drives a display" in bare_site.install("--dry-run").stdout
+    assert "display" not in bare_site.install("--dry-run", "--no-fence").stdout
+
+
+def test_roots_keeper_follows_drop_in_files_and_only_those_that_root_alone_can_change(site):
+    site.gpus[0].recovery_action = 1
+    site.hardware.save()
+    site.refusal("--devices", "0", status=75, uid=ANN)
+    path = site.drop_in("health.toml", "[policy]\nignore_health = [0]")
+    assert site.openable("gpurun", "--prefer", "0", uid=ANN) == [site.gpus[0].minor]
+    for changed, mode in ((path, 0o644), (path.parent, 0o755)):
+        changed.chmod(mode | 0o022)
+        assert "others than root" in site.refusal(uid=ANN)
+        changed.chmod(mode)

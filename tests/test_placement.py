@@ -9,6 +9,8 @@ import pytest
 from harness import CUDA_JOB, HOLD
 
 from gpurun.admin.standin import COMPUTE, GRAPHICS, Process
+from gpurun.model.gpu import Gpu
+from gpurun.policy import devices
 from gpurun.units import GIB, MIB
 
 
@@ -133,13 +135,85 @@ def test_what_makes_a_gpu_busy_and_what_does_not(machine):
         Process(os.getpid(), 3 * GIB, GRAPHICS),
         Process(daemon.pid, 500 * MIB, COMPUTE | GRAPHICS),
     ]
-    box.gpus[2].used, box.gpus[2].numa_memory = 20 * GIB, 1
+    box.gpus[2].used = 900 * MIB
     box.gpus[3].processes = [Process(0, 2 * GIB)]
     box.gpus[4].processes = [Process(4_000_000, -1)]
     box.gpus[5].used = 2 * GIB
     box.hardware.save()
     assert box.states() == ["idle"] * 3 + ["unmanaged"] * 3
     assert box.mask("-g", "3") == "0,1,2"
+
+
+@pytest.mark.parametrize(
+    ("kinds", "size", "display", "state"),
+    [
+        (COMPUTE | GRAPHICS, 51 * MIB, False, "idle"),  # A terminal.
+        (COMPUTE | GRAPHICS, 600 * MIB, True, "idle"),  # A browser.
+        (COMPUTE | GRAPHICS, 600 * MIB, False, "unmanaged"),  # A simulation that renders, on a server.
+        (COMPUTE | GRAPHICS, 3 * GIB, True, "unmanaged"),
+        (COMPUTE | GRAPHICS, -1, True, "unmanaged"),
+        (COMPUTE, 51 * MIB, True, "unmanaged"),
+    ],
+)
+def test_a_desktop_program_is_known_by_its_kind_and_size(one, kinds, size, display, state):
+    one.gpus[0].processes = [Process(one.spawn("any-name", executable="cat").pid, size, kinds)]
+    one.gpus[0].display = display
+    one.hardware.save()
+    assert one.states() == [state]
+    one.run("gpurun", "true", status=0 if state == "idle" else 75)
+
+
+def test_a_process_that_blocks_a_gpu_is_named_with_the_way_to_ignore_it(one):
+    one.gpus[0].processes = [Process(one.spawn("/opt/streamer", executable="cat").pid, 300 * MIB)]
+    one.hardware.save()
+    for said in (one.refusal(status=75), one.run("gpuctl", "doctor").stdout):
+        assert ("streamer" in said, "ignore_processes" in said) == (True, True)
+    assert "streamer" in one.run("gpuctl").stdout
+    one.policy(ignore_processes=["streamer"])
+    assert one.mask() == "0"
+
+
+def test_a_job_that_renders_outside_its_lease_is_shown_there_and_keeps_others_off_if_it_is_large(two):
+    job = two.hold("--devices", "1")
+    two.gpus[0].processes = [Process(job.pid, 6 * MIB, GRAPHICS)]
+    two.hardware.save()
+    assert (two.jobs()[job.id]["strayed"], two.states()[0]) == ([0], "idle")
+    two.until_said(job, "EGL and Vulkan ignore")
+    two.gpus[0].processes[0].memory = 2 * GIB
+    two.hardware.save()
+    assert "outside its lease" in two.refusal(status=75)
+
+
+def test_a_model_is_matched_as_a_whole_word_first(four):
+    names = ("NVIDIA A100-SXM4-80GB", "NVIDIA A10G", "NVIDIA A10", "NVIDIA GeForce RTX 4090")
+    for gpu, name in zip(four.gpus, names, strict=True):
+        gpu.name = name
+    four.hardware.save()
+    assert [four.mask("--gpu-model", text) for text in ("a10", "A100", "rtx 4090", "409")] == ["2", "0", "3", "3"]
+    four.hold("--gpu-model", "A10")
+    four.refusal("--gpu-model", "A10", status=75)
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "sold_as"),
+    [(15360, 16), (15109, 16), (23028, 24), (23034, 24), (24576, 24), (11264, 11), (46068, 48), (81559, 80)],
+)
+def test_a_card_counts_as_the_size_that_it_is_sold_as(mebibytes, sold_as):
+    assert devices.advertised_memory(Gpu(0, "GPU-0", capacity=mebibytes * MIB)) == sold_as * GIB
+
+
+def test_an_a10_is_a_24g_card(one):
+    one.gpus[0].memory = 23028 * MIB
+    one.hardware.save()
+    assert one.mask("--min-gpu-memory", "24G") == "0"
+    one.refusal("--min-gpu-memory", "25G")
+
+
+def test_preferred_gpus_are_chosen_first_in_their_order_and_the_others_still_serve(four):
+    assert four.mask("-g", "3", "--prefer", "3,1,2") == "1,2,3"
+    assert four.mask("-g", "2", "gpurun", "--prefer", "3,1") == "1"
+    assert "no GPU 9" in four.refusal("--prefer", "9")
+    assert [four.hold(env={"GPURUN_PREFER": "3,1"}).mask for _ in range(3)] == ["3", "1", "0"]
 
 
 def test_compute_modes_are_respected(two):

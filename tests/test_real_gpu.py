@@ -1,7 +1,9 @@
 """What only NVIDIA's own driver can confirm. Most tests also run on the stand-in, which keeps the two alike."""
 
 import importlib.util
+import os
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -12,19 +14,36 @@ FRAMEWORKS = {
     "torch": "import torch; torch.ones(9, device='cuda').sum().item(); print(torch.cuda.device_count())",
     "jax": "import jax; jax.numpy.ones(9).sum().item(); print(jax.device_count('gpu'))",
 }
+GUARD_ON = 'eval "$(gpuctl shell-init bash --guard)"; '
+
+
+def with_idle_gpu(box):
+    """`box.uuid` is an idle GPU, and the only one that its jobs use. Under gpurun, it is one of that lease."""
+    if box.run("gpuctl", status=None).returncode:
+        pytest.skip("needs a real NVIDIA GPU")
+    allowed = "" if box.hardware else os.environ.get("GPURUN_UUIDS", "")
+    idle = [gpu["uuid"] for gpu in box.json("status")["gpus"] if gpu["state"] == "idle"]
+    idle = [uuid for uuid in idle if uuid in allowed or not allowed]
+    if not idle:
+        assert not allowed, "the leased GPU is not idle"
+        pytest.skip("needs a real NVIDIA GPU that is idle")
+    box.uuid = box.env["GPURUN_AMONG"] = idle[-1]
+    return box
 
 
 @pytest.fixture(params=[pytest.param(None, marks=pytest.mark.gpu, id="real"), pytest.param(1, id="stand-in")])
 def box(request, machine):
-    """`box.uuid` is an idle GPU."""
-    box = machine(request.param)
-    if box.run("gpuctl", status=None).returncode:
-        pytest.skip("needs a real NVIDIA GPU")
-    idle = [gpu["uuid"] for gpu in box.json("status")["gpus"] if gpu["state"] == "idle"]
-    if not idle:
-        pytest.skip("needs a real NVIDIA GPU that is idle")
-    box.uuid = idle[-1]
-    return box
+    return with_idle_gpu(machine(request.param))
+
+
+@pytest.fixture
+def real(machine):
+    return with_idle_gpu(machine(None))
+
+
+def needs(module):
+    if not importlib.util.find_spec(module):
+        pytest.skip(f"needs {module}")
 
 
 def start(box, *flags):
@@ -54,14 +73,25 @@ def test_the_self_test_passes(box):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_a_framework_sees_one_gpu_with_the_prefix_and_under_the_guard(machine, framework):
-    box = machine(None)
-    if not importlib.util.find_spec(framework) or box.run("gpuctl", status=None).returncode:
-        pytest.skip(f"needs a real NVIDIA GPU, and {framework}")
+def test_a_framework_sees_one_gpu_with_the_prefix_and_under_the_guard(real, framework):
+    needs(framework)
     program = (sys.executable, "-c", FRAMEWORKS[framework] + "; import os; print(os.environ['GPURUN_JOB'])")
-    assert box.run("gpurun", *program).stdout.split() == ["1", "1"]
-    guarded = box.shell(f'eval "$(gpuctl shell-init bash --guard)"; {shlex.join(program)}')
-    assert guarded.stdout.split() == ["1", "2"]
+    assert real.run("gpurun", *program).stdout.split() == ["1", "1"]
+    assert real.shell(GUARD_ON + shlex.join(program)).stdout.split() == ["1", "2"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("client", ["nvidia-smi", "torch"])
+def test_under_the_guard_a_program_that_only_looks_neither_queues_nor_takes_a_lease(real, client):
+    line = client
+    if client == "torch":
+        needs("torch")
+        line = shlex.join([sys.executable, "-c", "import torch; assert torch.cuda.device_count()"])
+    elif not shutil.which(client):
+        pytest.skip(f"needs {client}")
+    holder = real.hold()
+    real.shell(GUARD_ON + line, env={"GPURUN_WAIT": "0"})
+    assert (list(real.jobs()), real.history()) == ([holder.id], {})
 
 
 def test_unmanaged_use_is_seen(box):

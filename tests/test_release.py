@@ -179,6 +179,17 @@ def test_a_mask_inherited_from_an_ended_lease_is_ignored(two):
     assert two.mask(env=env) == "1"
 
 
+def test_it_works_on_a_python_that_was_built_against_an_old_c_library(one):
+    names = "time.CLOCK_BOOTTIME fcntl.F_OFD_GETLK fcntl.F_OFD_SETLK os.O_PATH resource.prlimit os.pidfd_open"
+    lines = (f"vars(__import__('{name.split('.')[0]}')).pop('{name.split('.')[1]}', 0)\n" for name in names.split())
+    (one.work / "sitecustomize.py").write_text("".join(lines))
+    one.env["PYTHONPATH"] = str(one.work)
+    holder, waiter = one.hold(), one.queue()
+    assert "anon_inode:[pidfd]" in one.shell(f"ls -l /proc/{one.ticket(holder.id)['keeper']}/fd").stdout
+    one.run("gpuctl", "cancel", holder.id)
+    assert (holder.wait(60), waiter.started().finish()) == (-signal.SIGTERM, 0)
+
+
 def test_it_works_without_marks_or_pidfds(one):
     (one.work / "sitecustomize.py").write_text("import gpurun.host.linux as linux; linux._SYS_PIDFD_OPEN = 9999")
     old = {"env": {"PYTHONPATH": str(one.work)}, "preexec_fn": lambda: resource.setrlimit(10, (100, 100))}

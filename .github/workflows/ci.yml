@@ -11,7 +11,7 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -19,4 +19,5 @@ jobs:
           python-version: |
             3.10
             3.x
+      - uses: mamba-org/setup-micromamba@v2
       - run: sudo env "PATH=$PATH" CI=true bash .ci/run

@@ -44,9 +44,7 @@ def write(path: str, recording: Recording, self_test: Sequence[Finding], nvml_st
         with open(path, "w") as file:
             file.write("{\n " + ",\n ".join(members) + "\n}\n")
     except OSError as error:
-        raise UsageError(
-            f"cannot write the report to {printable(path)}: {error.strerror}.\nName another file."
-        ) from None
+        raise UsageError(f"cannot write {printable(path)}: {error.strerror}.\nName another file.") from None
 
 
 def read(path: str) -> dict[str, Any]:

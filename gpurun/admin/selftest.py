@@ -1,44 +1,37 @@
 """`gpuctl doctor --self-test`: what only a real driver can confirm, tried with real jobs."""
 
-import json
-import os
-import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
 
-from gpurun.admin import guard_files
+from gpurun.admin import guard_files, probes
 from gpurun.admin.findings import OK, PROBLEM, WARNING, Finding, failure
 from gpurun.admin.overview import read_once
+from gpurun.admin.probes import Answer, ProbeFailed
 from gpurun.errors import GpurunError
-from gpurun.host import cuda, interpreter
+from gpurun.host import interpreter
 from gpurun.keeper.machine import Machine, Survey
+from gpurun.places import GUARD_VARIABLE
 from gpurun.policy import devices
 
-_GUARD = "CUDA_INJECTION64_PATH"
 _PATIENCE = 30.0
-_REPORT = "Please report it, with the output of nvidia-smi."
-Answer = dict[str, Any]
+_REPORT = "Please report it, with the file from: gpuctl doctor --report FILE"
+# Whatever the user's defaults say, the test jobs run here and now, and say when they wait.
+_SETTINGS = {"GPURUN_NAME": "self-test"} | dict.fromkeys(
+    ("GPURUN_DETACH", "GPURUN_DRY_RUN", "GPURUN_QUIET", "GPURUN_SLURM"), "0"
+)
 
 
-def probe() -> None:
-    """The job. It says what CUDA shows it, and holds a context there until its stdin closes."""
+def examine(machine: Machine, wait: bool) -> Iterator[Finding]:
+    """Each job takes a lease like any other. Unless told to `wait`, the first needs a free GPU.
+
+    Messages go into reports, so only cures may quote other programs.
+    """
+    # The driver can list a killed process for a moment longer, so the later jobs always wait a little.
+    later = _SETTINGS | ({} if wait else {"GPURUN_WAIT": "1", "GPURUN_WAIT_TIMEOUT": f"{_PATIENCE}s"})
     try:
-        cuda.start()
-        if "GPURUN_JOB" in os.environ and "CUDA_VISIBLE_DEVICES" in os.environ:
-            cuda.occupy()
-    except GpurunError as error:
-        raise SystemExit(str(error)) from None
-    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    print(json.dumps({"seen": cuda.visible(), "job": int(os.environ.get("GPURUN_JOB", 0)), "mask": mask}), flush=True)
-    os.read(0, 1)
-
-
-def examine(machine: Machine) -> Iterator[Finding]:
-    """Each job takes a lease like any other, and none waits unless the defaults say so."""
-    try:
-        with _job(_through_gpurun()) as (job, answer):
+        if all(gpu.fault or gpu.partitioned for gpu in _survey(machine).gpus):
+            raise ProbeFailed("every GPU is out of service, so it cannot run.\nTo see why: gpuctl status")
+        with probes.running(_through_gpurun(), _SETTINGS) as (job, answer):
             survey = _survey(machine)
             ticket = survey.tickets[answer["job"]]
             yield _masked("mask", answer, survey)
@@ -46,42 +39,21 @@ def examine(machine: Machine) -> Iterator[Finding]:
             job.kill()
             yield _release(machine, ticket.id)
         again = ("--devices", ticket.gpus[0])
-        with _job(_through_gpurun(*again, "--ids", "uuid")) as (_, answer):
+        with probes.running(_through_gpurun(*again, "--ids", "uuid"), later) as (_, answer):
             yield _masked("mask by UUID", answer, _survey(machine))
         spare = sum(gpu.instance is None and not gpu.processes and not gpu.fault for gpu in survey.gpus)
-        yield _order(machine, ["-g", "2"] if ticket.renumbered and spare and len(survey.tickets) == 1 else again)
-        yield _guard(machine, ticket.gpus[0])
-    except GpurunError as error:
+        two = ticket.renumbered and spare and len(survey.tickets) == 1
+        yield _order(machine, ["-g", "2"] if two else again, later)
+        yield from _guard(machine, later | {"GPURUN_DEVICES": ticket.gpus[0]})
+    except ProbeFailed as error:
         yield failure("self-test", error)
+    except GpurunError as error:
+        yield Finding("self-test", PROBLEM, "it could not be completed", " ".join(str(error).splitlines()))
 
 
 def _through_gpurun(*options: str, env: Sequence[str] = ()) -> list[str]:
     gpurun = interpreter.calling("gpurun.cli.entry", "gpurun")
-    return [
-        *gpurun,
-        "-q",
-        "-n",
-        "self-test",
-        *options,
-        "env",
-        "-u",
-        _GUARD,
-        *env,
-        *interpreter.calling(__name__, "probe"),
-    ]
-
-
-@contextmanager
-def _job(words: Sequence[str], **settings: str) -> Iterator[tuple["subprocess.Popen[str]", Answer]]:
-    pipes: Mapping[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(words, env=os.environ | settings, text=True, errors="replace", **pipes) as job:
-        line = job.stdout.readline() if job.stdout else ""
-        if not line.startswith("{"):
-            cause = job.communicate()[1].strip().removeprefix("gpurun: ").partition("\n")[0] or "the test job failed."
-            raise GpurunError(
-                cause + "\nTo wait for a GPU: GPURUN_WAIT=1 gpuctl doctor --self-test" * (job.returncode == 75)
-            )
-        yield job, json.loads(line)
+    return [*gpurun, *options, "env", "-u", GUARD_VARIABLE, *env, *probes.command("cuda_probe")]
 
 
 def _survey(machine: Machine) -> Survey:
@@ -130,9 +102,9 @@ def _release(machine: Machine, number: int) -> Finding:
     return Finding("release", OK, f"the GPU was free within {took:.2f}s of SIGKILL")
 
 
-def _order(machine: Machine, options: Sequence[str]) -> Finding:
+def _order(machine: Machine, options: Sequence[str], settings: Mapping[str, str]) -> Finding:
     """With no mask, CUDA only lists the GPUs here, and puts nothing on them."""
-    with _job(_through_gpurun(*options, env=["-u", "CUDA_VISIBLE_DEVICES"])) as (_, answer):
+    with probes.running(_through_gpurun(*options, env=["-u", "CUDA_VISIBLE_DEVICES"]), settings) as (_, answer):
         survey = _survey(machine)
     ticket, seen = survey.tickets[answer["job"]], _named(answer["seen"], survey)
     expected = devices.labels(gpu for gpu in survey.gpus if gpu.uuid in ticket.gpus or not ticket.renumbered)
@@ -145,17 +117,19 @@ def _order(machine: Machine, options: Sequence[str]) -> Finding:
     return Finding("order", PROBLEM, f"CUDA counts the GPUs as {seen}, where gpurun expects {expected}", cure)
 
 
-def _guard(machine: Machine, uuid: str) -> Finding:
+def _guard(machine: Machine, settings: Mapping[str, str]) -> Iterator[Finding]:
     if machine.config.guard.action != "lease":
-        return Finding("guard", OK, f"not tried, as it is set to {machine.config.guard.action}")
+        yield Finding("guard", OK, f"not tried, as it is set to {machine.config.guard.action}")
+        return
     try:
-        library = str(guard_files.build())
-    except GpurunError as error:
-        return failure("guard", error)._replace(level=WARNING)
-    settings = {_GUARD: library, "GPURUN_DEVICES": uuid, "GPURUN_NAME": "self-test"}
-    with _job(interpreter.calling(__name__, "probe"), **settings) as (_, answer):
-        if not answer["job"]:
-            return Finding(
+        settings = {**settings, GUARD_VARIABLE: str(guard_files.build())}
+    except (GpurunError, OSError) as error:
+        yield Finding("guard", WARNING, "not tried, as it could not be built", " ".join(str(error).splitlines()))
+        return
+    with probes.running(probes.command("cuda_probe"), settings) as (_, answer):
+        if answer["job"]:
+            yield _masked("guard", answer, _survey(machine))
+        else:
+            yield Finding(
                 "guard", PROBLEM, "CUDA did not call it, so a program without the prefix takes no lease", _REPORT
             )
-        return _masked("guard", answer, _survey(machine))

@@ -1,6 +1,5 @@
 """The guard's decisions: what to do about a process that is starting CUDA. `native/guard.c` only asks, and obeys."""
 
-import fcntl
 import json
 import os
 import re
@@ -63,20 +62,22 @@ def _decide(pid: int, caller: dict[str, str]) -> Verdict:
     entries = devices.entries(caller[MASK]) if MASK in caller else None
     if entries is not None and not 0 < len(set(entries)) == len(entries):  # CUDA will see no GPU.
         return Verdict()
+    machine = this_machine()
+    if processes.program(pid) in machine.policy.ignore_processes:
+        return Verdict()
     words = processes.command_line(pid)
     try:
         ask = ask_for(Request(), caller, system.now())._replace(pid=pid, program=_program(pid))
     except UsageError as no_allocation:  # A batch job on CPUs may well ask whether there is a GPU.
         display.say(str(no_allocation).partition("\n")[0] + " CUDA will see none.")
         return Verdict({MASK: ""})
-    machine = this_machine()
     turn = _take_turn()
     while (lease := _lease_around(ask, entries, machine)) and not lease.gpus:
-        fcntl.flock(turn, fcntl.LOCK_UN)
+        turn.close()
         if not processes.process(pid):
             return Verdict()
         time.sleep(0.2)  # Another process of this program is in the queue for all of them.
-        turn = _take_turn(turn)
+        turn = _take_turn()
     config = machine.config
     if config.guard.action != "warn":
         _check_ranks(pid, words, caller, lease)
@@ -103,15 +104,19 @@ def _program(pid: int) -> int:
     return pid
 
 
-def _take_turn(fd: int | None = None) -> int:
-    """Workers that start CUDA together must not each find no lease and take one. A stopped guard is not waited out."""
-    fd = os.open(__file__, os.O_RDONLY) if fd is None else fd
+def _take_turn() -> socket.socket:
+    """A lock on this user's decisions, until the socket is closed. A guard that has been stopped is not waited out.
+
+    Workers that start CUDA together must not each find no lease and take one. The lock is an abstract socket's name,
+    as that needs no file: homes are often on NFS, and in enforced mode users cannot write to the ledger.
+    """
+    turn = socket.socket(socket.AF_UNIX)
     for _ in range(500):
-        with suppress(BlockingIOError):
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(OSError):
+            turn.bind(f"\0gpurun-guard-{os.geteuid()}")
             break
         time.sleep(0.02)
-    return fd
+    return turn
 
 
 def _lease_around(ask: Ask, entries: list[str] | None, machine: Machine) -> Ticket | None:
@@ -217,7 +222,9 @@ def _request(config: files.Config, entries: list[str] | None) -> tuple[Request, 
     return options.request_for_process([own_choice, from_environment, mode, *from_files, layer(4, wait=True)])
 
 
-def _take_lease(ask: Ask, wanted: tuple[Request, bool], words: list[str], caller: dict[str, str], turn: int) -> Verdict:
+def _take_lease(
+    ask: Ask, wanted: tuple[Request, bool], words: list[str], caller: dict[str, str], turn: socket.socket
+) -> Verdict:
     request, quiet = wanted
     command = redaction.shown([os.path.basename(words[0]), *words[1:]] if words else [])
     request = request._replace(
@@ -225,9 +232,7 @@ def _take_lease(ask: Ask, wanted: tuple[Request, bool], words: list[str], caller
     )
     ask = ask._replace(request=request, quiet=quiet, live=os.isatty(2))
     petition = Petition(ask)
-    news = foreground.await_grant(
-        petition, lambda *added: printable(quoted(["gpurun", *added, *words])), lambda: fcntl.flock(turn, fcntl.LOCK_UN)
-    )
+    news = foreground.await_grant(petition, lambda *added: printable(quoted(["gpurun", *added, *words])), turn.close)
     processes.set_mark(ask.mark, ask.pid)
     if sorted(own := caller.get(MASK, "").split(",")) == sorted(news.labels):
         news = news.in_order([news.labels.index(label) for label in own])

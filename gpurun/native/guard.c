@@ -7,11 +7,13 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <execinfo.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -117,8 +119,21 @@ static int obey(size_t length)
     return -1;
 }
 
+/* Whether it is NVML that starts CUDA, as it may do on behalf of nvidia-smi and other programs that only look. */
+static bool called_by_nvml(void)
+{
+    void *frames[64];
+    Dl_info library;
+    for (int count = backtrace(frames, 64), at = 0; at < count; at++)
+        if (dladdr(frames[at], &library) && library.dli_fname && strstr(library.dli_fname, "libnvidia-ml.so"))
+            return true;
+    return false;
+}
+
 __attribute__((visibility("default"))) int InitializeInjection(void)
 {
+    if (called_by_nvml())
+        return 0;
     int ends[2];
     size_t length = 0;
     struct sigaction saved[2];

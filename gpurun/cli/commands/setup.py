@@ -59,14 +59,15 @@ def config(as_json: bool, for_slurm: bool) -> None:
 def doctor(as_json: bool, self_test: bool, report: str | None) -> int:
     """What is wrong here, and how to fix it."""
     findings = list(checks.examine())
+    wait = False
     try:
-        options.request_from(options.merged(options.below_command_line()))
+        wait = options.request_from(options.merged(options.below_command_line())).wait
     except GpurunError as error:
         findings += {failure("config", error)} - set(findings)
     if report is not None:
-        findings += _test_and_report(report, findings)
+        findings += _test_and_report(report, findings, wait)
     elif self_test:
-        findings += _self_test(findings)
+        findings += _self_test(findings, wait)
     if as_json:
         print_json({"version": 1, "findings": [finding._asdict() for finding in findings]})
     else:
@@ -89,15 +90,15 @@ def doctor(as_json: bool, self_test: bool, report: str | None) -> int:
     return int(any(finding.level == PROBLEM for finding in findings))
 
 
-def _self_test(findings: list[Finding]) -> list[Finding]:
+def _self_test(findings: list[Finding], wait: bool) -> list[Finding]:
     from gpurun.admin import selftest
 
     if not any(finding.check == "driver" and finding.level == OK for finding in findings):
         return []
-    return list(selftest.examine(this_machine(lenient=True)))
+    return list(selftest.examine(this_machine(lenient=True), wait))
 
 
-def _test_and_report(path: str, findings: list[Finding]) -> list[Finding]:
+def _test_and_report(path: str, findings: list[Finding], wait: bool) -> list[Finding]:
     from gpurun.admin import driver_report, recording
 
     policy = Policy()
@@ -105,7 +106,7 @@ def _test_and_report(path: str, findings: list[Finding]) -> list[Finding]:
         policy = files.machine().policy
     recorded = recording.record(policy.driver_timeout)
     driver_report.write(path, recorded, [], None)  # Now, in case the self-test is interrupted.
-    results = _self_test(findings)
+    results = _self_test(findings, wait)
     driver_report.write(path, recorded, results, None)
     return results
 

@@ -253,6 +253,27 @@ SCALAR(MaxMigDeviceCount, NULL, false, view.device.mig_slots)
 SCALAR(DisplayActive, NULL, false, view.device.display)
 SCALAR(RetiredPagesPendingStatus, NULL, false, view.device.retirement_pending)
 
+/* Monitors such as nvitop take a missing symbol for a broken driver, but accept "not supported". */
+#define UNSUPPORTED(name) EXPORT int nvmlDeviceGet##name(void) { return NOT_SUPPORTED; }
+
+UNSUPPORTED(ClockInfo)
+UNSUPPORTED(ComputeInstanceId)
+UNSUPPORTED(CudaComputeCapability)
+UNSUPPORTED(DisplayMode)
+UNSUPPORTED(DriverModel)
+UNSUPPORTED(GpuInstanceId)
+UNSUPPORTED(MaxClockInfo)
+UNSUPPORTED(PcieThroughput)
+UNSUPPORTED(PerformanceState)
+UNSUPPORTED(ProcessUtilization)
+UNSUPPORTED(Serial)
+
+EXPORT int nvmlDeviceGetBAR1MemoryInfo(handle gpu, struct memory_v1 *memory)
+{
+    LOOK(gpu, NULL, false);
+    return *memory = (struct memory_v1){256 << 20, 255 << 20, 1 << 20}, OK;
+}
+
 EXPORT int nvmlDeviceGetFieldValues(handle gpu, int count, struct field_value *values)
 {
     enum { RECOVERY_ACTION = 230, UNSIGNED_INT = 1 };
@@ -427,6 +448,13 @@ EXPORT int nvmlDeviceIsMigDeviceHandle(handle gpu, unsigned *answer)
 {
     LOOK(gpu, NULL, false);
     return *answer = view.device.instance >= 0, OK;
+}
+
+EXPORT int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle instance, handle *gpu)
+{
+    unsigned count;
+    LOOK(instance, NULL, false);
+    return view.device.instance < 0 ? INVALID_ARGUMENT : find(view.device.index, -1, NULL, gpu, &count);
 }
 
 EXPORT int nvmlDeviceGetMigDeviceHandleByIndex(handle gpu, unsigned slot, handle *instance)
