@@ -1,12 +1,13 @@
 """The guard: CUDA programs that were started without gpurun."""
 
+import json
 import os
 import signal
 import sys
 from pathlib import Path
 
 import pytest
-from harness import CUDA_JOB, Terminal
+from harness import CUDA_JOB, ROOT, Terminal
 
 C_PROGRAM = """
 #include <stdio.h>
@@ -170,6 +171,16 @@ def test_nvidias_own_libcuda_calls_the_guard(two):
     assert turn_on(two, **user).run("python3", "-c", code, **user).stdout == "1 2\n"
     assert two.record(2)["gpus"] == [1]
 
+    # It does not count a call from NVML, and calls again when the program itself starts CUDA.
+    two.hardware.nvml_starts_cuda = True
+    two.hardware.save()
+    code = f"""import ctypes, os
+ctypes.CDLL({os.environ["TEST_LIBCUDA"]!r})  # The stand-in NVML then finds this one.
+ctypes.CDLL('libnvidia-ml.so.1').nvmlInit()
+print('libgpurun-guard' in open('/proc/self/maps').read(), os.environ.get('GPURUN_JOB'))
+{code}"""
+    assert two.run("python3", "-c", code, **user).stdout == "True None\n1 3\n"
+
 
 def test_a_program_that_dies_as_the_guard_starts_leaves_no_lease_on_whoever_inherits_the_helper(one):
     script = Path(turn_on(one).env["CUDA_INJECTION64_PATH"]).with_name("ask")
@@ -178,3 +189,93 @@ def test_a_program_that_dies_as_the_guard_starts_leaves_no_lease_on_whoever_inhe
     )
     python(one, SHOW, status=-signal.SIGKILL)  # It returns once nobody holds its stderr, which the helper does.
     assert not one.jobs()
+
+
+USE_NVML = "import pynvml; pynvml.nvmlInit()\n"
+
+
+def with_nvml_that_starts_cuda(box):
+    box.hardware.nvml_starts_cuda = True
+    box.hardware.save()
+    return turn_on(box)
+
+
+def test_where_nvml_starts_cuda_gpuruns_own_processes_never_meet_the_guard(two):
+    with_nvml_that_starts_cuda(two)
+    holder = two.hold()
+    assert two.states() == ["exclusive", "idle"]
+    assert python(two, SHOW).stdout == "1 2\n"
+    assert python(two, SHOW, "gpurun", "-w").stdout == "1 3\n"
+    assert python(two, "import gpurun; gpurun.acquire(wait=True)\n" + SHOW).stdout == "1 4\n"
+    assert two.run("gpuctl", "wait", two.detach("true")).stderr == ""
+    holder.finish()
+    two.until(lambda: sorted(two.history()) == [1, 2, 3, 4, 5], "just these jobs")
+
+
+@pytest.mark.parametrize("action", ["lease", "refuse", "warn"])
+def test_a_program_that_only_uses_nvml_neither_queues_nor_takes_a_lease(one, action):
+    with_nvml_that_starts_cuda(one).configure(f'[guard]\naction = "{action}"')
+    holder = one.hold()
+    done = python(one, USE_NVML + "print(pynvml.nvmlDeviceGetCount())")
+    assert (done.stdout, done.stderr) == ("1\n", "")
+    assert (list(one.jobs()), one.history()) == ([holder.id], {})
+
+
+def test_a_program_that_uses_nvml_and_then_cuda_is_guarded_unless_nvml_has_started_cuda(two):
+    turn_on(two).hold()
+    assert python(two, USE_NVML + SHOW).stdout == "1 2\n"
+    assert two.finding("guard and NVML", "ok")
+
+    done = python(with_nvml_that_starts_cuda(two), USE_NVML + SHOW)
+    assert (done.stdout, "without a lease. Next time: gpurun -w " in done.stderr) == ("None None\n", True)
+    assert "is not guarded" in two.finding("guard and NVML", "warning")["message"]
+    done = python(two, USE_NVML + SHOW, "gpurun", "-wq")
+    assert (done.stdout, done.stderr) == ("1 3\n", "")
+    two.configure('[guard]\naction = "refuse"')
+    assert "gpurun -w " in python(two, USE_NVML + SHOW, status=125).stderr
+
+
+@pytest.mark.parametrize(("starts_cuda", "level"), [(False, "ok"), (True, "warning")])
+def test_the_self_test_and_the_report_say_whether_nvml_calls_the_guard(one, starts_cuda, level):
+    one.hardware.nvml_starts_cuda = starts_cuda
+    one.hardware.save()
+    one.run("gpuctl", "doctor", "--report", "report.json")
+    report = json.loads((one.work / "report.json").read_text())
+    levels = {each["check"]: each["level"] for each in report["self_test"]}
+    assert (levels["guard"], levels["guard and NVML"], levels["guard after NVML"]) == ("ok", level, level)
+    assert report["nvml_starts_cuda"] is starts_cuda
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_doctor_finds_a_guard_that_does_not_recognise_nvml(one, busy):
+    library = with_nvml_that_starts_cuda(one).env["CUDA_INJECTION64_PATH"]
+    source = (ROOT / "gpurun/native/guard.c").read_text().replace("libnvidia-ml.so", "another library")
+    one.run("cc", "-shared", "-fPIC", "-o", library, "-x", "c", "-", "-ldl", input=source)
+    if busy:
+        one.hold()
+    assert "queue for a GPU" in one.finding("guard and NVML", "problem")["message"]
+
+
+@pytest.mark.parametrize("name", ["nvidia-smi", "my-monitor"])
+def test_nvidia_smi_and_ignored_programs_take_no_lease(one, name):
+    turn_on(one).policy(ignore_processes=["my-monitor"])
+    one.hold()
+    (one.work / "a.c").write_text(C_PROGRAM.replace('getenv("CUDA_VISIBLE_DEVICES")', '"ran"'))
+    one.run("cc", "-o", name, "a.c", "-L", one.env["LD_LIBRARY_PATH"].split(":")[0], "-lcuda")
+    assert one.run(f"./{name}", env={"GPURUN_WAIT": "0"}).stdout == "0 ran\n"
+
+
+def test_it_works_where_an_exclusive_lock_needs_a_writable_file_as_on_nfs(one):
+    one.run("cc", "-shared", "-fPIC", "-o", "nfs.so", ROOT / "tests/programs/nfs_flock.c", "-ldl")
+    on_nfs = {"LD_PRELOAD": str(one.work / "nfs.so")}
+    one.run("flock", "--exclusive", "0", input="", env=on_nfs, status=65)  # The imitation does refuse.
+    done = python(turn_on(one), SHOW, env=on_nfs)
+    assert (done.stdout, "without a lease" in done.stderr) == ("0 1\n", False)
+
+
+def test_a_lease_that_gets_no_context_is_told_how_to_do_without_one(one):
+    turn_on(one).policy(idle_warn="1s")
+    program = one.spawn(sys.executable, "-c", SHOW + "; sys.stdout.flush(); input()")
+    program.line()
+    one.queue()
+    one.until_said(program, "start it with CUDA_VISIBLE_DEVICES= (empty)")

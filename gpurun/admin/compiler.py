@@ -23,7 +23,7 @@ def find(purpose: str) -> list[str]:
 
 
 def build_libraries(libraries: Mapping[Path, Sequence[str]], purpose: str) -> None:
-    flags = ["-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-ldl"]
+    flags = ["-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-ldl", "-Wl,-z,nodelete"]
     build(libraries, lambda path: [*flags, f"-Wl,-soname,{path.name}"], purpose)
 
 

@@ -10,7 +10,7 @@ from configparser import Error as BadIni
 from contextlib import suppress
 from itertools import combinations
 
-from gpurun.admin import gpu_checks
+from gpurun.admin import gpu_checks, guard_checks, guard_files
 from gpurun.admin.findings import OK, PROBLEM, WARNING, Finding, failure
 from gpurun.admin.install import checks
 from gpurun.admin.overview import read_once
@@ -23,6 +23,7 @@ from gpurun.ledger import locks
 from gpurun.model.gpu import Gpu
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import ORPHANED
+from gpurun.places import GUARD_VARIABLE
 from gpurun.policy import devices
 from gpurun.text import counted, printable
 from gpurun.units import MIB, format_size
@@ -59,6 +60,8 @@ def examine() -> Iterator[Finding]:
                 "driver", OK, f"version {reading.driver}, CUDA {reading.cuda}, {counted(len(gpus), 'device')}"
             )
             yield from gpu_checks.examine(survey)
+            if (guard := os.environ.get(GUARD_VARIABLE, "")).endswith(guard_files.LIBRARY):
+                yield guard_checks.examine(guard)
             for ticket in survey.tickets.values():
                 if ticket.state == ORPHANED:
                     message = f"job {ticket.id} has lost its keeper, so it has no time limit"

@@ -18,7 +18,7 @@ VERSION = 1
 _SIZE_LIMIT = 8 << 20
 
 
-def write(path: str, recording: Recording, self_test: Sequence[Finding], nvml_starts_cuda: bool | None) -> None:
+def write(path: str, recording: Recording, self_test: Sequence[Finding]) -> None:
     """Cures are left out, because they quote other programs, which may name users and their files."""
     bindings = None
     with suppress(metadata.PackageNotFoundError):  # Root's copy has no package metadata.
@@ -31,7 +31,7 @@ def write(path: str, recording: Recording, self_test: Sequence[Finding], nvml_st
         "kernel": f"{os.uname().release} {os.uname().machine}",
         "enforced": places.is_enforced(),
         "crashed": recording.crashed,
-        "nvml_starts_cuda": nvml_starts_cuda,
+        "nvml_starts_cuda": recording.nvml_starts_cuda,
     }
     lists = {
         "self_test": [{"check": each.check, "level": each.level, "message": each.message} for each in self_test],

@@ -16,7 +16,8 @@ LIBRARY = "libgpurun-guard.so"
 
 def script(python: str = "", folders: Sequence[str] = ()) -> str:
     """What the library runs. The program decides what Ctrl-C means, so its helper ignores it."""
-    return f"trap '' INT QUIT\nexec {shlex.join(interpreter.calling('gpurun.launch.guard', 'main', python, folders))}\n"
+    helper = shlex.join(interpreter.calling("gpurun.launch.guard", "main", python, folders))
+    return f"trap '' INT QUIT\nexec {helper} \"$@\"\n"
 
 
 def build() -> Path:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from gpurun.admin import guard_files
 from gpurun.errors import DriverError, GpurunError, Unavailable
 from gpurun.host import cuda, interpreter, system
 from gpurun.keeper.protocol import ready
@@ -22,6 +23,10 @@ class ProbeFailed(GpurunError):
     """The first line is in gpurun's own words. Any others quote the job, and may name users."""
 
 
+class NoFreeGpu(ProbeFailed):
+    """The probe asked for a lease, and did not get one."""
+
+
 def cuda_probe() -> None:
     """Say what CUDA shows. Inside a lease, hold a context there until stdin closes."""
     signal.alarm(_TIME_LIMIT)
@@ -33,6 +38,28 @@ def cuda_probe() -> None:
         _answer({"error": str(error)})
         return
     _answer({"seen": cuda.visible(), "job": _job(), "mask": os.environ.get("CUDA_VISIBLE_DEVICES")})
+
+
+def nvml_probe() -> None:
+    """Use NVML as a monitor would, with the guard on, and say what that led to."""
+    signal.alarm(_TIME_LIMIT)
+    _use_nvml()
+    with open("/proc/self/maps", "rb") as maps:
+        guard_called = os.fsencode(guard_files.LIBRARY) in maps.read()
+    _answer({"guard_called": guard_called, "cuda_started": cuda.visible() is not None, "job": _job()})
+
+
+def nvml_then_cuda_probe() -> None:
+    signal.alarm(_TIME_LIMIT)
+    _use_nvml()
+    cuda_probe()
+
+
+def _use_nvml() -> None:
+    from gpurun.host import nvml
+
+    nvml.try_call("nvmlInit")  # Not nvml.init, which turns the guard off.
+    nvml.try_call("nvmlSystemGetCudaDriverVersion")
 
 
 def _job() -> int:
@@ -93,7 +120,7 @@ def _first_line(job: "subprocess.Popen[bytes]") -> tuple[bytes, list[str]]:
 def _failure(status: int, complaints: list[str]) -> ProbeFailed:
     cause = "".join(complaints[:1])
     if status == Unavailable.status:
-        return ProbeFailed(f"no GPU is free for it.\n{cause} To wait for one: GPURUN_WAIT=1 gpuctl doctor --self-test")
+        return NoFreeGpu(f"no GPU is free for it.\n{cause} To wait for one: GPURUN_WAIT=1 gpuctl doctor --self-test")
     if status == -signal.SIGALRM:
         return ProbeFailed(f"the test job did not get through CUDA's start in {_TIME_LIMIT}s.")
     return ProbeFailed(f"the test job ended with status {status}.\n{cause}")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gpurun import codec
 from gpurun.errors import DriverError
-from gpurun.host import interpreter
+from gpurun.host import cuda, interpreter
 from gpurun.keeper.reader import SLOW, SLOW_NOTICE, SLOWEST_ANSWER
 from gpurun.model.gpu import Reading
 
@@ -25,6 +25,7 @@ class Recording(NamedTuple):
     calls: list[Call]
     crashed: bool
     reading: Reading | None
+    nvml_starts_cuda: bool | None
 
 
 def record(timeout: float) -> Recording:
@@ -40,8 +41,11 @@ def record(timeout: float) -> Recording:
         lines = [json.loads(line) for line in output if line.endswith(b"\n")]
     # Each call is printed before it is made and again with its result, which replaces the first line.
     calls = {json.dumps([line["call"], line["gpu"], line["arguments"]]): line for line in lines if "call" in line}
-    reading = next((codec.build(Reading, line["reading"]) for line in lines if "reading" in line), None)
-    return Recording(sorted(calls.values(), key=_gpu_order), bool(child.returncode), reading)
+    result: dict[str, Any] = next((line for line in lines if "reading" in line), {})
+    reading = codec.build(Reading, result["reading"]) if result else None
+    return Recording(
+        sorted(calls.values(), key=_gpu_order), bool(child.returncode), reading, result.get("nvml_starts_cuda")
+    )
 
 
 def _ends_within(child: "subprocess.Popen[bytes]", seconds: float) -> bool:
@@ -85,7 +89,7 @@ def read_and_print() -> None:
         reading = Driver().read(float(sys.argv[1]), None, detailed=True)
     except DriverError:
         return  # The calls show what went wrong.
-    _print({"reading": codec.plain(reading)})
+    _print({"reading": codec.plain(reading), "nvml_starts_cuda": cuda.visible() is not None})
 
 
 def _print(line: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from gpurun.admin import guard_files, probes
+from gpurun.admin import guard_checks, guard_files, probes
 from gpurun.admin.findings import OK, PROBLEM, WARNING, Finding, failure
 from gpurun.admin.overview import read_once
 from gpurun.admin.probes import Answer, ProbeFailed
@@ -133,3 +133,12 @@ def _guard(machine: Machine, settings: Mapping[str, str]) -> Iterator[Finding]:
             yield Finding(
                 "guard", PROBLEM, "CUDA did not call it, so a program without the prefix takes no lease", _REPORT
             )
+    yield (with_nvml := guard_checks.examine(settings[GUARD_VARIABLE]))
+    if with_nvml.level == PROBLEM:
+        return
+    with probes.running(probes.command("nvml_then_cuda_probe"), settings) as (_, answer):
+        if answer["job"]:
+            yield _masked("guard after NVML", answer, _survey(machine))
+        else:
+            message = "a program that used NVML and then CUDA took no lease"
+            yield Finding("guard after NVML", WARNING, message, guard_checks.USE_THE_PREFIX)

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import struct
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -44,7 +45,7 @@ def main() -> None:
     if pid != os.getppid():
         return
     try:
-        verdict = _decide(pid, environment.inherited())
+        verdict = _decide(pid, environment.inherited(), too_late="too-late" in sys.argv)
     except GpurunError as error:
         if pid != os.getppid():  # It died while it waited.
             return
@@ -58,12 +59,13 @@ def main() -> None:
         socket.send_fds(program, [data], [] if verdict.lock is None else [verdict.lock])
 
 
-def _decide(pid: int, caller: dict[str, str]) -> Verdict:
+def _decide(pid: int, caller: dict[str, str], too_late: bool) -> Verdict:
+    """It is `too_late` to set a mask if NVML has started CUDA in the program."""
     entries = devices.entries(caller[MASK]) if MASK in caller else None
     if entries is not None and not 0 < len(set(entries)) == len(entries):  # CUDA will see no GPU.
         return Verdict()
     machine = this_machine()
-    if processes.program(pid) in machine.policy.ignore_processes:
+    if processes.program(pid) in ("nvidia-smi", *machine.policy.ignore_processes):
         return Verdict()
     words = processes.command_line(pid)
     try:
@@ -81,7 +83,9 @@ def _decide(pid: int, caller: dict[str, str]) -> Verdict:
     config = machine.config
     if config.guard.action != "warn":
         _check_ranks(pid, words, caller, lease)
-    if lease and (verdict := _join(lease, ask, caller, entries, machine)):
+    if lease and too_late and surrounding(ask, [lease]):
+        return Verdict()
+    if lease and not too_late and (verdict := _join(lease, ask, caller, entries, machine)):
         return verdict
 
     retyped = _as_typed(words)
@@ -90,6 +94,12 @@ def _decide(pid: int, caller: dict[str, str]) -> Verdict:
     if config.guard.action == "warn":
         effect = "may find no GPU, as it has no lease" if machine.folder.enforced else "is using CUDA without a lease"
         display.say(f"this program {effect}. Next time: gpurun -w {retyped}")
+        return Verdict()
+    if too_late:
+        display.say(
+            "this program used NVML first, and NVML started CUDA before the guard could choose a GPU.\n"
+            f"It runs without a lease. Next time: gpurun -w {retyped}"
+        )
         return Verdict()
     return _take_lease(ask, _request(config, entries), words, caller, turn)
 

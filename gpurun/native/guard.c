@@ -1,5 +1,5 @@
 /* The guard. libcuda loads the library named in CUDA_INJECTION64_PATH, and calls it inside cuInit, before it reads the
- * mask. This one runs the script `ask` beside it, and does what that says. It decides nothing itself.
+ * mask. This one runs the script `ask` beside it, and does what that says. Only calls from NVML are not passed on.
  *
  * The answer is records that end in NUL: "ENAME=value" to set, "Pcode" for Python's copy of the environment, and last
  * "Xstatus", to go on if that is 0 and otherwise to exit. The lease's lock may come with it.
@@ -42,7 +42,7 @@ static void borrow_interrupts(struct sigaction *saved)
             sigaction(interrupts[at], &ours, NULL);
 }
 
-static pid_t start(int channel)
+static pid_t start(int channel, bool too_late)
 {
     Dl_info self;
     pid_t pid = -1;
@@ -53,7 +53,8 @@ static pid_t start(int channel)
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, channel, 1);
     posix_spawn_file_actions_addopen(&actions, 0, "/dev/null", O_RDONLY, 0);
-    if (posix_spawn(&pid, "/bin/sh", &actions, NULL, (char *[]){"sh", script, NULL}, environ) != 0)
+    char *words[] = {"sh", script, too_late ? "too-late" : NULL, NULL};
+    if (posix_spawn(&pid, "/bin/sh", &actions, NULL, words, environ) != 0)
         pid = -1;
     posix_spawn_file_actions_destroy(&actions);
     return pid;
@@ -130,16 +131,29 @@ static bool called_by_nvml(void)
     return false;
 }
 
+/* Whether CUDA has started already, so that a new mask would have no effect. */
+static bool cuda_has_started(void)
+{
+    int count;
+    void *cuda = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    int (*count_devices)(int *) = cuda ? (int (*)(int *))dlsym(cuda, "cuDeviceGetCount") : NULL;
+    return count_devices && count_devices(&count) == 0;
+}
+
 __attribute__((visibility("default"))) int InitializeInjection(void)
 {
-    if (called_by_nvml())
-        return 0;
+    static bool nvml_came_first; /* The library is linked with -z nodelete, so this outlasts libcuda's dlclose. */
+    if (called_by_nvml()) {
+        nvml_came_first = true;
+        return 0; /* After a failure, libcuda calls again at the next cuInit, which may be the program's own. */
+    }
+    bool too_late = nvml_came_first && cuda_has_started();
     int ends[2];
     size_t length = 0;
     struct sigaction saved[2];
     borrow_interrupts(saved);
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0) {
-        pid_t helper = start(ends[1]);
+        pid_t helper = start(ends[1], too_late);
         close(ends[1]);
         length = receive(ends[0]);
         close(ends[0]);

@@ -63,11 +63,12 @@ def doctor(as_json: bool, self_test: bool, report: str | None) -> int:
     try:
         wait = options.request_from(options.merged(options.below_command_line())).wait
     except GpurunError as error:
-        findings += {failure("config", error)} - set(findings)
+        findings.append(failure("config", error))
     if report is not None:
         findings += _test_and_report(report, findings, wait)
     elif self_test:
         findings += _self_test(findings, wait)
+    findings = list(dict.fromkeys(findings))  # Some checks are made twice.
     if as_json:
         print_json({"version": 1, "findings": [finding._asdict() for finding in findings]})
     else:
@@ -105,9 +106,9 @@ def _test_and_report(path: str, findings: list[Finding], wait: bool) -> list[Fin
     with suppress(ConfigError):
         policy = files.machine().policy
     recorded = recording.record(policy.driver_timeout)
-    driver_report.write(path, recorded, [], None)  # Now, in case the self-test is interrupted.
+    driver_report.write(path, recorded, [])  # Now, in case the self-test is interrupted.
     results = _self_test(findings, wait)
-    driver_report.write(path, recorded, results, None)
+    driver_report.write(path, recorded, results)
     return results
 
 

@@ -84,22 +84,26 @@ static void apply_mask(void)
     }
 }
 
+/* As in NVIDIA's libcuda, a hook that returns 0 is unloaded, and is called again by the next cuInit. */
 static void inject(void)
 {
+    static bool injected;
     const char *path = getenv("CUDA_INJECTION64_PATH");
-    void *library = path ? dlopen(path, RTLD_NOW) : NULL;
+    void *library = path && !injected ? dlopen(path, RTLD_NOW) : NULL;
     int (*hook)(void) = library ? (int (*)(void))dlsym(library, "InitializeInjection") : NULL;
     if (hook)
-        hook();
+        injected = hook() != 0;
+    if (library && !injected)
+        dlclose(library);
 }
 
 EXPORT int cuInit(unsigned flags)
 {
     if (flags != 0)
         return INVALID_VALUE;
+    inject();
     if (started_in == 0) { /* The mask is read once. */
         started_in = getpid();
-        inject();
         if (machine_refresh(&machine, false))
             apply_mask();
         init_result = visible ? OK : NO_DEVICE;
