@@ -187,6 +187,7 @@ def test_the_self_test_catches_a_cuda_that_counts_otherwise_and_takes_its_turn(t
     two.hardware.cuda_reversed = True
     two.hardware.save()
     findings = two.json("doctor", "--self-test", status=1)["findings"]
-    assert {each["check"] for each in findings if each["level"] == "problem"} == {"mask", "order", "guard"}
+    problems = {each["check"] for each in findings if each["level"] == "problem"}
+    assert problems == {"mask", "order", "guard", "guard after NVML"}
     two.hold("-g", "2")
     assert "no GPU is free" in two.run("gpuctl", "doctor", "--self-test", status=1).stdout

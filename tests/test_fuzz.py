@@ -128,7 +128,7 @@ def test_commands():
         assert len(redaction.shown(words)) <= redaction.LONGEST
         containers.warning(words)
         if run := containers.container_run(words):
-            confined = containers.confined(run, Granted(1, ("GPU-1",)), 5)
+            confined = containers.confined(run, Granted(1, ("GPU-1",)), 5, {})
             assert tuple(confined[len(confined) - len(run.rest) :]) == tuple(run.rest)
 
 
