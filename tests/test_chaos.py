@@ -9,7 +9,7 @@ LAUNCHES = int(os.environ.get("CHAOS_LAUNCHES", 120))
 SEED = int(os.environ.get("CHAOS_SEED", 1))
 ROUNDS = max(LAUNCHES // 250, 2)
 
-pytestmark = [pytest.mark.root, pytest.mark.timeout(240 + LAUNCHES)]
+pytestmark = [pytest.mark.slow, pytest.mark.root, pytest.mark.timeout(240 + LAUNCHES)]
 
 
 @pytest.mark.parametrize("enforced", [False, True], ids=["cooperative", "enforced"])

@@ -5,6 +5,7 @@ import shutil
 from itertools import count
 
 import psutil
+import pytest
 from harness import ROOT, is_alive, wait_until
 
 
@@ -59,6 +60,7 @@ def test_during_a_drain(two):
         assert two.states() in (["drained", "drained"], *[["drained", "idle"]] * bool(done.returncode))
 
 
+@pytest.mark.slow
 def test_during_a_reservation_and_its_release(one):
     for env in crashes(one):
         done = one.shell("gpuctl reserve -t 1h && gpuctl release", env=env, status=None)

@@ -24,7 +24,7 @@ from gpurun.keeper import drafting, errands, vetting
 from gpurun.keeper.machine import Machine
 from gpurun.keeper.protocol import Ask, Granted
 from gpurun.keeper.reader import Read
-from gpurun.launch import containers, lines, options, redaction
+from gpurun.launch import containers, launchers, lines, options, redaction
 from gpurun.ledger import locks, readings
 from gpurun.ledger.accounts import Account
 from gpurun.ledger.tickets import OwnTicket
@@ -117,7 +117,7 @@ def test_the_lines_of_a_sweep(tmp_path):
         assert not any("\0" in word for command in commands for word in command)
 
 
-def test_commands():
+def test_commands(tmp_path):
     samples = [
         "docker --context x run -ite A=1 --gpus all --rm image a",
         "podman container run --device=/dev/nvidia0 -- i",
@@ -128,8 +128,22 @@ def test_commands():
         assert len(redaction.shown(words)) <= redaction.LONGEST
         containers.warning(words)
         if run := containers.container_run(words):
-            confined = containers.confined(run, Granted(1, ("GPU-1",)), 5, {})
+            confined = containers.confined(run, Granted(1, ("GPU-1",)), 5, {"PATH": str(tmp_path)})
             assert tuple(confined[len(confined) - len(run.rest) :]) == tuple(run.rest)
+
+
+def test_launchers(tmp_path):
+    samples = [
+        "torchrun --nnodes 1:2 --nproc-per-node=4 --rdzv_backend c10d --rdzv-endpoint localhost a.py -x",
+        "uv run accelerate launch --config_file x --gpu_ids 0,1 --num_processes 2 -m a",
+        "python -u -m deepspeed.launcher.runner --num_gpus 2 --include localhost:0,1 -e a:1 -H x a.py",
+        "deepspeed --num_gpus=2 --include localhost:0,1@b:2 --master_port 5 a.py",
+    ]
+    for text in fuzzing.texts(samples, 2000):
+        if launcher := launchers.find(text.split(" "), {"HOME": str(tmp_path)}):
+            assert set(launcher.mask("2,3").split(",")) <= {"2", "3"}
+            assert launcher.command("5")[0] == text.split(" ")[0]
+            launcher.warning(2)
 
 
 def test_batch_systems_variables(tmp_path):
@@ -242,6 +256,7 @@ def test_requests_to_roots_keeper(here):
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_errands_to_the_real_desk(site):
     victim = site.hold("--devices", "0", "-t", "1h", uid=BOB)
     good = [

@@ -44,7 +44,7 @@ def sources(tmp_path_factory):
     return {"wheel": next(folder.glob("gpurun-*-py3-none-any.whl")), "git": f"git+file://{folder}/repo"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", [pytest.param("wheel", marks=pytest.mark.slow), "git"])
 @pytest.mark.parametrize("version", ["3.10", "newest"])
 def test_the_installed_package_runs_the_main_job(machine, sources, source, version):
     python = pythons().get(10 if version == "3.10" else max(pythons()))

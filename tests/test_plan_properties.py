@@ -3,6 +3,7 @@
 from fractions import Fraction
 from random import Random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulation import SCHEDULERS, Job, machine, replay
@@ -146,6 +147,7 @@ def test_backfill_delays_the_waiter_that_is_drained_for_by_at_most_the_backfill_
         assert wide.started <= blocker.request.time + POLICY.grace
 
 
+@pytest.mark.slow
 def test_the_benchmark_replays_and_first_fit_makes_whole_gpu_jobs_wait_longer():
     waits = {}
     for name, scheduler in SCHEDULERS.items():

@@ -4,6 +4,7 @@ import re
 import signal
 from itertools import pairwise
 
+import pytest
 from harness import HOLD, Terminal
 
 
@@ -143,6 +144,7 @@ def test_elsewhere_the_wait_is_plain_text_and_quiet_is_silent(one):
     assert [line.isprintable() for line in loud.said.split("\n")] == [True] * 3
 
 
-def test_two_hundred_launches_in_a_row_on_one_gpu_are_never_refused(one):
-    one.shell("for _ in $(seq 200); do gpurun true || exit; done")
-    one.record(200)
+@pytest.mark.parametrize("count", [20, pytest.param(200, marks=pytest.mark.slow)])
+def test_launches_in_a_row_on_one_gpu_are_never_refused(one, count):
+    one.shell(f"for _ in $(seq {count}); do gpurun true || exit; done")
+    one.record(count)
