@@ -4,12 +4,9 @@ import json
 import re
 
 import pytest
-from harness import ROOT
 
 from gpurun.admin.standin import COMPUTE, GRAPHICS, Process
 from gpurun.units import GIB, MIB
-
-RECORDED = sorted((ROOT / "tests/reports").glob("*.json"))
 
 
 def report(box, *prefix, **options):
