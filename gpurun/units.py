@@ -41,6 +41,8 @@ def parse_duration(text: str) -> float:
         raise BadValue("has no unit, so it could mean seconds, minutes or hours", f"{text}m")
     if match := re.fullmatch(r"([0-9]{1,6}):([0-5][0-9])", text):
         in_seconds = int(match[1]) * 60 + int(match[2])
+        if in_seconds == 0:
+            return 0.0
         short, long = _exact_duration(in_seconds), _exact_duration(in_seconds * 60)
         raise BadValue(f"could mean {short}, as in Slurm, or {long}", short, long)
     match = re.fullmatch(r"([0-9]{1,3})-([0-9]{1,2})(?::([0-5][0-9]))?(?::([0-5][0-9]))?", text)

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import sys
 
 import psutil
 import pytest
@@ -130,6 +131,20 @@ def test_with_no_process_list_memory_or_load_makes_a_gpu_busy_and_one_that_tells
     assert "lists none" in box.finding("processes", "warning")["message"]
 
 
+def test_with_no_process_list_an_old_drivers_reserve_is_not_taken_for_work(two):
+    for gpu in two.gpus:
+        gpu.errors, gpu.reserved = lacking("_v3", "_v2", "") | {"GetMemoryInfo_v2": 13}, 870 * MIB
+    two.gpus[0].used = 400 * MIB
+    two.hardware.save()
+    assert two.states() == ["unmanaged", "idle"]
+
+
+def test_bindings_that_lack_the_newer_calls_still_work(one):
+    lacked = ("nvmlDeviceGetNumaNodeId", "nvmlDeviceGetCurrentClocksEventReasons", "c_nvmlGpuFabricInfo_t")
+    code = f"import pynvml\nfor name in {lacked}: delattr(pynvml, name)\nfrom gpurun.cli.entry import gpuctl; gpuctl()"
+    assert json.loads(one.run(sys.executable, "-c", code, "--json").stdout)["gpus"][0]["state"] == "idle"
+
+
 def test_a_numa_node_that_has_cpus_does_not_switch_off_the_memory_check(one):
     one.gpus[0].used, one.gpus[0].numa_memory = 20 * GIB, 0
     one.hardware.save()
@@ -190,4 +205,5 @@ def test_the_self_test_catches_a_cuda_that_counts_otherwise_and_takes_its_turn(t
     problems = {each["check"] for each in findings if each["level"] == "problem"}
     assert problems == {"mask", "order", "guard", "guard after NVML"}
     two.hold("-g", "2")
-    assert "no GPU is free" in two.run("gpuctl", "doctor", "--self-test", status=1).stdout
+    busy = two.finding("self-test", "problem", "--self-test")
+    assert ("no GPU is free" in busy["message"], "GPURUN_WAIT=1" in busy["cure"]) == (True, True)

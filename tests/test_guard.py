@@ -141,6 +141,33 @@ if __name__ == '__main__':
     one.record(2)
 
 
+WORKERS = (
+    PRELUDE
+    + """
+for _ in range(3):
+    if os.fork() == 0:
+        start(); os.write(1, os.environ['GPURUN_JOB'].encode() + b'\\n'); os.read(0, 1); os._exit(0)
+os.read(0, 1)
+"""
+)
+
+
+@pytest.mark.slow
+def test_workers_share_one_lease_on_a_driver_that_takes_22_seconds_to_start(four):
+    turn_on(four).hardware.init_delay_ms = 22_000
+    four.hardware.save()
+    program = four.spawn(sys.executable, "-c", WORKERS)
+    assert [program.line() for _ in range(3)] == ["1"] * 3
+
+
+def test_a_guard_that_is_stopped_in_its_turn_does_not_hold_up_the_others(one):
+    code = "import sys, gpurun.launch.turn_lock as lock; turn = lock.take(sys.argv[1], 1); print(flush=True); input()"
+    holder = one.spawn(sys.executable, "-c", code, one.ledger)
+    holder.line()
+    holder.send_signal(signal.SIGSTOP)
+    assert turn_on(one).spawn(sys.executable, "-c", SHOW).line() == "0 1"
+
+
 def test_ctrl_c_ends_the_wait_and_a_program_that_goes_on_gets_no_gpu(one):
     turn_on(one).hold()
     code = PRELUDE + "try: start()\nexcept KeyboardInterrupt: print('interrupted, then', start(), flush=True); input()"

@@ -106,12 +106,17 @@ def test_cancelling_the_job_stops_its_container(engine):
         ("docker service create img", "cannot be confined"),
         ("enroot start img", "cannot be confined"),
         ("setsid enroot start img", "setsid gpurun enroot start img"),
+        ("timeout -s KILL 1m env -u A docker run img", "env -u A gpurun docker run img"),
         ("sh -c 'cd . && docker run img'", "not confined"),
         ("tmux new", "tmux new 'gpurun -w COMMAND'"),
     ],
 )
 def test_forms_that_leave_the_lease_get_a_warning(engine, words, says):
     assert says in engine.run("gpurun", *shlex.split(words)).stderr
+
+
+def test_a_front_ends_name_among_a_programs_arguments_gets_no_warning(one):
+    assert one.run("gpurun", "env", "A=1", "echo", "--model", "toolbox").stderr == ""
 
 
 def test_apptainer_gets_the_mask_under_cleanenv(two):

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from enforced import ANN
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpurun.host import system
@@ -73,6 +74,32 @@ def test_a_fault_ends_no_job_and_ignore_health_lets_a_waiter_start(one):
     one.drop_in("health.toml", f'[policy]\nignore_health = ["{one.gpus[0].uuid}"]')
     waiter.started()
     assert (one.json("status")["gpus"][0]["health"] != [], one.finding("health", "problem")) == (True, None)
+
+
+def test_a_drain_holds_on_a_faulty_card_even_under_ignore_health(one):
+    one.gpus[0].recovery_action = 1
+    one.hardware.save()
+    assert "gpuctl doctor" in one.refusal(status=75)
+    one.run("gpuctl", "drain", "0")
+    assert one.states() == ["drained"]
+    one.drop_in("health.toml", "[policy]\nignore_health = [0]")
+    assert "is drained" in one.refusal(status=75)
+
+
+def test_the_nested_calls_of_a_running_job_go_on_after_a_fault(one):
+    job = one.spawn("gpurun", "sh", "-c", "echo; read go; gpurun echo nested")
+    job.line()
+    one.gpus[0].remap_failed = True
+    one.hardware.save()
+    assert (job.finish(), job.line()) == (0, "nested")
+
+
+@pytest.mark.root
+def test_doctor_says_when_roots_copy_is_too_old_to_read_health(site):
+    assert not site.finding("install", "warning", uid=ANN)
+    driver = site.path(f"{site.manifest['release']}/gpurun/host/driver.py")
+    driver.write_text(driver.read_text().replace("has_health=True", "has_health=False"))
+    site.until(lambda: site.finding("install", "warning", uid=ANN), "a reading by the old copy")
 
 
 def test_mig_instances_share_their_cards_health(one):

@@ -1,6 +1,8 @@
 """torchrun, accelerate and deepspeed: their ports, and the options that would take them out of the lease."""
 
 import os
+import re
+import shlex
 import socket
 from pathlib import Path
 
@@ -37,6 +39,7 @@ distributed.destroy_process_group()
         ("accelerate-launch --gpu_ids 0 t.py", "accelerate-launch --main_process_port=7 --gpu_ids=all t.py", "2"),
         ("accelerate-launch --gpu-ids=3 t.py", "accelerate-launch --main_process_port=7 --gpu_ids=all t.py", "3"),
         ("deepspeed --num_gpus 2 t.py --num_gpus 8", "deepspeed --master_port=7 t.py --num_gpus 8", "2,3"),
+        ("env A=1 nice -n 5 deepspeed --num_gpus 1 t.py", "env A=1 nice -n 5 deepspeed --master_port=7 t.py", "2"),
         ("deepspeed --num_gpu=1 --num_nodes 1 --module t", "deepspeed --master_port=7 --module t", "2"),
         ("deepspeed -i localhost:0,1 --master_port 5 t.py", "deepspeed --master_port 5 t.py", "2,3"),
         ("deepspeed --new_switch --exclude localhost:0 t.py", "deepspeed --master_port=7 --new_switch t.py", "2,3"),
@@ -53,7 +56,9 @@ def test_a_launcher_gets_the_jobs_port_and_only_its_gpus(tmp_path, typed, become
     assert (" ".join(launcher.command("7")), launcher.mask("2,3")) == (becomes, mask)
 
 
-@pytest.mark.parametrize("typed", ["python train.py", "python", "accelerate config", "uv run", "python -m pytest"])
+@pytest.mark.parametrize(
+    "typed", ["python train.py", "python", "accelerate config", "uv run", "env", "env cat deepspeed"]
+)
 def test_other_commands_are_left_alone(typed):
     assert launchers.find(typed.split(), {}) is None
 
@@ -65,6 +70,7 @@ def test_other_commands_are_left_alone(typed):
         ("\ufeffgpu_ids: '5'\r\n\r\nmain_process_port: 5\r\n", "--gpu_ids=all", "2", None),
         ('{"num_machines": 2, "num_processes": 8, "gpu_ids": "all"}', "", "2,3", 4),
         ("distributed_type: MULTI_CPU\nnum_processes: 8", "--main_process_port=7", "2,3", None),
+        ("main_process_port: 29500", "--main_process_port=7", "2,3", None),
         ("[not yaml", "--main_process_port=7", "2,3", None),
     ],
 )
@@ -90,6 +96,12 @@ def test_the_job_runs_the_adapted_command_and_a_dry_run_shows_it(box):
     assert box.run("gpurun", "--no-port", *words).stdout == "2 t.py\n"
     assert box.run("gpurun", *words).stdout.startswith("2 --master_port=2")
     assert "CUDA_VISIBLE_DEVICES=2 deepspeed --master_port=" in box.run("gpurun", "--dry-run", *words).stdout
+    assert "  PET_MASTER_PORT=2" in box.run("gpurun", "--dry-run", "torchrun", "t.py").stdout
+
+
+def test_a_launcher_that_is_a_line_of_a_sweep_is_adapted_too(box):
+    said = box.run("gpurun", "--devices", "2,3", "--each-line", "-", input="A=1 deepspeed --num_gpus 1 t.py\n").stdout
+    assert re.fullmatch(r"\[1\] 2 --master_port=\d+ t.py\n", said)
 
 
 @pytest.mark.parametrize(
@@ -97,14 +109,16 @@ def test_the_job_runs_the_adapted_command_and_a_dry_run_shows_it(box):
     [
         ("torchrun --nproc 4 t.py", "torchrun asks for 4 processes, but the job has 1 GPU"),
         ("--devices 0-1 accelerate launch --num_processes 3 t.py", "the job has 2 GPUs"),
-        ("-g 2 deepspeed --num_gpus=4 t.py", "-g 4"),
+        ("-g 2 deepspeed --num_gpus=4 t.py", "give the job more GPUs"),
+        ("--dry-run --devices 0-1 torchrun --nproc-per-node 4 t.py", "the job has 2 GPUs"),
+        ("sh -c 'cd . && deepspeed t.py'", "deepspeed started through sh may use"),
         ("deepspeed --hostfile deepspeed t.py", "cannot be confined"),
         ("-g 2 torchrun --nproc-per-node 2 t.py --nproc-per-node 8", None),
         ("accelerate launch --cpu --num_processes 3 t.py", None),
     ],
 )
 def test_a_launcher_that_does_not_fit_the_job_gets_a_warning(box, words, says):
-    said = box.run("gpurun", *words.split()).stderr
+    said = box.run("gpurun", *shlex.split(words)).stderr
     assert said == "" if says is None else said.count(says) == 1
 
 
@@ -121,6 +135,7 @@ def test_each_lease_gets_a_free_port_for_torchrun_unless_the_caller_chose(two):
         assert ports(*show) != ["20003"]
     assert (ports(*show, PET_MASTER_PORT="5"), ports(*show, MASTER_PORT="5")) == (["5"], ["5"])
     assert (ports(*show, "--nnodes", "2"), ports(*show, "--nnodes=1") == ["none"]) == (["none"], False)
+    assert ports(*show, "--nnode=2") == ["none"]
     assert ports("--no-port", *show) == ports("gpurun", "--no-port", *show) == ["none"]
 
 

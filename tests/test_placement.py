@@ -190,6 +190,7 @@ def test_a_model_is_matched_as_a_whole_word_first(four):
         gpu.name = name
     four.hardware.save()
     assert [four.mask("--gpu-model", text) for text in ("a10", "A100", "rtx 4090", "409")] == ["2", "0", "3", "3"]
+    assert four.mask("--gpu-model", "A100 80GB") == "0"
     four.hold("--gpu-model", "A10")
     four.refusal("--gpu-model", "A10", status=75)
 

@@ -59,6 +59,9 @@ def examine() -> Iterator[Finding]:
             yield Finding(
                 "driver", OK, f"version {reading.driver}, CUDA {reading.cuda}, {counted(len(gpus), 'device')}"
             )
+            if not reading.has_health:
+                message = "root runs gpurun 0.1.0, which ignores the GPUs' health, config.d and --prefer"
+                yield Finding("install", WARNING, message, 'To upgrade it: sudo "$(command -v gpuctl)" install')
             yield from gpu_checks.examine(survey)
             if (guard := os.environ.get(GUARD_VARIABLE, "")).endswith(guard_files.LIBRARY):
                 yield guard_checks.examine(guard)
@@ -177,7 +180,8 @@ def _surroundings(gpus: Sequence[Gpu]) -> Iterator[Finding]:
             "a hard limit on file locks keeps jobs from being marked, so a worker that leaves its job may be missed"
         )
         yield Finding("limits", WARNING, message, "Linux ignores that limit: remove `locks` from limits.conf.")
-    if any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv", "/.singularity.d"))) or "container" in os.environ:
+    signs = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
+    if (any(map(os.path.exists, signs)) or "container" in os.environ) and "GPURUN_SANDBOX" not in os.environ:
         mount = system.mount_of(os.path.realpath(files.ledger_path()))
         if mount is None or mount.point == "/":
             message = "this is a container with a ledger of its own, so it and the host do not see each other's queues"

@@ -16,6 +16,6 @@ class Finding(NamedTuple):
 
 def failure(check: str, error: GpurunError) -> Finding:
     message, _, cure = str(error).partition("\n")
-    if not cure or "gpuctl doctor" in cure:
+    if not cure or ("gpuctl doctor" in cure and "--self-test" not in cure):
         cure = "Correct it, and run gpuctl doctor again."
     return Finding(check, PROBLEM, message, cure)

@@ -48,10 +48,10 @@ def _health(gpu: Gpu) -> Iterator[Finding]:
     for problem in gpu.health:
         message = f"GPU {gpu.label} {problem}"
         if problem == gpu.unfit:
+            repair = "reboot" if "reboot" in problem else f"reset it (sudo nvidia-smi -r -i {gpu.index}) or reboot"
             cure = (
-                f"For details: nvidia-smi -q -i {gpu.index}. Once its jobs have ended, reset it (sudo nvidia-smi -r -i "
-                f'{gpu.index}) or reboot. To grant it anyway, set ignore_health = ["{gpu.uuid}"] under [policy] in '
-                "a config.d file."
+                f"For details: nvidia-smi -q -i {gpu.index}. Once its jobs have ended, {repair}. To grant it anyway, "
+                f'set ignore_health = ["{gpu.uuid}"] under [policy] in a config.d file.'
             )
             yield Finding("health", PROBLEM, f"{message}, so it gets no new jobs", cure)
         elif problem != gpu.fault:

@@ -90,7 +90,7 @@ def _is_on_gpu(survey: Survey, number: int) -> bool:
 
 def _visibility(machine: Machine, number: int) -> Finding:
     if _is_on_gpu(_survey(machine), number):
-        return Finding("processes", OK, "the driver lists the job's process, and gpurun knows it for the job's")
+        return Finding("processes", OK, "the driver lists the job's process, and gpurun matches it to the job")
     message = "the driver does not list the job's process by a pid that is known here, so use is judged by memory alone"
     return Finding("processes", WARNING, message, "That is usual in containers and WSL2. Leases work all the same.")
 

@@ -36,7 +36,8 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
         try:
             return self._parse(str(value))
         except BadValue as bad:
-            raise UsageError(f"{what}{printable(str(value)[:60])} {bad.problem}.\nFor example: {bad.example}") from None
+            examples = " or ".join(filter(None, (bad.example, bad.other)))
+            raise UsageError(f"{what}{printable(str(value)[:60])} {bad.problem}.\nFor example: {examples}") from None
 
 
 def say(text: str) -> None:

@@ -22,7 +22,8 @@ class _Gpuctl(click.Group):
                 found = vars(importlib.import_module(f"gpurun.cli.commands.{module}")).values()
                 return next(each for each in found if isinstance(each, click.Command) and each.name == cmd_name)
         if not ctx.resilient_parsing:
-            ctx.fail(f"There is no command {cmd_name}. {did_you_mean(cmd_name, self.list_commands(ctx))}")
+            public = [name for name in self.list_commands(ctx) if not name.startswith("_")]
+            ctx.fail(f"There is no command {cmd_name}. {did_you_mean(cmd_name, public)}")
         return None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from gpurun.cli.commands import COMMANDS
+from gpurun.errors import BadValue, UsageError
 from gpurun.launch import options
 from gpurun.launch.options import Option
 from gpurun.text import printable, quoted
@@ -17,6 +18,26 @@ def retyped(typed: Sequence[str], command: Sequence[str], *added: str, instead: 
     kept = [word for option, words in _split(typed) if option.name not in dropped for word in words]
     separator = ["--"] if command and command[0].startswith("-") else []
     return printable(quoted(["gpurun", *kept, *added, *separator, *command]))
+
+
+def refuse_separate_unit(typed: Sequence[str], command: Sequence[str]) -> None:
+    """In `-t 2 hours python`, the unit would be taken for the command."""
+    if not (typed and command):
+        return
+    for option, words in list(_split(typed))[-1:]:
+        value = words[-1] if len(words) > 1 else words[0].partition("=")[2] or words[0][2:]
+        if value[-1:].isdigit() and not _accepts(option, value) and _accepts(option, f"{value} {command[0]}"):
+            line = quoted(["gpurun", *typed[:-1], typed[-1] + command[0], *command[1:]])
+            problem = f"{option.long_flag} {printable(value)} has a space before its unit"
+            raise UsageError(f"{problem}.\nFor example: {printable(line)}")
+
+
+def _accepts(option: Option, value: str) -> bool:
+    try:
+        option.parse(value)
+    except BadValue:
+        return False
+    return True
 
 
 def _split(typed: Sequence[str]) -> Iterator[tuple[Option, list[str]]]:

@@ -12,7 +12,7 @@ from gpurun import __version__
 from gpurun.cli import common, hints
 from gpurun.errors import NotFound, UsageError
 from gpurun.keeper.protocol import Ask, Channel, Granted, Refused
-from gpurun.launch import command, containers, display, environment, foreground, options, redaction
+from gpurun.launch import command, containers, display, environment, foreground, launchers, options, redaction
 from gpurun.launch.command import Command
 from gpurun.launch.petition import ask_for
 from gpurun.text import printable, quoted
@@ -90,7 +90,9 @@ def _parameters() -> list[click.Parameter]:
 def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> int:
     """Run a command on a free GPU."""
     keeper, arrived = context.obj
-    retype = partial(hints.retyped, sys.argv[1 : len(sys.argv) - len(words)], words)
+    before_command = sys.argv[1 : len(sys.argv) - len(words)]
+    hints.refuse_separate_unit(before_command, words)
+    retype = partial(hints.retyped, before_command, words)
     typed = {
         name: value
         for name, value in values.items()
@@ -160,7 +162,11 @@ def dry_run(job: Command, ask: Ask, keeper: Channel, retype: display.Retype) -> 
         limit = "" if news.time is None else f", for at most {format_duration(news.time)}"
         click.echo(f"Would start now on GPU {','.join(news.labels)}{limit}:")
         words, settings = command.adapted(job, news, ask.mark, ask.request)
-        click.echo(f"  {environment.MASK}={settings[environment.MASK]} {printable(quoted(words))}")
+        shown = [environment.MASK]
+        if environment.TORCH_PORT in settings and launchers.find(job.words, settings):
+            shown.insert(0, environment.TORCH_PORT)
+        click.echo(f"  {printable(quoted([*(f'{name}={settings[name]}' for name in shown), *words]))}")
+        command.late_warning(job, news, ask.request)
     elif ask.request.wait:
         click.echo("\n  ".join((f"Would wait, {display.standing(news._replace(summary=''))}.", *news.holders)))
     else:

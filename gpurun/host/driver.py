@@ -189,7 +189,8 @@ def _with_use(gpu: Gpu, device: Device, detailed: bool) -> Gpu:
     listed = _process_list(device.get_if_supported, "Compute")
     computing = mps_clients | (listed or {})
     # Version 1 counts the driver's own reserve as used, so it is only for drivers older than 510.
-    memory = device.get_if_supported("MemoryInfo_v2") or device.get_if_supported("MemoryInfo")
+    exact_memory = device.get_if_supported("MemoryInfo_v2")
+    memory = exact_memory or device.get_if_supported("MemoryInfo")
     unified = memory is None or memory.total == 0
     rates = device.try_get("UtilizationRates")
     # Some drivers name a node for ordinary cards too. Only a node without CPUs is the GPU's own memory.
@@ -200,6 +201,7 @@ def _with_use(gpu: Gpu, device: Device, detailed: bool) -> Gpu:
         memory_total=None if unified else memory.total,
         memory_used=None if unified else memory.used,
         memory_tells=not unified and not (node is not None and system.is_memory_only_node(node)),
+        counts_reserve=exact_memory is None and not unified,
         utilization=None if rates is None else rates.gpu,
         processes=tuple(
             _describe(GpuProcess(pid, size, compute=pid in computing, graphics=pid in drawing))

@@ -61,9 +61,15 @@ def device(index: int) -> Device:
 
 
 def call(name: str, *arguments: Any) -> Any:
-    function = _OUR_BINDINGS.get(name) or getattr(pynvml, name)
-    bound = partial(function, *(each.handle if isinstance(each, Device) else each for each in arguments))
+    bound = partial(_through_bindings, name, *(each.handle if isinstance(each, Device) else each for each in arguments))
     return bound() if observer is None else observer(name, arguments, bound)
+
+
+def _through_bindings(name: str, *arguments: Any) -> Any:
+    try:
+        return (_OUR_BINDINGS.get(name) or getattr(pynvml, name))(*arguments)
+    except AttributeError:  # The old `pynvml` package can take the place of nvidia-ml-py in a user's environment.
+        raise Error(FUNCTION_NOT_FOUND) from None
 
 
 def try_call(name: str, *arguments: Any) -> Any:

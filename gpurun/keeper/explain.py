@@ -58,6 +58,8 @@ def holders(ticket: Ticket, seats: Sequence[Seat], survey: Survey, plan: Plan) -
     lines = [f"GPU {gpu_range(labels)}: {text}" for text, labels in alike.items()]
     if any(process.name for seat in seats for process in seat.strangers):
         lines.append(IGNORE_HINT)
+    if any(seat.gpu.unfit and seat.gpu.fault for seat in seats):
+        lines.append("A faulty GPU gets no jobs until it is repaired. To see how: gpuctl doctor")
     return tuple(lines)
 
 

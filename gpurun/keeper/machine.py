@@ -245,7 +245,7 @@ def _with_unfitness(gpu: Gpu, ignored: Sequence[Gpu]) -> Gpu:
 def _with_drain(gpu: Gpu, gpus: Sequence[Gpu], orders: holds.Orders) -> Gpu:
     for other in gpus if orders.drains else ():
         drain = orders.drains.get(other.uuid)
-        if drain and drain.drained and (other is gpu or (other.partitioned and other.index == gpu.index)):
+        if drain and drain.drained and (other.uuid == gpu.uuid or (other.partitioned and other.index == gpu.index)):
             reason = f": {drain.reason}" if drain.reason else ""
             return gpu._replace(drained=True, fault=gpu.fault or f"is drained{reason}")
     return gpu

@@ -58,13 +58,14 @@ def warnings(command: Command, gpus: int | None) -> list[str]:
     """What may go wrong with this command in a job of so many GPUs. None is a number that only the grant will tell."""
     found = [containers.warning(command.words)]
     if gpus is not None:
-        found.append(_launcher_warning(command, gpus))
+        found.append(launchers.warning(command.words, command.environment, gpus))
     return [f"warning: {text}" for text in found if text]
 
 
-def _launcher_warning(command: Command, gpus: int) -> str | None:
-    launcher = launchers.find(command.words, command.environment)
-    return launcher.warning(gpus) if launcher else None
+def late_warning(command: Command, granted: Granted, request: Request) -> None:
+    """Say what `warnings` could not, because only the grant tells the number of GPUs."""
+    if request.gpus is None and (text := launchers.warning(command.words, command.environment, len(granted.uuids))):
+        display.say(f"warning: {text}")
 
 
 def adapted(command: Command, granted: Granted, mark: int, request: Request) -> tuple[list[str], dict[str, str]]:
@@ -83,8 +84,7 @@ def adapted(command: Command, granted: Granted, mark: int, request: Request) -> 
 def become(command: Command, granted: Granted, lock: int | None, mark: int, request: Request) -> NoReturn:
     path = command.path or locate(command)
     words, settings = adapted(command, granted, mark, request)
-    if request.gpus is None and (warning := _launcher_warning(command, len(granted.uuids))):
-        display.say(f"warning: {warning}")
+    late_warning(command, granted, request)
     if run := containers.container_run(words):
         containers.stand_in_for(run, settings, mark, lock)
     processes.set_mark(mark)

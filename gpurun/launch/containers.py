@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpurun.host import daemon, processes
 from gpurun.host.processes import Pinned
 from gpurun.keeper.protocol import Granted, ready
+from gpurun.launch import wrappers
 from gpurun.launch.environment import MASK, UNBUFFERED
 from gpurun.text import printable, quoted
 
@@ -19,8 +20,6 @@ _OTHER_FRONT_ENDS = (
     "devcontainer finch cog ramalama rocker"
 )
 _UNCONFINED_VERBS = "compose exec start restart create runlabel pod kube play service stack"
-_WRAPPERS = "sudo doas env nohup nice ionice time timeout setsid stdbuf taskset numactl xargs"
-_SHELLS = ("sh", "bash", "zsh", "dash", "sg", "su")  # These take a whole command line as one word.
 LABEL = "gpurun.lease"
 # The options that take no value, from the engines' --help: all that is needed to tell where the image stands.
 _SWITCHES = (
@@ -189,13 +188,11 @@ def warning(words: Sequence[str]) -> str | None:
     if name in ("tmux", "screen"):
         form = "tmux new 'gpurun -w COMMAND'" if name == "tmux" else "screen gpurun -w COMMAND"
         return f"{name} hands its work to a server outside this lease. Put gpurun inside it: {form}"
-    front_ends = (*ENGINES, *_OTHER_FRONT_ENDS.split())
-    if name in _WRAPPERS.split():
-        at = next((at for at, word in enumerate(words) if os.path.basename(word) in front_ends), None)
-        if at is not None:
-            form = printable(quoted([*words[:at], "gpurun", *words[at:]]))
-            return f"a container started through {name} is not confined to the lease. Try: {form}"
-    if name in _SHELLS and re.search(rf"\b({'|'.join(ENGINES)}) (container )?(run|compose)\b", " ".join(words)):
+    at = wrappers.start_of_command(words)
+    if at and os.path.basename(words[at]) in (*ENGINES, *_OTHER_FRONT_ENDS.split()):
+        form = printable(quoted([*words[:at], "gpurun", *words[at:]]))
+        return f"a container started through {name} is not confined to the lease. Try: {form}"
+    if name in wrappers.SHELLS and re.search(rf"\b({'|'.join(ENGINES)}) (container )?(run|compose)\b", " ".join(words)):
         return f"a container started through {name} is not confined to the lease. Put gpurun just before the engine."
     if name in _OTHER_FRONT_ENDS.split() or (run and run.verb and run.verb[-1] in _UNCONFINED_VERBS.split()):
         what = " ".join((name, *(run.verb if run else ())))

@@ -2,6 +2,7 @@
 
 import _socket as socket
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 
@@ -65,8 +66,8 @@ def for_job(caller: Mapping[str, str], granted: Granted, request: Request, words
 
 def _port(environment: Mapping[str, str], job: int, words: Sequence[str]) -> str | None:
     """Several nodes must agree on a port, so there we choose none."""
-    nodes = " ".join(words).partition("--nnodes")[2].lstrip("= ").partition(" ")[0]
-    if (nodes or environment.get("PET_NNODES", "1")) not in ("1", "1:1"):
+    nodes = re.search(r"--nnod(?:es?)?[= ]+(\S+)", " ".join(words))  # torchrun accepts abbreviations.
+    if (nodes[1] if nodes else environment.get("PET_NNODES", "1")) not in ("1", "1:1"):
         return None
     if environment.get("MASTER_PORT"):
         return environment["MASTER_PORT"]

@@ -18,8 +18,9 @@ from gpurun.keeper.drafting import surrounding
 from gpurun.keeper.errands import Join
 from gpurun.keeper.machine import Machine
 from gpurun.keeper.protocol import Ask
+from gpurun.keeper.reader import SLOWEST_ANSWER
 from gpurun.keeper.visitor import Visitor, this_machine
-from gpurun.launch import display, environment, foreground, options, redaction
+from gpurun.launch import display, environment, foreground, options, redaction, turn_lock
 from gpurun.launch.environment import MASK
 from gpurun.launch.petition import Petition, ask_for
 from gpurun.ledger import locks, tickets
@@ -73,13 +74,13 @@ def _decide(pid: int, caller: dict[str, str], too_late: bool) -> Verdict:
     except UsageError as no_allocation:  # A batch job on CPUs may well ask whether there is a GPU.
         display.say(str(no_allocation).partition("\n")[0] + " CUDA will see none.")
         return Verdict({MASK: ""})
-    turn = _take_turn()
+    turn = _take_turn(machine)
     while (lease := _lease_around(ask, entries, machine)) and not lease.gpus:
         turn.close()
         if not processes.process(pid):
             return Verdict()
         time.sleep(0.2)  # Another process of this program is in the queue for all of them.
-        turn = _take_turn()
+        turn = _take_turn(machine)
     config = machine.config
     if config.guard.action != "warn":
         _check_ranks(pid, words, caller, lease)
@@ -114,19 +115,9 @@ def _program(pid: int) -> int:
     return pid
 
 
-def _take_turn() -> socket.socket:
-    """A lock on this user's decisions, until the socket is closed. A guard that has been stopped is not waited out.
-
-    Workers that start CUDA together must not each find no lease and take one. The lock is an abstract socket's name,
-    as that needs no file: homes are often on NFS, and in enforced mode users cannot write to the ledger.
-    """
-    turn = socket.socket(socket.AF_UNIX)
-    for _ in range(500):
-        with suppress(OSError):
-            turn.bind(f"\0gpurun-guard-{os.geteuid()}")
-            break
-        time.sleep(0.02)
-    return turn
+def _take_turn(machine: Machine) -> socket.socket:
+    """Its holder has no ticket until the driver has answered, so the others must wait that long."""
+    return turn_lock.take(machine.folder.path, machine.policy.driver_timeout * SLOWEST_ANSWER)
 
 
 def _lease_around(ask: Ask, entries: list[str] | None, machine: Machine) -> Ticket | None:

@@ -2,15 +2,18 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from gpurun.launch import wrappers
 from gpurun.text import counted
 from gpurun.units import whole
 
 Environment = Mapping[str, str]
 _RUNNERS = ("uv", "poetry", "pixi", "pdm")  # `uv run torchrun ...`
 _CONFIG_LIMIT = 1 << 20
+_DEFAULT_PORT = "29500"
 
 
 class Launcher(NamedTuple):
@@ -23,10 +26,12 @@ class Launcher(NamedTuple):
     gpus: Sequence[str] = ()  # The indices that it would have used.
     port_option: str | None = None  # With {} for the port. None if it has one already, or needs none.
     has_hostfile: bool = False
+    shell: Sequence[str] = ()  # `sh -c`, if the line is the script of that.
 
     def command(self, port: str | None) -> list[str]:
         added = [self.port_option.format(port)] if self.port_option and port else []
-        return [*self.program, *added, *self.arguments]
+        words = [*self.program, *added, *self.arguments]
+        return [*self.shell, shlex.join(words)] if self.shell else words
 
     def mask(self, leased: str) -> str:
         """The GPUs that it named, if the job has them. Otherwise as many of the job's."""
@@ -41,7 +46,7 @@ class Launcher(NamedTuple):
         if self.processes is not None and self.processes > gpus:
             return (
                 f"{self.name} asks for {self.processes} processes, but the job has {counted(gpus, 'GPU')}. "
-                f"To give each its own, run gpurun with -g {self.processes}."
+                "Start fewer, or give the job more GPUs."
             )
         return None
 
@@ -94,7 +99,10 @@ def _accelerate(program: Sequence[str], words: Sequence[str], environment: Envir
         "no_python tpu_cluster no_tpu_cluster tpu_use_sudo downcast_bf16 fp8_use_autocast_during_eval debug"
     )
     arguments = _Arguments(words, switches)
-    given = _accelerate_config(arguments.values, environment) | arguments.values
+    configured = _accelerate_config(arguments.values, environment)
+    if configured.get("main_process_port") == _DEFAULT_PORT:  # Files that people copy often repeat the default.
+        del configured["main_process_port"]
+    given = configured | arguments.values
     machines = whole(given.get("num_machines", "1")) or 1
     processes = whole(given.get("num_processes", ""))
     on_cpu = "cpu" in given or given.get("use_cpu") == "true" or given.get("distributed_type") == "MULTI_CPU"
@@ -159,7 +167,12 @@ _LAUNCHERS: dict[tuple[str, ...], Callable[[Sequence[str], Sequence[str], Enviro
 
 def find(words: Sequence[str], environment: Environment) -> Launcher | None:
     """The launcher that this command runs, if it is one."""
-    first = 2 if len(words) > 2 and os.path.basename(words[0]) in _RUNNERS and words[1] == "run" else 0
+    if script := wrappers.plain_script(words):  # A sweep runs its lines like this.
+        found = find(script, environment)
+        return found._replace(shell=words[:2]) if found else None
+    first = wrappers.start_of_command(words)
+    if len(words) > first + 2 and os.path.basename(words[first]) in _RUNNERS and words[first + 1] == "run":
+        first += 2
     name, after = os.path.basename(words[first]), first + 1
     if name.startswith("python"):
         name = "python"
@@ -169,4 +182,14 @@ def find(words: Sequence[str], environment: Environment) -> Launcher | None:
         end = after + len(subcommand)
         if name == program and list(words[after:end]) == subcommand:
             return parse(words[:end], words[end:], environment)
+    return None
+
+
+def warning(words: Sequence[str], environment: Environment, gpus: int) -> str | None:
+    """What may go wrong with a launcher in this command, in a job of so many GPUs."""
+    if launcher := find(words, environment):
+        return launcher.warning(gpus)
+    shell = os.path.basename(words[0])
+    if shell in wrappers.SHELLS and (found := re.search(r"(?<![\w-])(deepspeed|accelerate launch) ", " ".join(words))):
+        return f"{found[1]} started through {shell} may use another job's port or GPUs. Put gpurun just before it."
     return None

@@ -25,7 +25,10 @@ def count(text: str) -> int:
 
 def gpu_count(text: str) -> int | None:
     if re.fullmatch(r"0|[0-9]+([,-] ?[0-9]+)+|[0-9]+,|(GPU|MIG)-\S+", text):
-        raise BadValue("is not a number of GPUs; to name GPUs, use --devices", f"--devices {text.replace(' ', '')}")
+        named = text.replace(" ", "")
+        if re.fullmatch(r"[0-9]{1,9}-[0-9]{1,9}", named):
+            named = "-".join(sorted(named.split("-"), key=int))
+        raise BadValue("is not a number of GPUs; to name GPUs, use --devices", f"--devices {named}")
     if re.fullmatch(r"0?\.[0-9]+|[0-9]+/[0-9]+|[0-9.]+%", text):
         raise BadValue("is not a whole number; to book part of a GPU, use -f", f"-f {text}")
     return None if text.lower() == "all" else count(text)

@@ -38,6 +38,7 @@ class Gpu(NamedTuple):
     memory_total: int | None = None
     memory_used: int | None = None
     memory_tells: bool = True  # False where the kernel manages the memory, so that its use says nothing about work.
+    counts_reserve: bool = False  # Before driver 510, `memory_used` includes what the driver keeps for itself.
     utilization: int | None = None
     processes: tuple[GpuProcess, ...] = ()
     lists_processes: bool = True  # False where the driver has no call for that.

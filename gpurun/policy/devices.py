@@ -96,10 +96,17 @@ def allocated(allocation: Allocation, gpus: Sequence[Gpu]) -> list[Gpu]:
 
 
 def of_model(text: str, gpus: Sequence[Gpu]) -> list[Gpu]:
-    """The GPUs with `text` as whole words in their name, so that A10 is no A100. If none has, any part will do."""
-    whole_words = re.compile(rf"(?<![a-z0-9]){re.escape(text.lower())}(?![a-z0-9])")
-    exact = [gpu for gpu in gpus if whole_words.search(gpu.name.lower())]
-    return exact or [gpu for gpu in gpus if text.lower() in gpu.name.lower()]
+    """The GPUs named by `text` as whole words, so that A10 is no A100. Looser matches count only if there are none."""
+    text = text.lower()
+
+    def has_whole(words: str, gpu: Gpu) -> bool:
+        return re.search(rf"(?<![a-z0-9]){re.escape(words)}(?![a-z0-9])", gpu.name.lower()) is not None
+
+    return (
+        [gpu for gpu in gpus if has_whole(text, gpu)]
+        or [gpu for gpu in gpus if text in gpu.name.lower()]
+        or [gpu for gpu in gpus if text.split() and all(has_whole(word, gpu) for word in text.split())]
+    )
 
 
 def advertised_memory(gpu: Gpu) -> int:

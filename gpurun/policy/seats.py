@@ -142,8 +142,9 @@ def seat_within(
     seats = {uuid: Seat(seat.gpu, policy) for uuid, seat in outer.items() if uuid in parent.gpus}
     for uuid, seat in seats.items():
         seat.capacity = parent.request.booking(seat.gpu.capacity) or seat.capacity
-        if seat.gpu.drained:  # Draining lets running jobs finish, and their nested calls are part of them.
-            seat.gpu = seat.gpu._replace(fault=seat.gpu.unfit)
+        # A drain or a health fault lets running jobs finish, and their nested calls are part of them.
+        if seat.gpu.drained or seat.gpu.fault == seat.gpu.unfit:
+            seat.gpu = seat.gpu._replace(fault=None)
         for child in children:
             if uuid in child.gpus:
                 used = sum(process.memory or 0 for process in seat.gpu.processes if process.job == child.id)

@@ -24,7 +24,7 @@ def is_small(process: GpuProcess, gpu: Gpu, policy: Policy) -> bool:
 def unlisted_memory(gpu: Gpu, policy: Policy) -> int:
     """Memory in use that no listed process accounts for, if it is enough to be a sign of work. Otherwise 0."""
     unlisted = (gpu.memory_used or 0) - sum(process.memory or 0 for process in gpu.processes)
-    threshold = policy.idle_memory if gpu.lists_processes else _desktop_memory(gpu, policy)
+    threshold = policy.idle_memory if gpu.lists_processes or gpu.counts_reserve else _desktop_memory(gpu, policy)
     return unlisted if gpu.memory_tells and unlisted >= max(threshold, 1) else 0
 
 
