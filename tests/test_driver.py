@@ -140,7 +140,7 @@ def test_with_no_process_list_an_old_drivers_reserve_is_not_taken_for_work(two):
 
 
 def test_bindings_that_lack_the_newer_calls_still_work(one):
-    lacked = ("nvmlDeviceGetNumaNodeId", "nvmlDeviceGetCurrentClocksEventReasons", "c_nvmlGpuFabricInfo_t")
+    lacked = ("nvmlDeviceGetNumaNodeId", "nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetGpuFabricInfo")
     code = f"import pynvml\nfor name in {lacked}: delattr(pynvml, name)\nfrom gpurun.cli.entry import gpuctl; gpuctl()"
     assert json.loads(one.run(sys.executable, "-c", code, "--json").stdout)["gpus"][0]["state"] == "idle"
 

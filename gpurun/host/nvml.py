@@ -98,8 +98,19 @@ def _first_process_list(name: str, handle: Any) -> list[_FirstProcessInfo]:
     return list(entries[: count.value])
 
 
-def _fabric_info(handle: Any) -> Any:
-    info = pynvml.c_nvmlGpuFabricInfo_t()
+class _FabricInfo(ctypes.Structure):
+    """As in nvml.h. Older nvidia-ml-py gives the first field the wrong length, and so misreads the others."""
+
+    _fields_ = (
+        ("clusterUuid", ctypes.c_ubyte * 16),
+        ("status", ctypes.c_uint),
+        ("cliqueId", ctypes.c_uint),
+        ("state", ctypes.c_ubyte),
+    )
+
+
+def _fabric_info(handle: Any) -> _FabricInfo:
+    info = _FabricInfo()
     pynvml.nvmlDeviceGetGpuFabricInfo(handle, ctypes.byref(info))
     return info
 
