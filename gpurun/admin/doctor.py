@@ -180,8 +180,7 @@ def _surroundings(gpus: Sequence[Gpu]) -> Iterator[Finding]:
             "a hard limit on file locks keeps jobs from being marked, so a worker that leaves its job may be missed"
         )
         yield Finding("limits", WARNING, message, "Linux ignores that limit: remove `locks` from limits.conf.")
-    signs = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
-    if (any(map(os.path.exists, signs)) or "container" in os.environ) and "GPURUN_SANDBOX" not in os.environ:
+    if any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv", "/.singularity.d"))) or "container" in os.environ:
         mount = system.mount_of(os.path.realpath(files.ledger_path()))
         if mount is None or mount.point == "/":
             message = "this is a container with a ledger of its own, so it and the host do not see each other's queues"
