@@ -181,10 +181,13 @@ def test_a_deadline_goes_ahead_and_one_that_is_missed_still_runs_marked_late(one
 
 
 @pytest.mark.root
-def test_a_user_who_has_used_nothing_goes_before_one_with_a_backlog(shared):
+@pytest.mark.parametrize("slow_keeper", [False, True])
+def test_a_user_who_has_used_nothing_goes_before_one_with_a_backlog(shared, slow_keeper):
     box = shared(1)
     running, backlog = box.hold(uid=A), [box.queue(uid=A) for _ in range(3)]
     newcomer = box.queue(uid=B)
+    if slow_keeper:  # The job's usage must count before its keeper has recorded it.
+        box.signal(box.ticket(running.id)["keeper"], signal.SIGSTOP)
     running.finish()
     newcomer.started()
     assert not any(job.has_output for job in backlog)

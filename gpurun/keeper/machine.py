@@ -32,6 +32,7 @@ class Census(NamedTuple):
     closing: set[int]  # Live, but its command has ended.
     unkept: set[int]  # Live, but its keeper is dead.
     dead: list[Ticket]
+    unrecorded: list[Ticket]  # Over, but its keeper has yet to add it to its owner's usage.
 
 
 class Survey(NamedTuple):
@@ -128,6 +129,9 @@ class Machine:
             for uuid, when in account.released if account.boot == system.boot_id() else ():
                 if released.get(uuid, 0) < when <= now:
                     released[uuid] = when
+        for ticket in census.unrecorded:
+            if ticket.started is not None and ticket.gpus and ticket.parent is None:
+                usage[ticket.uid] += order.accrued(ticket.weight, max(now - ticket.started, 0), self.policy)
 
         orders = holds.orders(self.folder, names, self.is_administrator)
         reservations = []
@@ -150,7 +154,7 @@ class Machine:
         """`everything` includes the dead tickets that we have forgotten."""
         ids = tickets.ids_among(names if everything else self._unforgotten(names))
         self._over = {number: mark for number, mark in self._over.items() if number in ids}
-        census = Census({}, set(), set(), [])
+        census = Census({}, set(), set(), [], [])
         traces, foreseen, self._foreseen = Traces(), self._foreseen, {}
         for entry in self.tickets.scan(ids, uuids):
             ticket = entry.ticket
@@ -169,6 +173,8 @@ class Machine:
                 self._released.update(dict.fromkeys(ticket.gpus, foreseen.get(ticket.id) or system.now()))
             if not entry.kept:
                 census.dead.append(ticket)
+            else:
+                census.unrecorded.append(ticket)
         return census
 
     def foresee_release(self, ticket: Ticket) -> None:

@@ -56,7 +56,7 @@ class Visitor(Machine):
     def census(self, names: Iterable[str], uuids: Collection[str] = (), *, everything: bool = False) -> Census:
         counted: errands.Counted = self.ask(errands.Count(tuple(uuids)), errands.Counted)
         live = {ticket.id: ticket for ticket in counted.live}
-        return Census(live, set(counted.closing), set(counted.unkept), list(counted.dead))
+        return Census(live, set(counted.closing), set(counted.unkept), list(counted.dead), [])
 
 
 def _call() -> Channel:
