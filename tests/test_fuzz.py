@@ -75,7 +75,7 @@ def here(tmp_path, monkeypatch):
 
 def reading():
     gpus = (GPUS[0]._replace(processes=(GpuProcess(os.getpid(), GIB, name="python"),)), *GPUS[1:])
-    return Reading(system.view(), system.now(), system.now(), gpus, "580", "13.0")
+    return Reading(system.view(), system.now(), system.now(), gpus, "580", "13.0", has_health=True)
 
 
 def test_the_values_of_options():
@@ -197,14 +197,15 @@ def test_the_files_of_the_ledger(here):
     }
     samples = {name: [spelled_out(each) | {"version": 1} for each in values] for name, values in formats.items()}
     samples["drains.0"] = [json.loads((ROOT / "tests/formats/1/drains.0").read_text()) | {"released": [[6, 2e9]]}]
-    held = [OwnTicket(machine.folder, number) for number in (5, 7)]
-    held[1].write(waiting[0]._replace(id=7))
+    # The fuzzer never writes an 8. If it put that id among this user's own list of the dead, the job would be skipped.
+    held = [OwnTicket(machine.folder, number) for number in (5, 8)]
+    held[1].write(waiting[0]._replace(id=8))
     screen = Console(file=io.StringIO(), width=80)
 
     def look(name, document):
         machine.folder.write(name, json.dumps(document).encode())
         state = overview.overview(machine, readings.newest(machine.folder, system.view(), system.now()) or reading())
-        assert 7 in [each["id"] for each in state["jobs"]]
+        assert 8 in [each["id"] for each in state["jobs"]]
         metrics.exposition(state, {})
         status.show(screen, state)
         past.history(screen, [accounting.row(each) for each in accounting.latest(machine, 9, 0, None)])
