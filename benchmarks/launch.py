@@ -5,6 +5,7 @@ With --real it times only the launch, on this machine's own GPUs and queue.
 """
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -46,14 +47,13 @@ def row(what: str, ours: float, floor: float, against: str) -> None:
 
 
 def real_launch() -> None:
-    commands = {
-        "gpurun": ["gpurun", "-q", "true"],
-        "python": [sys.executable, "-c", "pass"],
-        "smi": ["nvidia-smi", "-L"],
-    }
+    commands = {"gpurun": ["gpurun", "-q", "true"], "python": [sys.executable, "-c", "pass"]}
+    if shutil.which("nvidia-smi"):
+        commands["smi"] = ["nvidia-smi", "-L"]
     took = bench.medians(commands, rounds=15)
     row("`gpurun true`, real driver", took["gpurun"], took["python"], "`python -c pass`")
-    row("the same", took["gpurun"], took["smi"], "`nvidia-smi -L`")
+    if "smi" in took:
+        row("the same", took["gpurun"], took["smi"], "`nvidia-smi -L`")
 
 
 def main() -> None:
