@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from gpurun.admin import standin
+from gpurun.driver import standin
 
 
 @contextmanager

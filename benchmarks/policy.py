@@ -19,7 +19,7 @@ from workloads import HOUR, LIMITS, WORKLOADS
 from gpurun.model.request import SHARED, Request
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import RUNNING, Ticket
-from gpurun.policy.plan import plan
+from gpurun.scheduler.plan import plan
 from gpurun.units import format_duration
 
 

@@ -17,7 +17,7 @@ import family
 import launch
 
 from gpurun import codec
-from gpurun.admin.standin import Hardware
+from gpurun.driver.standin import Hardware
 from gpurun.ledger import history, tickets
 from gpurun.ledger.folder import Folder
 from gpurun.model.ticket import EXITED, RUNNING, Job, Record, Ticket

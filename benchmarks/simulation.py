@@ -12,9 +12,9 @@ from gpurun.model.plan import Grant, Plan
 from gpurun.model.request import Request
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import RUNNING, WAITING, Ticket
-from gpurun.policy import draining, order, placement
-from gpurun.policy.plan import plan
-from gpurun.policy.seats import seat_all
+from gpurun.scheduler import backfill, order, placement
+from gpurun.scheduler.gpu_state import gpu_states_of_machine
+from gpurun.scheduler.plan import plan
 from gpurun.units import GIB
 
 SWEEP_IN_QUEUE = 3
@@ -47,14 +47,17 @@ def _by_arrival(
 ) -> Plan:
     """The rivals get gpurun's placement, so that only the order differs."""
     result, tickets = Plan({}, {}, {}, {}, {}), list(tickets)
-    seats = seat_all(gpus, tickets, policy, now)
+    gpu_states = gpu_states_of_machine(gpus, tickets, policy, now)
     for ticket in (ticket for ticket in tickets if ticket.state == WAITING):
-        roomy, count = [seat for seat in seats.values() if seat.admits(ticket.request)], ticket.request.gpus or 0
+        roomy, count = (
+            [gpu_state for gpu_state in gpu_states.values() if gpu_state.admits(ticket.request)],
+            ticket.request.gpus or 0,
+        )
         if len(roomy) >= count:
             chosen = placement.place(ticket.request, count, roomy)
-            result.grants[ticket.id] = Grant(tuple(seat.gpu.uuid for seat in chosen), ticket.weight)
-            for seat in chosen:
-                seat.tenants.append(seat.newcomer(ticket, now))
+            result.grants[ticket.id] = Grant(tuple(gpu_state.gpu.uuid for gpu_state in chosen), ticket.weight)
+            for gpu_state in chosen:
+                gpu_state.occupants.append(gpu_state.newcomer(ticket, now))
         elif strict:
             break
     return result
@@ -118,7 +121,7 @@ def replay(
 
         events = [ends[0][0] if ends else math.inf, arrivals[0].submitted if arrivals else math.inf]
         claims = (claim for claim in planned.claims.values() if claim and claim.idle_since is not None)
-        later = min(*events, *(draining.rests_at(claim, policy) + 1 for claim in claims))
+        later = min(*events, *(backfill.rests_at(claim, policy) + 1 for claim in claims))
         if later == math.inf:
             return
         usage = {uid: order.decayed(spent, later - now, policy) for uid, spent in usage.items()}

@@ -11,10 +11,10 @@ from datetime import datetime, timedelta
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
+from gpurun.agent import options
+from gpurun.client.in_process import OwnLease
 from gpurun.errors import GpurunError, Unavailable
 from gpurun.host import interpreter
-from gpurun.launch import options
-from gpurun.launch.inprocess import OwnLease
 from gpurun.model.request import Request
 
 if TYPE_CHECKING:

@@ -2,10 +2,11 @@
 
 
 class GpurunError(Exception):
-    """The first line of the message names the cause; later lines give the cure."""
+    """The first line of the message names the cause; later lines give the fix."""
 
     status = 125
-    passing = False  # The fault is the machine's, so the same request may work once it is mended.
+    # Whether the fault is the machine's, so that the same request may work later. `passing` is its name in 0.1.0.
+    transient = passing = False
 
 
 class UsageError(GpurunError):
@@ -28,13 +29,13 @@ class BadValue(UsageError):
 class ConfigError(GpurunError):
     """A configuration file is wrong."""
 
-    passing = True
+    transient = passing = True
 
 
 class DriverError(GpurunError):
     """The NVIDIA driver cannot be read."""
 
-    passing = True
+    transient = passing = True
 
     @classmethod
     def hung(cls, seconds: float) -> "DriverError":
@@ -48,7 +49,7 @@ class DriverError(GpurunError):
 class LedgerError(GpurunError):
     """The shared folder cannot be used."""
 
-    passing = True
+    transient = passing = True
 
 
 class Unavailable(GpurunError):

@@ -13,11 +13,11 @@ from rich.console import Console
 from rich.text import Text
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT / "tests/support"))
 
 from harness import CUDA_JOB, Box, Terminal  # noqa: E402
 
-from gpurun.admin import standin  # noqa: E402
+from gpurun.driver import standin  # noqa: E402
 
 ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # A subreaper, so that the box can end all that it started.
 folder = Path(tempfile.mkdtemp())

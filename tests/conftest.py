@@ -10,11 +10,11 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from enforced import Site, why_no_site
+from enforced_site import Site, why_no_site
 from harness import Box
 from hypothesis import HealthCheck, settings
 
-from gpurun.admin import standin
+from gpurun.driver import standin
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -120,7 +120,7 @@ def _program(name: str) -> str:
     return path
 
 
-def become_srun(words: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+def exec_srun(words: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     statuses = {"SLURM_EXIT_IMMEDIATE": str(Unavailable.status), "SLURM_EXIT_ERROR": str(GpurunError.status)}
     path = _program(words[0])
     daemon.restore_hidden_signals()

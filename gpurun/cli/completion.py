@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import click
 
-from gpurun.cli.control import gpuctl
+from gpurun.cli.gpuctl import gpuctl
 from gpurun.cli.run import gpurun
 
 # What an option's or a command's values are: a kind that `gpuctl _words` lists, files, or these very words.

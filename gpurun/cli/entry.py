@@ -15,8 +15,8 @@ from gpurun.errors import GpurunError
 def gpurun() -> NoReturn:
     def main() -> int:
         gc.disable()  # Importing makes no garbage, only work for the collector. Whatever lives long turns it on again.
+        from gpurun.client.start import start_keeper
         from gpurun.host import system
-        from gpurun.keeper.start import start_keeper
 
         arrived = system.now()
         keeper = start_keeper()
@@ -30,9 +30,9 @@ def gpurun() -> NoReturn:
 
 def gpuctl() -> NoReturn:
     def main() -> int:
-        from gpurun.cli import control
+        from gpurun.cli import gpuctl
 
-        return control.main()
+        return gpuctl.main()
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `gpuctl history | head`
     _guarded("gpuctl", main)

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from gpurun.agent import options
+from gpurun.agent.options import Option
 from gpurun.cli.commands import COMMANDS
 from gpurun.errors import BadValue, UsageError
-from gpurun.launch import options
-from gpurun.launch.options import Option
 from gpurun.text import printable, quoted
 
 

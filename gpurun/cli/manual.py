@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import click
 
 from gpurun import __version__
+from gpurun.agent.options import SECTIONS
 from gpurun.cli import completion, run
-from gpurun.launch.options import SECTIONS
 
 
 def _roff(text: str) -> str:

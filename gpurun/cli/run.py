@@ -9,12 +9,15 @@ from typing import Any
 import click
 
 from gpurun import __version__
+from gpurun.agent import containers, environment, launchers, options, redaction
 from gpurun.cli import common, hints
+from gpurun.client import command, display, foreground
+from gpurun.client.command import Command
+from gpurun.client.connection import lease_request
+from gpurun.driver.variables import MASK
 from gpurun.errors import NotFound, UsageError
-from gpurun.keeper.protocol import Ask, Channel, Granted, Refused
-from gpurun.launch import command, containers, display, environment, foreground, launchers, options, redaction
-from gpurun.launch.command import Command
-from gpurun.launch.petition import ask_for
+from gpurun.protocol.channel import Channel
+from gpurun.protocol.messages import Granted, LeaseRequest, Refused
 from gpurun.text import printable, quoted
 from gpurun.units import format_duration
 
@@ -123,7 +126,7 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
     if job.words:
         for warning in command.warnings(job, request.gpus):
             display.say(warning)
-    ask = ask_for(request, job.environment, arrived)._replace(quiet=bool(setting("quiet")))
+    ask = lease_request(request, job.environment, arrived)._replace(quiet=bool(setting("quiet")))
     if setting("detach"):
         ask = ask._replace(outer_mark=None, outer_job=None)  # It outlives any job around it, so it is no part of that.
 
@@ -134,10 +137,10 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
     if setting("dry_run"):
         return dry_run(job, ask, keeper, retype)
     if setting("detach"):
-        from gpurun.launch.detach import detach
+        from gpurun.background.detach import detach
 
         keeper.close()
-        body = partial(command.become, job, request=request)
+        body = partial(command.exec_job, job, request=request)
         return display.announce(ask, detach(ask, body, setting("output"), retype))
     return foreground.run(job, ask, keeper, bool(setting("verbose")), retype)
 
@@ -156,13 +159,13 @@ def _locate(job: Command, quiet: bool) -> str:
     return path
 
 
-def dry_run(job: Command, ask: Ask, keeper: Channel, retype: display.Retype) -> int:
+def dry_run(job: Command, ask: LeaseRequest, keeper: Channel, retype: display.Retype) -> int:
     news = foreground.preview(ask, keeper, retype)
     if isinstance(news, Granted):
         limit = "" if news.time is None else f", for at most {format_duration(news.time)}"
         click.echo(f"Would start now on GPU {','.join(news.labels)}{limit}:")
         words, settings = command.adapted(job, news, ask.mark, ask.request)
-        shown = [environment.MASK]
+        shown = [MASK]
         if environment.TORCH_PORT in settings and launchers.find(job.words, settings):
             shown.insert(0, environment.TORCH_PORT)
         click.echo(f"  {printable(quoted([*(f'{name}={settings[name]}' for name in shown), *words]))}")

@@ -6,10 +6,12 @@ from functools import partial
 
 import click
 
+from gpurun.agent import environment, options
+from gpurun.background import lines
 from gpurun.batch import slurm
+from gpurun.client import display
 from gpurun.config import files
 from gpurun.errors import UsageError
-from gpurun.launch import display, environment, lines, options
 from gpurun.model.request import Request
 from gpurun.text import printable, quoted
 
@@ -46,6 +48,6 @@ def main(words: Sequence[str], request: Request, settings: options.Layer) -> int
     if setting("verbose"):
         display.say(shown)
     if not script:
-        slurm.become_srun(command, environment.inherited())
+        slurm.exec_srun(command, environment.inherited())
     click.echo(slurm.submit(command, script, environment.for_background(environment.inherited())))
     return 0

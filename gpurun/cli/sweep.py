@@ -5,14 +5,17 @@ import signal
 
 import click
 
+from gpurun.agent import options, redaction
+from gpurun.background import job_logs, lines
+from gpurun.background.detach import detach
+from gpurun.background.lines import Line
+from gpurun.background.sweep import Sweep
+from gpurun.client import display, foreground
+from gpurun.client.command import Command
 from gpurun.host import system
-from gpurun.keeper.protocol import Ask, Channel, Granted
-from gpurun.launch import display, foreground, lines, logs, options, redaction
-from gpurun.launch.command import Command
-from gpurun.launch.detach import detach
-from gpurun.launch.lines import Line
-from gpurun.launch.sweep import Sweep
 from gpurun.model.request import Request
+from gpurun.protocol.channel import Channel
+from gpurun.protocol.messages import Granted, LeaseRequest
 from gpurun.text import counted, printable, quoted, shorten
 from gpurun.units import format_duration
 
@@ -20,7 +23,7 @@ _SHOWN = 10
 _PLAIN_EVERY = 300.0
 
 
-def main(job: Command, ask: Ask, keeper: Channel, settings: options.Layer, retype: display.Retype) -> int:
+def main(job: Command, ask: LeaseRequest, keeper: Channel, settings: options.Layer, retype: display.Retype) -> int:
     source, output = options.value(settings, "each_line"), options.value(settings, "output")
     todo = lines.read(source, job.words)
     foreground.preview(ask, keeper, retype)  # Refuses what can never be granted, before anything is left behind.
@@ -30,18 +33,18 @@ def main(job: Command, ask: Ask, keeper: Channel, settings: options.Layer, retyp
             click.echo(f"  [{line.number}] {printable(quoted(lines.words(line, job.words)))}")
         return 0
 
-    folder = logs.new_name()
-    logs.make_folder(os.path.dirname(folder))
+    folder = job_logs.new_name()
+    job_logs.make_folder(os.path.dirname(folder))
 
-    def run(each: Ask, out: int) -> int:
-        logs.make_folder(folder)
+    def run(each: LeaseRequest, out: int) -> int:
+        job_logs.make_folder(folder)
         sweep = Sweep(todo, job, each, options.value(settings, "max_parallel"), folder)
         with _Audience(out, ask.quiet) as audience:
             sweep.run(audience)
         return _conclude(sweep, ask.quiet, retype)
 
     if not options.value(settings, "detach"):
-        return run(ask, logs.open_log(output) if output else 1)
+        return run(ask, job_logs.open_log(output) if output else 1)
 
     def body(granted: Granted, *_: object) -> int:
         return run(ask._replace(request=ask.request.requeued()._replace(sweep=granted.id)), 1)

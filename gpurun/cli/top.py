@@ -11,14 +11,14 @@ from rich.control import Control
 from rich.segment import ControlType, Segments
 from rich.text import Text
 
-from gpurun.admin.overview import overview
 from gpurun.cli.views import parts
 from gpurun.cli.views.top import Frames
 from gpurun.errors import GpurunError, UsageError
 from gpurun.host import system
-from gpurun.keeper.machine import Machine
-from gpurun.keeper.protocol import ready
-from gpurun.keeper.sensor import Sensor
+from gpurun.host.system import ready
+from gpurun.report.overview import overview
+from gpurun.state.machine import Machine
+from gpurun.state.poller import GpuPoller
 
 _QUIT = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
@@ -56,10 +56,10 @@ class _Screen:
 def run(machine: Machine, interval: float) -> None:
     if not (os.isatty(0) and os.isatty(1)) or parts.console().is_dumb_terminal:
         raise UsageError("top needs a terminal.\nFor one look: gpuctl status")
-    sensor, screen = Sensor(machine, detailed=True), _Screen()
+    poller, screen = GpuPoller(machine, detailed=True), _Screen()
     signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     frames = Frames(screen.console.encoding.startswith("utf"))
-    state, host, trouble = overview(machine, sensor.read(system.now())), _host(), None
+    state, host, trouble = overview(machine, poller.read(system.now())), _host(), None
     frames.note(state)
     due, changed = system.now() + interval, True
     signal.set_wakeup_fd(wakeup)
@@ -70,7 +70,7 @@ def run(machine: Machine, interval: float) -> None:
         while True:
             if changed:
                 screen.paint(frames.draw(state, host, trouble, *screen.console.size))
-            woken = ready([0, signals, *sensor.fds()], (sensor.deadline or due) - system.now())
+            woken = ready([0, signals, *poller.fds()], (poller.deadline or due) - system.now())
             caught = os.read(signals, 64) if signals in woken else b""
             if any(number in caught for number in _QUIT) or (0 in woken and _wants_out()):
                 return
@@ -82,7 +82,7 @@ def run(machine: Machine, interval: float) -> None:
                 screen.shown = []
             if system.now() >= due:
                 try:
-                    if (reading := sensor.fetch(due, shared=False)) is None:
+                    if (reading := poller.fetch(due, shared=False)) is None:
                         continue
                     machine.folder.refresh()
                     state, host, trouble = overview(machine, reading), _host(), None
@@ -92,7 +92,7 @@ def run(machine: Machine, interval: float) -> None:
                 due, changed = system.now() + interval, True
     finally:
         screen.give_back()
-        sensor.dismiss()
+        poller.stop()
 
 
 def _wants_out() -> bool:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gpurun import places
+from gpurun import paths
 from gpurun.errors import ConfigError
 from gpurun.model.settings import Enforce, Guard, Policy
 from gpurun.text import decoded
@@ -33,15 +33,15 @@ class Config(NamedTuple):
 
 def ledger_path() -> str:
     return (
-        places.ENFORCED_LEDGER
-        if places.is_enforced()
+        paths.ENFORCED_LEDGER
+        if paths.is_enforced()
         else os.path.abspath(os.environ.get("GPURUN_STATE_DIR") or DEFAULT_LEDGER)
     )
 
 
 def chosen_path() -> str | None:
     chosen = os.environ.get("GPURUN_CONFIG")
-    return os.path.abspath(chosen) if chosen and not places.is_enforced() else None
+    return os.path.abspath(chosen) if chosen and not paths.is_enforced() else None
 
 
 def policy_files(ledger: str, chosen: str | None) -> tuple[str, ...]:
@@ -132,7 +132,7 @@ def _read(path: str) -> bytes:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
-            if path.startswith(f"{os.path.dirname(MACHINE_FILE)}/") and places.is_enforced():
+            if path.startswith(f"{os.path.dirname(MACHINE_FILE)}/") and paths.is_enforced():
                 _require_only_root_can_change(path, status)
                 _require_only_root_can_change(os.path.dirname(path), os.stat(os.path.dirname(path)))
             if stat.S_ISFIFO(status.st_mode):

@@ -1,1 +1,1 @@
-"""The machine: its driver, processes and users."""
+"""Linux interfaces: processes, cgroups, users, clocks and mounts."""

@@ -26,7 +26,7 @@ def folder(cgroup: str) -> str:
 
 def of(pid: int) -> str | None:
     with suppress(OSError):
-        for line in system.slurp(f"/proc/{pid}/cgroup").split(b"\n"):
+        for line in system.read_small_file(f"/proc/{pid}/cgroup").split(b"\n"):
             if line.startswith(b"0::"):
                 return os.fsdecode(line[3:])
     return None
@@ -90,7 +90,7 @@ def pids(cgroup: str, *, beneath: bool = True) -> list[int]:
 def is_populated(cgroup: str) -> bool:
     """Whether any process is in or beneath it. Unlike a listing, this cannot be raced by forking."""
     with suppress(OSError):  # systemd removes the cgroups of a unit that has stopped.
-        return b"populated 1" in system.slurp(f"{folder(cgroup)}/cgroup.events")
+        return b"populated 1" in system.read_small_file(f"{folder(cgroup)}/cgroup.events")
     return False
 
 

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from gpurun.host.system import slurp
+from gpurun.host.system import read_small_file
 
 
 def above_stdio(fd: int, lowest: int = 3) -> int:
@@ -31,7 +31,7 @@ def fork(main: Callable[[], object]) -> int:
     return pid
 
 
-def fork_away(main: Callable[[], object], *, own_session: bool = True) -> None:
+def fork_detached(main: Callable[[], object], *, own_session: bool = True) -> None:
     """Run `main` in a grandchild with a session of its own, out of reach of our terminal and of our wait()."""
 
     def intermediate() -> None:
@@ -47,13 +47,13 @@ def fork_away(main: Callable[[], object], *, own_session: bool = True) -> None:
         signal.sigtimedwait([signal.SIGCHLD], 0)
 
 
-def settle_in() -> None:
+def enable_gc() -> None:
     """After the imports of a process that may live long: collect garbage from here on, but not among those."""
     gc.freeze()
     gc.enable()
 
 
-def keep_only(fds: Collection[int]) -> None:
+def close_all_except(fds: Collection[int]) -> None:
     """Close every other descriptor, and put /dev/null on standard streams that are not kept."""
     for fd in map(int, os.listdir("/proc/self/fd")):
         if fd not in fds:
@@ -88,7 +88,7 @@ def restore_hidden_signals() -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-def retitle(title: str) -> None:
+def set_title(title: str) -> None:
     """Show as `title` in ps, so that `pkill python` and `pkill -f train.py` miss us.
 
     Also blank RUNNER_TRACKING_ID, by which GitHub's runner finds processes to kill after a CI job.
@@ -96,7 +96,7 @@ def retitle(title: str) -> None:
     with suppress(OSError):
         with open("/proc/self/comm", "w") as file:
             file.write(title)
-        fields = slurp("/proc/self/stat").rpartition(b")")[2].split()
+        fields = read_small_file("/proc/self/stat").rpartition(b")")[2].split()
         arguments, arguments_end, environment, environment_end = map(int, fields[45:49])
         with open("/proc/self/mem", "r+b", buffering=0) as memory:
             room = arguments_end - arguments

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gpurun.host import linux
-from gpurun.host.system import now, slurp
+from gpurun.host.system import now, read_small_file
 
 # A mark is a soft limit on file locks: Linux has ignored that limit since 2.4.25, yet hands it down through fork, exec
 # and setsid, and shows it to everyone. NO_LEASE marks a process that has left the job in which it was started.
@@ -36,7 +36,7 @@ class Process(NamedTuple):
 def _stat(pid: int) -> list[bytes] | None:
     """Field N of proc_pid_stat(5) is at N - 3."""
     try:
-        return slurp(f"/proc/{pid}/stat").rpartition(b")")[2].split() or None
+        return read_small_file(f"/proc/{pid}/stat").rpartition(b")")[2].split() or None
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
 
@@ -64,7 +64,7 @@ def started_at(pid: int) -> float:
 def uids(pid: int) -> tuple[int, ...]:
     """Real, effective, saved and for files. Empty if it has ended."""
     with suppress(OSError):
-        return tuple(map(int, slurp(f"/proc/{pid}/status").partition(b"\nUid:")[2].split()[:4]))
+        return tuple(map(int, read_small_file(f"/proc/{pid}/status").partition(b"\nUid:")[2].split()[:4]))
     return ()
 
 
@@ -92,7 +92,7 @@ def program(pid: int) -> str:
 
 def command_line(pid: int) -> list[str]:
     with suppress(OSError):
-        return [os.fsdecode(word) for word in slurp(f"/proc/{pid}/cmdline").removesuffix(b"\0").split(b"\0")]
+        return [os.fsdecode(word) for word in read_small_file(f"/proc/{pid}/cmdline").removesuffix(b"\0").split(b"\0")]
     return []
 
 
@@ -116,7 +116,7 @@ def mark_of(pid: int) -> int | None:
         return None
     except OSError:  # Somebody else's.
         try:
-            soft = int(slurp(f"/proc/{pid}/limits").partition(b"Max file locks")[2].split()[0])
+            soft = int(read_small_file(f"/proc/{pid}/limits").partition(b"Max file locks")[2].split()[0])
         except (OSError, IndexError, ValueError):
             return None
     return soft if soft in _MARKS else None
@@ -133,7 +133,7 @@ def set_mark(mark: int, pid: int = 0) -> None:
         linux.prlimit(pid, RLIMIT_LOCKS, (mark, linux.prlimit(pid, RLIMIT_LOCKS)[1]))
 
 
-class Pinned:
+class ProcessHandle:
     """A process by pidfd. Before Linux 5.3, or where seccomp forbids that, `fd` is None and it must be polled."""
 
     def __init__(self, pid: int, start: int | None = None) -> None:

@@ -1,6 +1,7 @@
 """Facts about the machine as this process sees it."""
 
 import os
+import select
 import time
 from contextlib import suppress
 from functools import cache
@@ -27,7 +28,7 @@ def epoch() -> float:
     return time.time() - now()
 
 
-def slurp(path: str) -> bytes:
+def read_small_file(path: str) -> bytes:
     """A small file of /proc or /sys, without the cost of a buffered file object."""
     fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
     try:
@@ -38,7 +39,7 @@ def slurp(path: str) -> bytes:
 
 @cache
 def boot_id() -> str:
-    return slurp("/proc/sys/kernel/random/boot_id").decode().strip()
+    return read_small_file("/proc/sys/kernel/random/boot_id").decode().strip()
 
 
 @cache
@@ -80,17 +81,6 @@ def is_private_tmp(folder: str) -> bool:
     return mount is not None and "systemd-private-" in mount.root
 
 
-def view() -> str:
-    """Equal for processes to which the driver would give the same answer."""
-    nodes = []
-    for folder in ("/dev", "/dev/nvidia-caps"):
-        with suppress(OSError):
-            names = (name for name in os.listdir(folder) if name.startswith("nvidia") and name[-1].isdigit())
-            nodes += [name for name in sorted(names) if os.access(f"{folder}/{name}", os.R_OK)]  # Obeys device cgroups.
-    sight = os.geteuid() if hides_other_users() else "all"
-    return " ".join(map(str, (boot_id(), pid_namespace(), sight, *nodes)))
-
-
 def memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
@@ -99,8 +89,8 @@ def is_memory_only_node(node: int) -> bool:
     """Whether this NUMA node has memory and no CPUs, as the GPU of a Grace Hopper system does."""
     folder = f"/sys/devices/system/node/node{node}"
     try:
-        kibibytes = slurp(f"{folder}/meminfo").partition(b"MemTotal:")[2].split()[0]
-        return int(kibibytes) > 0 and not slurp(f"{folder}/cpulist").strip()
+        kibibytes = read_small_file(f"{folder}/meminfo").partition(b"MemTotal:")[2].split()[0]
+        return int(kibibytes) > 0 and not read_small_file(f"{folder}/cpulist").strip()
     except OSError:
         return False
 
@@ -110,10 +100,18 @@ def cpus_by_core(pid: int) -> list[int]:
 
     def first_sibling(cpu: int) -> tuple[int, int]:
         with suppress(OSError, ValueError):
-            siblings = slurp(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+            siblings = read_small_file(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
             return int(siblings.replace(b"-", b",").split(b",")[0]), cpu
         return cpu, cpu
 
     with suppress(ProcessLookupError):
         return sorted(os.sched_getaffinity(pid), key=first_sibling)
     return cpus_by_core(0)
+
+
+def ready(fds: list[int], timeout: float | None, *, writable: bool = False) -> set[int]:
+    """Those of `fds` that are ready, or hung up, within `timeout` seconds."""
+    poller = select.poll()
+    for fd in fds:
+        poller.register(fd, select.POLLOUT if writable else select.POLLIN)
+    return {fd for fd, _ in poller.poll(None if timeout is None else min(max(timeout, 0), 86400) * 1000)}

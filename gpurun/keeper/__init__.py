@@ -1,1 +1,1 @@
-"""One lease from arrival to release, and the view of the machine that it is planned on."""
+"""The keeper, which owns one ticket from the request until the job has ended."""

@@ -5,43 +5,48 @@ from contextlib import suppress
 
 from gpurun.errors import GpurunError
 from gpurun.host import cgroups, processes, system, users
-from gpurun.host.processes import Pinned
-from gpurun.keeper import books, explain, extension
-from gpurun.keeper.meter import Meter
+from gpurun.host.processes import ProcessHandle
+from gpurun.host.system import ready
+from gpurun.keeper import extension
 from gpurun.keeper.notices import Notices
-from gpurun.keeper.post import Post, answer
-from gpurun.keeper.protocol import CANCEL, Ask, Channel, Ending, Exited, Release, Reply, ready
-from gpurun.keeper.sensor import Sensor
-from gpurun.keeper.signalling import Signaller
+from gpurun.keeper.registration import Registration, answer
+from gpurun.keeper.sampler import Sampler
+from gpurun.keeper.signals import Signaller
 from gpurun.ledger import locks
 from gpurun.model import ticket as causes
 from gpurun.model.gpu import Reading
 from gpurun.model.ticket import Record, Ticket
-from gpurun.policy.use import family
+from gpurun.protocol.channel import Channel
+from gpurun.protocol.messages import CANCEL, Ending, Exited, LeaseRequest, Release, Reply
+from gpurun.scheduler.job_use import family
+from gpurun.state import accounting, explain
+from gpurun.state.poller import GpuPoller
 from gpurun.units import format_duration
 
 _STRAGGLERS = 1.0  # Helpers that follow the command within this time do not make the lease lingering.
 _POLL = 0.5  # For processes that we cannot pin.
-_MOST_PINNED = 64
+_MAX_HANDLES = 64
 _NOTICE = 300.0  # Before the time limit, or a tenth of the limit if that is less.
 _REPORT_WITHIN = 5.0
 
 
 class Holding:
-    def __init__(self, post: Post, sensor: Sensor, client: Channel, ask: Ask, launched: Pinned) -> None:
-        ticket = post.ticket
-        self._post = post
-        self._machine = post.machine
-        self._sensor = sensor
+    def __init__(
+        self, registration: Registration, poller: GpuPoller, client: Channel, ask: LeaseRequest, launched: ProcessHandle
+    ) -> None:
+        ticket = registration.ticket
+        self._registration = registration
+        self._machine = registration.machine
+        self._poller = poller
         self._client = client
         self._ask = ask
         self._started = ticket.started or system.now()
         self._launched = launched
-        self._leftovers: list[Pinned] = []
+        self._leftovers: list[ProcessHandle] = []
         self._signaller = Signaller(ticket)
         self._notices = Notices(ask.quiet)
-        self._meter = Meter(self._started, self._notices)
-        self._next_sample = system.now() + self._meter.interval(system.now(), self._machine.policy)
+        self._sampler = Sampler(self._started, self._notices)
+        self._next_sample = system.now() + self._sampler.interval(system.now(), self._machine.policy)
         self._needed: float | None = None  # A sample is due, on a reading begun at this time or later.
         self._exited: float | None = None
         self._status: int | None = None
@@ -53,7 +58,7 @@ class Holding:
 
     @property
     def _ticket(self) -> Ticket:
-        return self._post.ticket
+        return self._registration.ticket
 
     @property
     def _limit(self) -> float | None:
@@ -74,7 +79,7 @@ class Holding:
 
     def run(self) -> Record:
         self._signaller.members.scan()  # Now, so that the scan at the end has little to read.
-        while self._job_lives() or not self._post.vacate():
+        while self._job_lives() or not self._registration.vacate():
             last_read = self._last_read
             self._keep_time()
             self._try_sample()
@@ -82,29 +87,31 @@ class Holding:
                 break
             if self._last_read == last_read:  # Otherwise the job may be over by what we have just read.
                 self._sleep()
-        self._sensor.dismiss()
-        record = books.record_of(self._ticket, self._ticket.ending or causes.EXITED, time.time(), system.epoch())
-        meter = self._meter
-        return record._replace(status=self._status, detail=self._detail, busy=meter.busy, peak_memory=meter.peak_memory)
+        self._poller.stop()
+        record = accounting.record_of(self._ticket, self._ticket.ending or causes.EXITED, time.time(), system.epoch())
+        sampler = self._sampler
+        return record._replace(
+            status=self._status, detail=self._detail, busy=sampler.busy, peak_memory=sampler.peak_memory
+        )
 
     def _job_lives(self) -> bool:
         if self._exited is None:
             if self._launched.alive:
                 return True
-            self._post.foresee_release()
+            self._registration.foresee_release()
             self._note_exit()
         for pinned in self._leftovers:
             pinned.close()
         members = self._signaller.members.scan() if self._ticket.gpus else []
-        self._leftovers = [Pinned(found.pid, found.start) for found, *_ in members[:_MOST_PINNED]]
-        if not members and not self._post.is_occupied:
+        self._leftovers = [ProcessHandle(found.pid, found.start) for found, *_ in members[:_MAX_HANDLES]]
+        if not members and not self._registration.is_occupied:
             return False
-        self._post.still_held()
+        self._registration.still_held()
         if self._ticket.request.kill_leftovers and self._kill_at is None:
             self._terminate()
         # What merely carries the mark has until the KILL to show itself on the GPU. After that it keeps no ended lease.
         overdue = self._ticket.ending and self._kill_at is not None and self._last_read >= self._kill_at
-        return not overdue or bool(self._post.enclosure or self._signaller.targets())
+        return not overdue or bool(self._registration.enclosure or self._signaller.targets())
 
     def _note_exit(self) -> None:
         self._exited = system.now()
@@ -134,7 +141,7 @@ class Holding:
         elif self._exited is None and self._ticket.request.kill_leftovers:
             self._signaller.members.scan()  # A worker that we see while its parent lives is one that we may end.
         if self._exited is not None and now >= self._exited + _STRAGGLERS and self._ticket.state == causes.RUNNING:
-            self._post.update(self._ticket._replace(state=causes.LINGERING))
+            self._registration.update(self._ticket._replace(state=causes.LINGERING))
             self._next_sample = min(self._next_sample, self._exited + self._machine.policy.linger)
 
     def _notice_at(self, limit: float) -> float:
@@ -142,68 +149,77 @@ class Holding:
 
     def _try_sample(self) -> None:
         now, policy = system.now(), self._machine.policy
-        interval = self._meter.interval(now, policy)
+        interval = self._sampler.interval(now, policy)
         if now >= self._next_sample:
             self._next_sample = now + interval
             if self._exited is not None and now < self._exited + policy.linger:
                 self._next_sample = min(self._next_sample, self._exited + policy.linger)
-            self._post.lock.touch()
+            self._registration.lock.touch()
             with suppress(GpurunError, OSError):
-                self._post.mend()
+                self._registration.restore()
             self._publish_members()
             if self._ticket.gpus and self._needed is None:
                 self._needed = max(now - interval / 2, self._started)  # Other keepers' readings will often do.
         if (needed := self._needed) is not None:
             self._needed = None
             try:
-                if (reading := self._sensor.fetch(needed)) is None:
+                if (reading := self._poller.fetch(needed)) is None:
                     self._needed = needed
                     return
                 self._sample(reading)
             except (GpurunError, OSError):  # Trouble with the driver or the ledger never ends a running job.
                 pass
             self._last_read = needed
-            self._sensor.dismiss()
+            self._poller.stop()
 
     def _publish_members(self) -> None:
         """If we are killed, others can find the rest of the job by its mark, but not these."""
         unmarked = (found for found, marked, certain in self._signaller.members.scan() if certain and not marked)
-        members = tuple((found.pid, found.start) for found in unmarked)[:_MOST_PINNED]
-        self._post.update(self._ticket._replace(job=self._ticket.job._replace(members=members)))
+        members = tuple((found.pid, found.start) for found in unmarked)[:_MAX_HANDLES]
+        self._registration.update(self._ticket._replace(job=self._ticket.job._replace(members=members)))
 
     def _sample(self, reading: Reading) -> None:
-        survey = self._machine.survey(reading)
-        goes_on = self._program_runs or (self._exited and self._post.enclosure and self._post.enclosure.is_in_use)
-        self._post.update(self._meter.sample(self._ticket, survey, None if goes_on else self._exited))
-        self._signaller.vouch(self._meter.pids)
+        snapshot = self._machine.snapshot(reading)
+        goes_on = self._program_runs or (
+            self._exited and self._registration.enclosure and self._registration.enclosure.is_in_use
+        )
+        self._registration.update(self._sampler.sample(self._ticket, snapshot, None if goes_on else self._exited))
+        self._signaller.confirm(self._sampler.pids)
         if self._kill_at is not None:
-            self._signaller.follow(family(self._ticket, survey.tickets.values()))
-            self._signaller.vouch(self._meter.pids)  # Again, for the nested jobs that the first has let us follow.
-            self._signaller.terminate(only=self._meter.pids)
+            self._signaller.follow(family(self._ticket, snapshot.tickets.values()))
+            self._signaller.confirm(self._sampler.pids)  # Again, for the nested jobs that the first has let us follow.
+            self._signaller.terminate(only=self._sampler.pids)
         ticket = self._ticket
-        if self._post.enclosure and ticket.parent and ticket.parent not in survey.tickets and not ticket.ending:
+        if (
+            self._registration.enclosure
+            and ticket.parent
+            and ticket.parent not in snapshot.tickets
+            and not ticket.ending
+        ):
             self._end(causes.CANCELLED, f"job {ticket.parent}, which it ran inside, has ended")  # With its limits.
-        waiters = any(other.state == causes.WAITING for other in survey.tickets.values())
+        waiters = any(other.state == causes.WAITING for other in snapshot.tickets.values())
         if waiters and not ticket.ending and (ticket.yields or ticket.request.preemptible):
             self._give_way(reading)
 
     def _give_way(self, reading: Reading) -> None:
         ticket = self._ticket
         with locks.mutex(self._machine.folder):
-            survey = self._machine.survey(reading)
-            eviction = survey.plan().evictions.get(self._ticket.id)
+            snapshot = self._machine.snapshot(reading)
+            eviction = snapshot.plan().evictions.get(self._ticket.id)
             if eviction is None:
                 return
-            self._post.update(self._ticket._replace(ending=eviction.cause, ends=survey.now + survey.policy.grace))
-        needy = explain.job(survey.tickets[eviction.for_job])
+            self._registration.update(
+                self._ticket._replace(ending=eviction.cause, ends=snapshot.now + snapshot.policy.grace)
+            )
+        needy = explain.job(snapshot.tickets[eviction.for_job])
         if eviction.cause == causes.LINGER:  # The command is long over, so this is no failure, and nobody is signalled.
-            if self._post.vacate():
-                self._post.ticket = self._ticket._replace(ending=None)
+            if self._registration.vacate():
+                self._registration.ticket = self._ticket._replace(ending=None)
                 self._detail, self._released = f"its leftover processes lost the GPU to {needy}", True
             else:
-                self._post.update(ticket._replace(yields=None))
+                self._registration.update(ticket._replace(yields=None))
         elif eviction.cause == causes.IDLE:
-            idle = format_duration(survey.now - (self._ticket.idle_since or self._started))
+            idle = format_duration(snapshot.now - (self._ticket.idle_since or self._started))
             self._end(causes.IDLE, f"no GPU work for {idle} while {needy} waited")
         else:
             self._end(causes.PREEMPTED, f"preempted by {needy}")
@@ -215,13 +231,13 @@ class Holding:
         if self._kill_at is None:
             self._notices.say(f"ending job {self._ticket.id}: {detail}.")
             self._terminate()
-        self._post.update(self._ticket._replace(ending=cause, ends=self._kill_at))
+        self._registration.update(self._ticket._replace(ending=cause, ends=self._kill_at))
 
     def _terminate(self) -> None:
         now = system.now()
         self._kill_at = now + self._machine.policy.grace
         with suppress(GpurunError):
-            tickets = self._machine.census(self._machine.folder.names()).live
+            tickets = self._machine.scan(self._machine.folder.names()).live
             self._signaller.follow(family(self._ticket, tickets.values()))
         if self._ticket.gpus:
             self._signaller.terminate()
@@ -234,7 +250,7 @@ class Holding:
         now, limit = system.now(), self._limit
         watched = self._leftovers if self._exited is not None else [self._launched]
         pinned = [each.fd for each in watched if each.fd is not None]
-        alarms = [self._next_sample, self._sensor.deadline, limit]
+        alarms = [self._next_sample, self._poller.deadline, limit]
         if limit is not None and now < self._notice_at(limit):
             alarms.append(self._notice_at(limit))
         if self._kill_at is not None:
@@ -246,11 +262,16 @@ class Holding:
         if len(pinned) < len(watched) or not watched:
             # A cgroup counts a process for a moment after its end.
             alarms.append(
-                now + (min(max(now - self._exited, 0.001), _POLL) if self._post.enclosure and self._exited else _POLL)
+                now
+                + (
+                    min(max(now - self._exited, 0.001), _POLL)
+                    if self._registration.enclosure and self._exited
+                    else _POLL
+                )
             )
         timeout = min(alarm for alarm in alarms if alarm is not None) - now
         client = [self._client.fileno()] * self._listening
-        woken = ready([*pinned, *client, *self._sensor.fds(), *self._post.door.fds()], timeout)
+        woken = ready([*pinned, *client, *self._poller.fds(), *self._registration.control_socket.fds()], timeout)
         if woken & set(client):
             self._hear_release()
         if woken - set(pinned):
@@ -262,8 +283,8 @@ class Holding:
         with suppress(EOFError):  # An exec hangs up too, and keeps the lease.
             if self._client.receive(Release, timeout=1) is None:
                 return
-            if self._post.enclosure:
-                self._post.enclosure.let_out(self._ticket.job.pid)
+            if self._registration.enclosure:
+                self._registration.enclosure.let_out(self._ticket.job.pid)
             self._signaller = Signaller(self._ticket._replace(job=self._ticket.job._replace(pid=-1, members=())))
             self._exited, self._status = system.now(), 0
             self._notices.close()
@@ -271,7 +292,7 @@ class Holding:
                 self._client.send(Reply("lingering"))
 
     def _obey(self) -> None:
-        poked, commands = self._post.commands()
+        poked, commands = self._registration.commands()
         if poked and self._ticket.gpus:
             self._needed = system.now()
         for command, call in commands:
@@ -280,7 +301,7 @@ class Holding:
                 answer(call, "cancelled")
                 continue
             try:
-                answer(call, extension.extend(self._post, self._sensor, command.seconds))
+                answer(call, extension.extend(self._registration, self._poller, command.seconds))
                 self._notices.forget("limit")
             except GpurunError as error:
                 answer(call, error)

@@ -3,8 +3,8 @@
 import os
 from contextlib import suppress
 
-from gpurun import alarm
-from gpurun.keeper.protocol import ready
+from gpurun.host import alarm
+from gpurun.host.system import ready
 
 _PATIENCE = 0.2
 

@@ -1,1 +1,1 @@
-"""The client: it asks a keeper for a lease, and becomes or supervises the command."""
+"""Module paths that files installed by gpurun 0.1.0 import. New code does not belong here."""

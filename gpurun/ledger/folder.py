@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 
-from gpurun import places
+from gpurun import paths
 from gpurun.errors import LedgerError
 from gpurun.units import whole
 
@@ -23,7 +23,7 @@ class Folder:
 
     def __init__(self, path: str, *, follow: bool) -> None:
         self.path = path
-        self.enforced = path == places.ENFORCED_LEDGER
+        self.root_only = path == paths.ENFORCED_LEDGER
         self._flags = os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC | (0 if follow else os.O_NOFOLLOW)
         self.fd = self._open()
 
@@ -32,9 +32,9 @@ class Folder:
             try:
                 fd = os.open(self.path, self._flags)
             except FileNotFoundError:
-                _create(self.path, self.enforced)
+                _create(self.path, self.root_only)
                 fd = os.open(self.path, self._flags)
-        if self.enforced and ((status := os.fstat(fd)).st_uid != 0 or status.st_mode & 0o022):
+        if self.root_only and ((status := os.fstat(fd)).st_uid != 0 or status.st_mode & 0o022):
             raise LedgerError(
                 f"the ledger {self.path} can be written by others than root, so nothing in it can be believed.\n"
                 "Move it away, and install again: sudo gpuctl install"
@@ -60,7 +60,7 @@ class Folder:
             yield
         except OSError as error:
             raise LedgerError(
-                f"cannot {action} the ledger {self.path}: {error.strerror}.\n{_cure(self, error)}"
+                f"cannot {action} the ledger {self.path}: {error.strerror}.\n{_fix(self, error)}"
             ) from None
 
     def names(self) -> list[str]:
@@ -146,15 +146,15 @@ class Folder:
 
     def lock_mode(self, mode: int) -> int:
         """Even a read-only descriptor can block a lock, so in enforced mode no user gets one."""
-        return 0o600 if self.enforced else mode
+        return 0o600 if self.root_only else mode
 
     def writes_for(self, uid: int) -> bool:
-        return os.geteuid() == (0 if self.enforced else uid)
+        return os.geteuid() == (0 if self.root_only else uid)
 
     def owner(self, status: os.stat_result, told: object) -> int:
         """Whom a file is about. What its name or a field has `told` counts only where root alone can write."""
         uid = whole(told, 10) if isinstance(told, str) else told
-        return uid if self.enforced and isinstance(uid, int) else status.st_uid
+        return uid if self.root_only and isinstance(uid, int) else status.st_uid
 
     def own_name(self, kind: str, user: int = 0) -> str:
         """Our file of a kind or, in enforced mode, the one that root keeps for `user`.
@@ -163,7 +163,7 @@ class Folder:
         """
         uid = os.geteuid()
         for attempt in count():
-            name = f"{kind}.{user if self.enforced else uid}" + (f".{attempt}" if attempt else "")
+            name = f"{kind}.{user if self.root_only else uid}" + (f".{attempt}" if attempt else "")
             try:
                 found = os.stat(name, dir_fd=self.fd, follow_symlinks=False)
             except FileNotFoundError:
@@ -173,7 +173,7 @@ class Folder:
         return name
 
 
-def _create(path: str, enforced: bool) -> None:
+def _create(path: str, root_only: bool) -> None:
     """mkdir then chmod would let another user in between, to a folder that they cannot write."""
     path = os.path.abspath(path)
     draft = f"{path}.{os.urandom(6).hex()}"
@@ -183,8 +183,8 @@ def _create(path: str, enforced: bool) -> None:
         os.chmod(draft, 0o700)  # The umask may have taken our own rights away.
         # It must not be empty, or the rename of somebody racing us would replace it while we use it.
         os.close(os.open(mutex, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-        os.chmod(mutex, 0o600 if enforced else 0o666)
-        os.chmod(draft, 0o755 if enforced else 0o1777)
+        os.chmod(mutex, 0o600 if root_only else 0o666)
+        os.chmod(draft, 0o755 if root_only else 0o1777)
         os.rename(draft, path)
     except OSError:
         with suppress(OSError):
@@ -194,12 +194,12 @@ def _create(path: str, enforced: bool) -> None:
             raise
 
 
-def _cure(folder: Folder, error: OSError) -> str:
+def _fix(folder: Folder, error: OSError) -> str:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "Free some space on that file system, and try again."
     if error.errno == errno.EFBIG:
         return "Raise your file size limit (ulimit -f), and try again."
-    if folder.enforced:
+    if folder.root_only:
         return "An administrator can put it back: sudo gpuctl install"
     if error.errno in (errno.EACCES, errno.EPERM) and os.path.isdir(folder.path):
         return f"Its owner can open it to everyone: chmod 1777 {folder.path}"

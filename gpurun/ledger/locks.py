@@ -7,9 +7,8 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from gpurun import alarm
 from gpurun.errors import LedgerError
-from gpurun.host import linux
+from gpurun.host import alarm, linux
 from gpurun.ledger.folder import MUTEX, Folder
 
 # Bytes of a ticket's lock file. These are open file description locks: testing one, unlike flock, does not take it.
@@ -89,7 +88,7 @@ def _mutex_file(folder: Folder) -> Iterator[int]:
             fd = folder.open(MUTEX, os.O_RDWR)
         except (FileNotFoundError, PermissionError):
             path = os.path.join(folder.path, MUTEX)
-            kind = "a plain file" if folder.enforced else "a plain file that everyone can write"
+            kind = "a plain file" if folder.root_only else "a plain file that everyone can write"
             raise LedgerError(f"{path} must be {kind}.\nIts owner or root can remove it: rm -r {path}") from None
     try:
         yield fd
@@ -112,5 +111,5 @@ def _holder(fd: int, byte: int) -> int | None:
 
 def _stuck(folder: Folder, pid: int) -> str:
     who = f"pid {pid}" if pid > 0 else "a process in another container"
-    cure = f"If it is stopped, its owner can resume it: kill -CONT {pid}" if pid > 0 else "Is that container paused?"
-    return f"{who} has kept the ledger {folder.path} locked for {_PATIENCE:.0f}s.\n{cure}"
+    fix = f"If it is stopped, its owner can resume it: kill -CONT {pid}" if pid > 0 else "Is that container paused?"
+    return f"{who} has kept the ledger {folder.path} locked for {_PATIENCE:.0f}s.\n{fix}"

@@ -3,24 +3,17 @@
 import os
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from typing import NamedTuple
 
 from gpurun import codec
 from gpurun.ledger import locks
 from gpurun.ledger.folder import Folder
-from gpurun.model.ticket import RUNNING, WAITING, Ticket
+from gpurun.model.ticket import RUNNING, WAITING, Entry, Ticket
 from gpurun.units import whole
 
 VERSION = 1
 LAST_ID = 999_999_999
 REVIVED = "revived"
 _KINDS = ("sock", "lock", "json")
-
-
-class Entry(NamedTuple):
-    ticket: Ticket
-    kept: bool  # Its keeper is alive.
-    job_locked: bool  # Some process still has the descriptor that the job inherited.
 
 
 def id_in(name: str, *kinds: str) -> int | None:
@@ -153,7 +146,7 @@ class OwnTicket:
 
     def write(self, ticket: Ticket) -> None:
         with self._folder.explained("write to"):
-            self._folder.write(f"{ticket.id}.json", codec.stored(ticket, VERSION, with_uid=self._folder.enforced))
+            self._folder.write(f"{ticket.id}.json", codec.stored(ticket, VERSION, with_uid=self._folder.root_only))
             for uuid in ticket.gpus:
                 locks.take(self._fd, locks.gpu_byte(uuid))
 

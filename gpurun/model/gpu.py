@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-NVLINK = 0
+CLOSEST = 0
 FARTHEST = 55
 PROHIBITED = "is in the compute mode Prohibited"
 
@@ -45,7 +45,7 @@ class Gpu(NamedTuple):
     display: bool = False  # It drives one. Read only where it can matter.
     one_context: bool = False  # The compute mode that admits one process at a time.
 
-    distances: tuple[int, ...] = ()  # To each GPU, by index: NVLINK, or 5 more than NVML's topology level.
+    distances: tuple[int, ...] = ()  # To each GPU, by index: CLOSEST, or 5 more than NVML's topology level.
     near_cpus: str | None = None  # A bit mask, in hexadecimal.
     minor: int | None = None
     temperature: int | None = None

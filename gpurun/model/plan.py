@@ -44,4 +44,4 @@ class Plan(NamedTuple):
     evictions: dict[int, Eviction]
     waits: dict[int, Wait]
     claims: dict[int, Claim | None]  # What each waiter's ticket should say.
-    draining: dict[str, tuple[int, float]]  # By GPU: the waiter that it is kept for, and when that can start.
+    claimed: dict[str, tuple[int, float]]  # By GPU: the waiter that it is kept for, and when that can start.

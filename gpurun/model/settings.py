@@ -4,9 +4,6 @@ from typing import NamedTuple
 
 from gpurun.units import GIB
 
-# NVML may take this many times `driver_timeout` to start: without persistence mode, it starts every idle GPU afresh.
-DRIVER_START_FACTOR = 6
-
 
 class User(NamedTuple):
     uid: int

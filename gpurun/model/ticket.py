@@ -141,3 +141,11 @@ class Record(NamedTuple):
     @property
     def succeeded(self) -> bool:
         return self.cause == EXITED and self.status == 0
+
+
+class Entry(NamedTuple):
+    """A ticket as it was found in the ledger, with the state of its locks."""
+
+    ticket: Ticket
+    kept: bool  # Its keeper is alive.
+    job_locked: bool  # Some process still has the descriptor that the job inherited.

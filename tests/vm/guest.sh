@@ -19,7 +19,7 @@ all="\[0 1 3 5\]" none="\[\]"
 
 first_boot() {
     uname -r; systemctl --version | head -1; stat -f -c 'cgroup root: %T' /sys/fs/cgroup
-    PYTHONPATH=/opt/site python3 -c 'import pathlib; from gpurun.admin import standin; standin.build(pathlib.Path("/opt/driver"))'
+    PYTHONPATH=/opt/site python3 -c 'import pathlib; from gpurun.driver import standin; standin.build(pathlib.Path("/opt/driver"))'
     ln -s /opt/driver/lib*.so.1 /usr/lib
     ssh-keygen -q -N '' -t ed25519 -f /root/.ssh/id_ed25519
     for user in ann bob; do

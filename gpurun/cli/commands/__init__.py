@@ -2,11 +2,13 @@
 
 # By module, in the order of the help. Only the module of the command that is run is imported.
 COMMANDS = {
-    "watching": ("status", "top", "why", "metrics"),
-    "acting": ("cancel", "wait", "logs", "extend", "adopt"),
-    "holding": ("reserve", "release", "drain", "resume"),
-    "past": ("history", "report"),
-    "setup": ("config", "doctor", "sandbox"),
-    "installing": ("install", "uninstall", "fence"),
-    "shells": ("shell-init", "_words"),
+    "status": ("status", "top", "why", "metrics"),
+    "jobs": ("cancel", "wait", "logs", "extend", "adopt"),
+    "reservations": ("reserve", "release", "drain", "resume"),
+    "history": ("history", "report"),
+    "config": ("config",),
+    "doctor": ("doctor",),
+    "sandbox": ("sandbox",),
+    "install": ("install", "uninstall", "fence"),
+    "shell": ("shell-init", "_words"),
 }

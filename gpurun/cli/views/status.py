@@ -6,8 +6,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gpurun.admin.overview import Json
 from gpurun.cli.views.parts import STATE_STYLES, cell, column, percent, size, span, table, wrapping
+from gpurun.report.overview import Json
 from gpurun.text import gpu_range
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from gpurun.admin.overview import Json
 from gpurun.cli.views import status
 from gpurun.cli.views.parts import STATE_STYLES, cell, percent, size, span
+from gpurun.report.overview import Json
 from gpurun.text import gpu_range
 
 _LEVELS = "▁▂▃▄▅▆▇"  # A full block would run into the row above.

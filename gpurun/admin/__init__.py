@@ -1,1 +1,0 @@
-"""What gpuctl does, apart from showing it."""

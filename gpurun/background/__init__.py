@@ -1,0 +1,1 @@
+"""Detached jobs and sweeps, and the supervisor that runs each of their jobs."""

@@ -1,0 +1,1 @@
+"""Changing the queue: cancelling and extending jobs, reserving and draining GPUs."""

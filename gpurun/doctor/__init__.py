@@ -1,0 +1,1 @@
+"""The checks of `gpuctl doctor`, and its self-test."""

@@ -1,0 +1,34 @@
+"""Starting the process that talks to the driver, so that a hang or crash there cannot take a lease with it."""
+
+import os
+from typing import NamedTuple
+
+from gpurun.host import daemon
+from gpurun.host.processes import ProcessHandle
+from gpurun.protocol.channel import Channel
+
+
+class Reader(NamedTuple):
+    process: ProcessHandle | None  # None for root's, which reads on a user's behalf.
+    channel: Channel
+
+
+def start_reader() -> Reader:
+    ours, theirs = Channel.pair()
+    try:
+        pid = daemon.fork(lambda: _serve(theirs))
+    finally:
+        theirs.close()
+    return Reader(ProcessHandle(pid), ours)
+
+
+def _serve(channel: Channel) -> None:
+    daemon.close_all_except({channel.fileno()})  # A forked child would keep its parent's locks held.
+    os.setsid()  # Ctrl-Z on gpuctl must not stop us while others wait for their turn.
+    daemon.default_signals()
+    from gpurun.driver.reader_loop import Readings
+
+    daemon.enable_gc()
+    daemon.set_title("gpurun-reader")
+    os.chdir("/")
+    Readings(channel).run()

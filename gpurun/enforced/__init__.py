@@ -1,0 +1,1 @@
+"""Enforced mode: root's entry point, its validation of requests, job cgroups and the fence."""

@@ -1,0 +1,73 @@
+"""The log of gpurun's own processes, most of which have no terminal to report to.
+
+Nothing is written while all is well, unless GPURUN_DEBUG is set. Importing `logging` would slow every launch, so
+`gpurun.log_file` is imported only when there is something to write.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from gpurun import paths
+
+HINT = "For the details: gpuctl doctor --log"
+_DEBUG, _WARNING, _ERROR = 10, 30, 40  # The levels of `logging`.
+
+_debugging = os.environ.get("GPURUN_DEBUG", "").lower() in ("1", "true", "yes", "on")
+_public_path: str | None = None
+
+
+def user_path() -> str:
+    return os.path.join(paths.state_folder(), "gpurun.log")
+
+
+def root_path(uid: int) -> str:
+    """Where root's keeper logs while it serves this user."""
+    return os.path.join(paths.ROOT_LOGS, f"{uid}.log")
+
+
+def use_public_file(path: str) -> None:
+    """Log to a file that everyone can read, instead of this user's private one."""
+    global _public_path
+    _public_path = path
+
+
+def is_debugging() -> bool:
+    return _debugging
+
+
+def enable_debugging() -> None:
+    global _debugging
+    _debugging = True
+
+
+def debug(message: str) -> None:
+    if _debugging:
+        _write(_DEBUG, message, None)
+
+
+def warning(message: str, cause: BaseException | None = None) -> None:
+    """Something failed, and gpurun goes on without it."""
+    _write(_WARNING, message, cause)
+
+
+def error(message: str, cause: BaseException) -> None:
+    """An exception that no code expected."""
+    _write(_ERROR, message, cause)
+
+
+@contextmanager
+def on_failure(message: str, *errors: type[Exception]) -> Iterator[None]:
+    """Like `contextlib.suppress`, but log the error as a warning. Use it for failures that are not routine."""
+    try:
+        yield
+    except errors as cause:
+        warning(message, cause)
+
+
+def _write(level: int, message: str, cause: BaseException | None) -> None:
+    # A process that is out of descriptors or memory, or whose files were removed, must go on without a log.
+    with suppress(OSError, ImportError, MemoryError):
+        from gpurun import log_file
+
+        log_file.append(_public_path or user_path(), level, message, cause, public=_public_path is not None)

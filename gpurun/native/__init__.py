@@ -1,0 +1,1 @@
+"""The C sources, and the code that compiles them on demand."""

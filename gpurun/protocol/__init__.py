@@ -1,0 +1,1 @@
+"""The messages that gpurun's processes exchange, and their transport."""

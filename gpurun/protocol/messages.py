@@ -1,0 +1,140 @@
+"""The messages between a client, its keeper and the keeper's reader, and the commands that gpuctl gives a keeper."""
+
+from typing import NamedTuple
+
+from gpurun import errors
+from gpurun.model.gpu import Reading
+from gpurun.model.request import Request
+from gpurun.protocol.wire import message
+
+CANCEL = "cancel"
+EXTEND = "extend"
+VERBS = (CANCEL, EXTEND)
+
+
+@message("Ask")
+class LeaseRequest(NamedTuple):
+    """Asks for a lease for `pid`. If it is sent again to a new keeper, that takes over the ticket with this `mark`."""
+
+    request: Request
+    pid: int
+    mark: int
+    arrived: float
+    outer_mark: int | None = None  # These three are what the client inherited from a job that it runs inside.
+    outer_job: int | None = None
+    outer_uuids: tuple[str, ...] = ()
+    live: bool = False  # The wait is shown on a terminal, so the keeper should update it often.
+    quiet: bool = False
+    supervised: bool = False  # The client is the parent of `pid`. It stays connected, and reports the exit status.
+    dry_run: bool = False
+    in_process: bool = False  # The client is `pid`. It stays connected, and may send Release.
+    adopt: bool = False  # `pid` may be using the GPUs already, in which case it does not queue.
+    program: int = 0  # See Job.program.
+    fenced: bool = False  # Root's keeper sets this itself, whatever the client sent.
+    debug: bool = False  # The client has GPURUN_DEBUG set. Root's keeper does not see the client's environment.
+
+    def newer_options(self) -> list[str]:
+        """The options in use that a keeper of protocol version 1 would silently ignore."""
+        return ["--prefer"] if self.request.prefer else []
+
+
+@message("Release")
+class Release(NamedTuple):
+    """Gives up an in-process lease. The keeper hangs up, or sends a Reply if other processes keep the lease."""
+
+
+@message("Queued")
+class Queued(NamedTuple):
+    """Tells a client its place in the queue, and why it waits."""
+
+    id: int
+    place: int
+    reason: str
+    summary: str  # Who holds the GPUs, in a few words.
+    holders: tuple[str, ...] = ()  # The same, with a line for each GPU.
+    start: float | None = None
+    fits_within: float | None = None
+    plain: bool = False  # The reason adds nothing to the summary.
+
+
+@message("Granted")
+class Granted(NamedTuple):
+    """Tells a client which GPUs it has. In cooperative mode it comes with a descriptor for the job to inherit."""
+
+    id: int
+    uuids: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    index_risk: str | None = None  # Why the job may number the GPUs differently than we do.
+    memory_fraction: float | None = None  # The part of a GPU that it has booked.
+    time: float | None = None
+    notes: tuple[str, ...] = ()
+    cpus: tuple[int, ...] = ()
+    ordinals: tuple[str, ...] = ()  # The GPUs' indices inside the job, which differ from the labels behind the fence.
+
+    def in_order(self, positions: list[int]) -> "Granted":
+        """The same grant, with its GPUs reordered."""
+        return self._replace(
+            uuids=tuple(self.uuids[position] for position in positions),
+            labels=tuple(self.labels[position] for position in positions),
+            ordinals=tuple(self.ordinals[position] for position in positions),
+        )
+
+
+@message("Refused")
+class Refused(NamedTuple):
+    """An error, as the answer to any request. `kind` is the name of a class in `gpurun.errors`."""
+
+    kind: str
+    message: str
+    fits_within: float | None = None
+
+    @classmethod
+    def of(cls, error: errors.GpurunError) -> "Refused":
+        return cls(type(error).__name__, str(error))
+
+    def error(self) -> errors.GpurunError:
+        return errors.named(self.kind)(self.message)
+
+
+@message("Ending")
+class Ending(NamedTuple):
+    """Tells a supervisor why its job is ended, just before the keeper signals the job."""
+
+    cause: str
+
+
+@message("Exited")
+class Exited(NamedTuple):
+    """A supervisor's report of its job's exit status."""
+
+    status: int
+
+
+@message("Command")
+class Command(NamedTuple):
+    """A command from gpuctl, on a keeper's control socket. The answer is Reply or Refused."""
+
+    verb: str = ""  # One of VERBS. An empty one only wakes the keeper.
+    seconds: float = 0.0
+    by: int | None = None  # The user for whom root gives the command.
+
+
+@message("Reply")
+class Reply(NamedTuple):
+    """The answer to a request that has succeeded."""
+
+    text: str
+
+
+@message("Read")
+class Read(NamedTuple):
+    """Asks a reader for a Reading that began at `not_before` or later."""
+
+    ledger: str
+    not_before: float
+    timeout: float
+    detailed: bool
+
+
+message("Reading")(Reading)

@@ -1,0 +1,1 @@
+"""The documents that gpuctl prints: status, history, usage, metrics and settings."""

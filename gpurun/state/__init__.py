@@ -1,0 +1,1 @@
+"""A snapshot of the ledger, the policy and the processes, with accounting and explanations."""

@@ -1,0 +1,128 @@
+"""Detached jobs."""
+
+import os
+import signal
+import sys
+
+from harness import UNTIL_GO, Terminal
+
+
+def test_a_detached_job_keeps_the_callers_state_and_its_log_and_environment_are_private(one):
+    holder = one.hold()
+    script = 'echo "$SECRET $CUDA_VISIBLE_DEVICES"; pwd; umask; echo err >&2; cat; exit 7'
+    number = one.detach("sh", "-c", script, env={"SECRET": "hunter2"}, umask=0o027)
+    assert not [path for path in one.ledger.iterdir() if path.is_file() and b"hunter2" in path.read_bytes()]
+    holder.finish()
+    assert "exit 7" in one.run("gpuctl", "wait", number, status=7).stderr
+    assert one.run("gpuctl", "logs", number).stdout == f"hunter2 0\n{one.work}\n0027\nerr\n"
+    assert os.stat(one.record(number)["log"]).st_mode & 0o777 == 0o600
+
+
+def test_it_survives_the_closing_of_its_terminal(one):
+    holder = one.hold()
+    terminal = Terminal(one, "bash", "--norc", "-i")
+    terminal.type("gpurun -d -o out echo survived\n")
+    terminal.expect("gpuctl logs -f 2")
+    terminal.hang_up()
+    terminal.process.wait(30)
+    holder.finish()
+    one.run("gpuctl", "wait", 2)
+    assert (one.work / "out").read_text() == "survived\n"
+
+
+def test_output_is_appended_and_a_log_that_cannot_be_written_fails_at_once(one):
+    (one.work / "out").write_text("before\n")
+    one.run("gpuctl", "wait", one.detach("-o", "out", "echo", "after"))
+    assert (one.work / "out").read_text() == "before\nafter\n"
+    assert "No such file or directory" in one.refusal("-d", "-o", "missing/out")
+    assert "XDG_STATE_HOME" in one.refusal("-d", env={"HOME": "/dev/null"})
+    assert "never be granted" in one.refusal("-d", "-o", "new", "-g", "2")
+    assert not (one.work / "new").exists()
+
+
+def test_the_exit_status_is_recorded_even_if_the_keeper_is_killed(one):
+    number = one.detach("sh", "-c", f"{UNTIL_GO}; exit 9")
+    keeper = one.ticket(number)["keeper"]
+    one.kill_keeper(number)
+    one.until(lambda: one.ticket(number)["keeper"] != keeper, "a new keeper")
+    one.refusal(status=75)
+    (one.work / "go").touch()
+    one.run("gpuctl", "wait", number, status=9)
+    one.run("gpuctl", "wait", one.detach("sh", "-c", "kill -USR2 $$"), status=128 + signal.SIGUSR2)
+
+
+def test_detaching_inside_a_job_queues_at_the_top_level_and_does_not_keep_that_job(one):
+    inner = int(one.run("gpurun", "gpurun", "-d", "sleep", "600").stdout)
+    one.until_state(inner, "running")
+    assert (one.jobs()[inner]["parent"], one.record(1)["cause"]) == (None, "exited")
+
+
+def test_after_waits_for_success_and_is_cancelled_by_failure(four):
+    good, bad = four.detach("sh", "-c", UNTIL_GO), four.detach("sh", "-c", f"{UNTIL_GO}; exit 3")
+    follower, doomed = (
+        four.detach("--after", good, "touch", "ran"),
+        four.detach("--after", f"{good},{bad}", "touch", "no"),
+    )
+    grandchild = four.detach("--after", doomed, "touch", "no")
+    assert f"job {good} must succeed first" in four.jobs()[follower]["reason"]
+    assert four.mask("-g", "2") == "2,3"  # They keep nothing from others.
+    assert not (four.work / "ran").exists()
+    (four.work / "go").touch()
+    four.run("gpuctl", "wait", follower)
+    assert f"job {bad} did not succeed (exit 3)" in four.run("gpuctl", "wait", doomed, status=125).stderr
+    assert four.record(grandchild)["cause"] == "dependency"
+    assert not (four.work / "no").exists()
+    assert four.mask("--after", good) == "0"
+    assert "no such job" in four.refusal("-d", "--after", "999")
+
+
+def test_a_preempted_detached_job_queues_again_under_its_id(one):
+    number = one.detach("--preemptible", "sh", "-c", f"echo attempt; {UNTIL_GO}")
+    waiting = one.spawn("gpuctl", "wait", number)
+    one.until(lambda: one.run("gpuctl", "logs", number).stdout, "the first attempt")
+    bully = one.hold()
+    one.until_state(number, "waiting")
+    (one.work / "go").touch()
+    bully.finish()
+    assert waiting.wait(60) == 0
+    assert one.run("gpuctl", "logs", number).stdout.count("attempt") == 2
+    attempts = [(job["cause"], job["requeued"]) for job in one.json("history")["jobs"] if job["id"] == number]
+    assert attempts == [("preempted", True), ("exited", False)]
+
+
+def test_jobs_that_a_reboot_took_are_in_the_history_as_lost_with_their_commands(one):
+    numbers = [one.detach("sleep", "600"), one.detach("echo", "queued")]
+    one.power_cut()
+    for _ in ("before anybody has tidied up", "and after"):
+        lost = [
+            (job["id"], job["outcome"], job["command"]) for job in one.json("history")["jobs"] if job["id"] in numbers
+        ]
+        assert sorted(lost) == [
+            (1, "lost: the machine went down", "sleep 600"),
+            (2, "lost: the machine went down", "echo queued"),
+        ]
+        assert one.mask() == "0"
+    one.run("gpuctl", "wait", 1, status=125)
+
+
+def test_a_keeper_that_is_replaced_while_the_policy_is_broken_comes_back_when_it_is_mended(one):
+    running, waiter = one.detach("sleep", "600"), one.queue()
+    one.configure("[")
+    keepers = {number: one.ticket(number)["keeper"] for number in (running, waiter.id)}
+    for number in keepers:
+        one.kill_keeper(number)
+    one.refusal()
+    one.configure("")
+    one.until(lambda: all(one.ticket(number)["keeper"] != pid for number, pid in keepers.items()), "new keepers")
+    one.run("gpuctl", "cancel", running)
+    assert waiter.started().id == 2
+
+
+def test_what_a_background_python_job_prints_reaches_its_log_at_once_unless_the_caller_chose(two):
+    words = (sys.executable, "-c", "import time; print('epoch 1'); time.sleep(600)")
+    number = two.detach(*words)
+    two.until(lambda: two.run("gpuctl", "logs", number).stdout == "epoch 1\n", "the line to be logged")
+    show = ("sh", "-c", 'echo "[${PYTHONUNBUFFERED-unset}]"')
+    assert two.run("gpurun", *show).stdout == "[unset]\n"
+    assert two.run("gpurun", "--each-line", "-", *show, input="a").stdout == "[1] [1]\n"
+    assert two.run("gpurun", "--each-line", "-", *show, input="a", env={"PYTHONUNBUFFERED": ""}).stdout == "[1] []\n"

@@ -1,0 +1,41 @@
+"""What a release stored must open whole in every later one. Never edit the files under formats/: add a folder."""
+
+import os
+import shutil
+
+import pytest
+from enforced_site import ANN, BOB
+from harness import ROOT
+
+from gpurun import codec
+from gpurun.config.manifest import Manifest
+
+
+def test_a_ledger_of_version_1_opens_whole(machine):
+    box = machine(3)
+    box.ledger.mkdir()
+    for path in (ROOT / "tests/compatibility/formats/1").iterdir():
+        shutil.copy(path, box.ledger / path.name.replace(".0", f".{os.geteuid()}"))
+    box.configure(f'[policy]\noperators = ["{os.geteuid()}"]')
+
+    status = box.json("status")
+    assert (status["gpus"][2]["state"], status["gpus"][2]["reason"]) == ("drained", "is drained: ECC errors")
+    assert [(job["name"], job["holder"], job["gpus"]) for job in status["jobs"]] == [("class", "@7000", [1])]
+    past = {job["name"]: (job["cause"], job["exit_status"], job["gpus"]) for job in box.history().values()}
+    assert past == {"done": ("exited", 3, [0]), "held": ("lost", None, [0]), "queued": ("lost", None, [])}
+    assert "gpurun_user_usage_seconds{" in box.run("gpuctl", "metrics").stdout
+    assert box.hold().id == 5
+
+
+@pytest.mark.root
+def test_roots_ledger_and_the_manifest_of_version_1_open_whole(site):
+    stored = ROOT / "tests/compatibility/formats/1-enforced"
+    for path in stored.iterdir():
+        shutil.copy(path, site.ledger)
+    installed = codec.build(Manifest, codec.parse((stored / "manifest.json").read_bytes()))
+    assert (installed.fence, installed.enforce.scope, installed.enforce.max_requests) == (True, "/user.slice", 9)
+
+    assert site.states(uid=ANN) == ["idle", "reserved", "drained", "idle"]
+    assert site.hold(uid=ANN).id == 5
+    past = {job["name"]: (job["uid"], job["cause"]) for job in site.history().values()}
+    assert past == {"done": (ANN, "exited"), "held": (BOB, "lost"), "queued": (ANN, "lost")}

@@ -1,0 +1,71 @@
+"""A crash at each step of every write to the ledger, in turn, costs nothing but that write."""
+
+import json
+import shutil
+from itertools import count
+
+import psutil
+import pytest
+from harness import ROOT, is_alive, wait_until
+
+
+def crashes(box):
+    """Environments that crash at step 1, 2 and so on, until a whole run has had fewer steps."""
+    shutil.copy(ROOT / "tests/support/programs/crash_at.py", box.work / "sitecustomize.py")
+    steps = box.work / "steps"
+    for step in count(1):
+        steps.write_bytes(b"")
+        yield {"PYTHONPATH": str(box.work), "CRASH_COUNT": str(steps), "CRASH_AT": str(step)}
+        if steps.stat().st_size < step:
+            assert step > 5
+            return
+
+
+def settle(*staying):
+    """Until only these processes are left, as a keeper goes on writing after its job has ended."""
+    others = lambda: {p.pid for p in psutil.Process().children(recursive=True) if is_alive(p.pid)} - set(staying)  # noqa: E731
+    wait_until(lambda: not others(), "the keepers to end")
+
+
+def test_while_the_ledger_is_made(one):
+    for step, env in enumerate(crashes(one)):
+        assert one.mask(env=env) == one.mask() == "0"
+        settle()
+        assert one.ledger.stat().st_mode & 0o7777 == 0o1777
+        shutil.rmtree(one.ledger)
+        if step == 6:  # From here on, the steps are those of any launch.
+            break
+
+
+def test_during_a_job_that_also_buries_a_dead_one(two):
+    holder = two.hold("--devices", "0")
+    keeper = two.ticket(holder.id)["keeper"]
+    dead, ids = two.ticket(holder.id), []
+    dead["job"] |= {"boot": "another boot"}
+    for number, env in zip(count(100, 10), crashes(two)):
+        (two.ledger / f"{number}.json").write_text(json.dumps(dead | {"gpus": [two.gpus[1].uuid]}))
+        job, mask = two.run("gpurun", "sh", "-c", "echo $GPURUN_JOB $CUDA_VISIBLE_DEVICES", env=env).stdout.split()
+        assert mask == "1"
+        ids += [number, int(job)]
+        settle(holder.pid, keeper)
+    assert (two.mask(), list(two.jobs())) == ("1", [holder.id])
+    recorded = [job["id"] for job in two.json("history")["jobs"]]
+    assert set(ids) <= set(recorded) and len(set(recorded)) == len(recorded) and len(set(ids)) == len(ids)
+
+
+def test_during_a_drain(two):
+    two.run("gpuctl", "drain", "0")
+    for env in crashes(two):
+        done = two.run("gpuctl", "drain", "1", env=env, status=None)
+        assert two.states() in (["drained", "drained"], *[["drained", "idle"]] * bool(done.returncode))
+
+
+@pytest.mark.slow
+def test_during_a_reservation_and_its_release(one):
+    for env in crashes(one):
+        done = one.shell("gpuctl reserve -t 1h && gpuctl release", env=env, status=None)
+        if jobs := list(one.jobs().values()):
+            assert done.returncode and [(job["state"], job["gpus"]) for job in jobs] == [("reserved", [0])]
+            one.run("gpuctl", "release")
+    recorded = [job["id"] for job in one.json("history")["jobs"]]
+    assert len(set(recorded)) == len(recorded)
