@@ -54,10 +54,10 @@ def _supervise(ask: LeaseRequest, body: Body, log: int, caller: Channel) -> None
     daemon.set_title("gpurun-detached")
     try:
         leave_job(os.getpid())
+        job = Supervised(ask, body, 2)
     except GpurunError as error:
         caller.send(Refused.of(error))
         return
-    job = Supervised(ask, body, 2)
     told = False
     while not job.done:
         ready(job.fds(), None if len(job.fds()) > 1 else POLL)

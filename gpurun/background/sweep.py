@@ -4,12 +4,12 @@ import os
 import signal
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
 import gpurun.driver.query  # Loaded once here, this and the next are inherited by every keeper that we fork.
-import gpurun.keeper.lifecycle  # noqa: F401
+import gpurun.keeper.cooperative  # noqa: F401
+from gpurun import log
 from gpurun.agent import redaction
 from gpurun.background import job_logs, lines
 from gpurun.background.bad_gpus import AT_ONCE, Gpus, Suspects
@@ -17,13 +17,11 @@ from gpurun.background.lines import Line
 from gpurun.background.supervisor import Supervised
 from gpurun.client import command, foreground
 from gpurun.client.command import Command
-from gpurun.client.root_queue import this_machine
-from gpurun.control import remote
+from gpurun.client.mode import open_queue
 from gpurun.errors import Cancelled, GpurunError
 from gpurun.host import daemon, system
 from gpurun.host.system import ready
-from gpurun.protocol.messages import CANCEL, Granted, LeaseRequest
-from gpurun.protocol.messages import Command as Order
+from gpurun.protocol.messages import Granted, LeaseRequest
 from gpurun.state import explain
 from gpurun.text import counted
 
@@ -240,8 +238,9 @@ class Sweep:
         if self.running and not again:
             audience.event(f"ending {counted(len(self.running), 'running job')}. Interrupt again to kill them.")
         for run in self.running:
-            with suppress(GpurunError):
-                if not again and remote.command(this_machine(lenient=True), run.job.id or 0, Order(CANCEL), 5):
+            if not again:
+                with log.on_failure(f"cannot cancel job {run.job.id}, so it is killed", GpurunError):
+                    open_queue(lenient=True).cancel(run.job.id or 0)
                     continue
             run.job.kill()
 

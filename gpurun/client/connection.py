@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import closing
 
-from gpurun import paths
+from gpurun import log, paths
 from gpurun.agent.environment import in_batch_job
-from gpurun.client.start import start_keeper
+from gpurun.client.start import require_keeper_support, start_keeper
 from gpurun.config import files
 from gpurun.driver.variables import MASK
 from gpurun.errors import GpurunError
@@ -13,7 +14,7 @@ from gpurun.host import processes, system
 from gpurun.host.system import ready
 from gpurun.model.request import Allocation, Request
 from gpurun.protocol.channel import Channel
-from gpurun.protocol.messages import Ending, Granted, LeaseRequest, Queued, Refused
+from gpurun.protocol.messages import Ending, Granted, LeaseRequest, Queued, Refused, Reply
 from gpurun.units import whole
 
 _MAX_DEATHS = 8  # In a row, with no word from any of them.
@@ -32,6 +33,7 @@ def lease_request(request: Request, environment: Mapping[str, str], arrived: flo
         outer_mark=processes.mark_of(os.getpid()),
         outer_job=whole(job),
         outer_uuids=tuple(uuids.split(",")) if uuids else (),
+        debug=log.is_debugging(),
     )
 
 
@@ -39,12 +41,13 @@ def leave_job(pid: int) -> None:
     """Make a process of ours no part of the job that it was started in."""
     processes.set_mark(processes.NO_LEASE, pid)
     if paths.is_enforced():
-        from gpurun.client.root_queue import Visitor
+        from gpurun.client.root_connection import RootConnection
         from gpurun.host import cgroups
         from gpurun.protocol.root_calls import Leave
 
         if f"/{paths.JOB_CGROUP}" in (cgroups.of(pid) or ""):
-            Visitor(lenient=True).ask_once(Leave(pid))
+            with closing(RootConnection()) as root:
+                root.call(Leave(pid), Reply)
 
 
 def _allocation(environment: Mapping[str, str]) -> Allocation | None:
@@ -65,6 +68,7 @@ class KeeperConnection:
         self._deaths = 0
         self._has_ticket = False
         self._revive_at: float | None = None
+        require_keeper_support(ask)
         self.keeper = keeper or start()
         self.keeper.send(ask)
 
@@ -96,7 +100,8 @@ class KeeperConnection:
     def _revive(self) -> None:
         try:
             keeper = self._start()
-        except OSError:
+        except OSError as error:
+            log.warning("cannot start a new keeper yet", error)
             self._revive_at = system.now() + _PAUSE
             return
         self.keeper.close()

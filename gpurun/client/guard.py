@@ -14,19 +14,17 @@ from typing import NamedTuple
 from gpurun.agent import environment, options, redaction
 from gpurun.client import display, foreground, guard_lock
 from gpurun.client.connection import KeeperConnection, lease_request
-from gpurun.client.root_queue import Visitor, this_machine
+from gpurun.client.mode import open_queue
 from gpurun.config import files
+from gpurun.control.queue import Queue
 from gpurun.driver import masks
 from gpurun.driver.timeouts import MAX_ANSWER_FACTOR
 from gpurun.driver.variables import INDEX_ORDER, MASK
 from gpurun.errors import GpurunError, UsageError
 from gpurun.host import processes, system
-from gpurun.keeper.transitions import enclosing_lease
-from gpurun.ledger import locks, tickets
 from gpurun.model.request import Request
 from gpurun.model.ticket import Ticket
 from gpurun.protocol.messages import LeaseRequest
-from gpurun.protocol.root_calls import Join
 from gpurun.state.machine import Machine
 from gpurun.text import counted, printable, quoted
 
@@ -66,7 +64,8 @@ def _decide(pid: int, caller: dict[str, str], too_late: bool) -> Verdict:
     entries = masks.entries(caller[MASK]) if MASK in caller else None
     if entries is not None and not 0 < len(set(entries)) == len(entries):  # CUDA will see no GPU.
         return Verdict()
-    machine = this_machine()
+    queue = open_queue()
+    machine = queue.machine
     if processes.program(pid) in ("nvidia-smi", *machine.policy.ignore_processes):
         return Verdict()
     words = processes.command_line(pid)
@@ -85,16 +84,16 @@ def _decide(pid: int, caller: dict[str, str], too_late: bool) -> Verdict:
     config = machine.config
     if config.guard.action != "warn":
         _check_ranks(pid, words, caller, lease)
-    if lease and too_late and enclosing_lease(ask, [lease]):
+    if lease and too_late and machine.confinement.enclosing_lease(ask, [lease]):
         return Verdict()
-    if lease and not too_late and (verdict := _join(lease, ask, caller, entries, machine)):
+    if lease and not too_late and (verdict := _join(lease, ask, caller, entries, queue)):
         return verdict
 
     retyped = _as_typed(words)
     if config.guard.action == "refuse":
         raise UsageError(f"CUDA programs must be started through gpurun here.\nTry: gpurun -w {retyped}")
     if config.guard.action == "warn":
-        effect = "may find no GPU, as it has no lease" if machine.folder.root_only else "is using CUDA without a lease"
+        effect = "may find no GPU, as it has no lease" if machine.confinement.exact else "is using CUDA without a lease"
         display.say(f"this program {effect}. Next time: gpurun -w {retyped}")
         return Verdict()
     if too_late:
@@ -123,8 +122,8 @@ def _take_turn(machine: Machine) -> socket.socket:
 
 def _lease_around(ask: LeaseRequest, entries: list[str] | None, machine: Machine) -> Ticket | None:
     """The lease that this process is in, or else the guard's lease or request for a process of the same program."""
-    live = [ticket for ticket in machine.scan(machine.folder.names()).live.values() if not ticket.opaque]
-    if around := enclosing_lease(ask, live):
+    live = [ticket for ticket in machine.scan().live.values() if not ticket.opaque]
+    if around := machine.confinement.enclosing_lease(ask, [ticket for ticket in live if ticket.gpus]):
         return around
     mine = processes.ancestry(ask.pid)
     for ticket in live:
@@ -167,10 +166,10 @@ def _position(entry: str, lease: Ticket) -> int | None:
 
 
 def _join(
-    lease: Ticket, ask: LeaseRequest, caller: dict[str, str], entries: list[str] | None, machine: Machine
+    lease: Ticket, ask: LeaseRequest, caller: dict[str, str], entries: list[str] | None, queue: Queue
 ) -> Verdict | None:
     """Keep the process within `lease`. None if that has just ended."""
-    inside = enclosing_lease(ask, [lease]) is not None
+    inside = queue.machine.confinement.enclosing_lease(ask, [lease]) is not None
     positions = [_position(entry, lease) for entry in entries or lease.ordinals]
     if entries and None in positions and lease.renumbered:  # A mask from outside the fence, by nvidia-smi's indices.
         positions = [_position(entry, lease._replace(renumbered=False)) for entry in entries]
@@ -202,15 +201,11 @@ def _join(
         "GPURUN_UUIDS": ",".join(lease.gpus),
     }
     lock = None
-    if not inside and lease.job.cgroup:  # A relative, from before the lease.
-        if not Visitor(lenient=True).ask_once(Join(lease.id, ask.pid)):
+    if not inside:  # A relative of the job's process, from before the lease.
+        joined = queue.join(lease.id, ask.pid)
+        if joined is None:
             return None
-    elif not inside:  # The lock makes it a part of the job.
-        lock = tickets.job_lock(machine.folder, lease.id, lease.gpus)
-        if not (locks.is_held(lock, locks.JOB) or processes.process(lease.job.pid, lease.job.start)):
-            os.close(lock)
-            return None
-        processes.set_mark(lease.job.mark, ask.pid)
+        lock = joined.descriptor
     return Verdict({name: value for name, value in settings.items() if caller.get(name) != value}, lock)
 
 

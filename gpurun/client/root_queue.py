@@ -1,68 +1,72 @@
-"""Enforced mode as a user's gpuctl has it: it reads what root's ledger shows to all, and asks root for the rest."""
+"""The queue, for an ordinary user in enforced mode, who can read most of root's ledger but write none of it."""
 
-import os
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
 from gpurun import paths
+from gpurun.client import launcher
+from gpurun.client.root_connection import RootConnection
+from gpurun.config import files
+from gpurun.control import jobs
+from gpurun.control.queue import Queue
 from gpurun.driver.reader import Reader
-from gpurun.errors import GpurunError
-from gpurun.host.system import ready
-from gpurun.model.ticket import Entry
+from gpurun.enforced.confinement import CgroupConfinement
+from gpurun.host import users
+from gpurun.model.request import Request
+from gpurun.model.ticket import Entry, Reservation
 from gpurun.protocol import root_calls
-from gpurun.protocol.channel import Channel
-from gpurun.protocol.messages import Refused, Reply
+from gpurun.protocol.messages import Reply
+from gpurun.state.confinement import Joined
 from gpurun.state.machine import Machine
 from gpurun.state.snapshot import TicketScan
 
 
-def this_machine(*, lenient: bool = False) -> Machine:
-    kind = Visitor if paths.is_enforced() and os.geteuid() != 0 else Machine
-    return kind(lenient=lenient)
+class RootQueue(Queue):
+    """Asks root for every change."""
+
+    poll_interval = 1.0  # Each check is a call to root.
+
+    def __init__(self, *, lenient: bool) -> None:
+        self._root = RootConnection()
+        self.machine = _RootsMachine(self._root, lenient)
+
+    def cancel(self, job_id: int) -> str:
+        return self._root.call(root_calls.Cancel(job_id), Reply).text
+
+    def extend(self, job_id: int, seconds: float) -> str:
+        jobs.require_extendable(self.machine, job_id)  # Root checks this too, but cannot see the cooperative ledger.
+        return self._root.call(root_calls.Extend(job_id, seconds), Reply).text
+
+    def join(self, job_id: int, pid: int) -> Joined | None:
+        return Joined() if self._root.call(root_calls.Join(job_id, pid), Reply).text else None
+
+    def reserve(self, request: Request, at: float | None, holder: str | None) -> tuple[Reservation, Sequence[str]]:
+        reserved = self._root.call(root_calls.Reserve(request, at, holder), root_calls.Reserved)
+        return reserved.reservation, reserved.warnings
+
+    def release(self, reservation_ids: Sequence[int]) -> None:
+        self._root.call(root_calls.Unreserve(tuple(reservation_ids)), Reply)
+
+    def set_drained(self, words: Sequence[str], drained: bool, reason: str = "") -> Sequence[str]:
+        return self._root.call(root_calls.SetDrained(tuple(words), drained, reason), root_calls.Drained).labels
 
 
-class Visitor(Machine):
-    _line: Channel | None = None
+class _RootsMachine(Machine):
+    """Reads the public files itself. It asks root to test the tickets' locks and to read the driver."""
 
-    def ask(self, errand: Any, kind: type = Reply) -> Any:
-        if self._line is None or ready([self._line.fileno()], 0):  # Root hangs up on those who have been idle.
-            self._hang_up()
-            self._line = _call()
-        self._line.send(errand)
-        try:
-            answer = self._line.receive(kind, Refused)
-        except EOFError:
-            raise GpurunError("root's keeper hung up without an answer.\nTo find out why: gpuctl doctor") from None
-        if isinstance(answer, Refused):
-            raise answer.error()
-        return answer
-
-    def ask_once(self, errand: Any) -> str:
-        try:
-            return str(self.ask(errand).text)
-        finally:
-            self._hang_up()
-
-    def _hang_up(self) -> None:
-        if self._line:
-            self._line.close()
-        self._line = None
+    def __init__(self, root: RootConnection, lenient: bool) -> None:
+        ledger = paths.ENFORCED_LEDGER
+        other = files.other_ledger_path(ledger)
+        super().__init__(ledger, users.current(), CgroupConfinement(), lenient=lenient, other_ledger=other)
+        self._root = root
 
     def start_reader(self) -> Reader:
-        self._line = self._line or _call()  # A scan will follow, so let the two get ready side by side.
-        return Reader(None, _call())
+        self._root.start()  # A scan will follow the reading, so let both root processes start at once.
+        return Reader(None, launcher.launch(None))
 
-    def entry(self, number: int) -> Entry | None:
-        found: root_calls.Found = self.ask(root_calls.Find(number), root_calls.Found)
-        return found.entry
+    def entry(self, job_id: int) -> Entry | None:
+        return self._root.call(root_calls.Find(job_id), root_calls.Found).entry
 
-    def scan(self, names: Iterable[str], uuids: Collection[str] = (), *, everything: bool = False) -> TicketScan:
-        counted: root_calls.Scanned = self.ask(root_calls.Scan(tuple(uuids)), root_calls.Scanned)
-        live = {ticket.id: ticket for ticket in counted.live}
-        return TicketScan(live, set(counted.closing), set(counted.unkept), list(counted.dead), [])
-
-
-def _call() -> Channel:
-    from gpurun.client import launcher
-
-    return launcher.launch(None)
+    def scan_files(self, names: Iterable[str], uuids: Collection[str] = ()) -> TicketScan:
+        scanned = self._root.call(root_calls.Scan(tuple(uuids)), root_calls.Scanned)
+        live = {ticket.id: ticket for ticket in scanned.live}
+        return TicketScan(live, set(scanned.closing), set(scanned.unkept), list(scanned.dead), unrecorded=[])

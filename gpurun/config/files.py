@@ -39,6 +39,11 @@ def ledger_path() -> str:
     )
 
 
+def other_ledger_path(ledger: str) -> str | None:
+    """The other mode's ledger, whose history is shown together with this one's. None for a ledger that was moved."""
+    return {DEFAULT_LEDGER: paths.ENFORCED_LEDGER, paths.ENFORCED_LEDGER: DEFAULT_LEDGER}.get(ledger)
+
+
 def chosen_path() -> str | None:
     chosen = os.environ.get("GPURUN_CONFIG")
     return os.path.abspath(chosen) if chosen and not paths.is_enforced() else None

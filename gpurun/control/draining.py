@@ -1,52 +1,40 @@
 """Taking GPUs out of service, and putting them back."""
 
-import re
 from collections.abc import Sequence
 
-from gpurun.client.root_queue import Visitor
-from gpurun.control.reserving import _check_administrator
-from gpurun.driver import devices
-from gpurun.errors import UsageError
+from gpurun.control.permissions import require_administrator
+from gpurun.driver import devices, identity
 from gpurun.keeper.wakeups import Wakeups
 from gpurun.ledger import drains, locks
 from gpurun.ledger.drains import Drain
 from gpurun.model.gpu import Reading
-from gpurun.protocol import root_calls
 from gpurun.state.machine import Machine
 from gpurun.state.poller import read_once
 
-_FULL_UUID = r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-
 
 def set_drained(machine: Machine, words: Sequence[str], drained: bool, reason: str = "") -> list[str]:
-    """Returns the labels of the GPUs. A full UUID need not be of a GPU that is there now."""
-    if isinstance(machine, Visitor):
-        return list(machine.ask(root_calls.SetDrained(tuple(words), drained, reason), root_calls.Drained).labels)
-    _check_administrator(machine, "drain and resume GPUs")
+    """Drain or resume the GPUs that `words` name, and return their labels."""
+    require_administrator(machine, "drain and resume GPUs")
     reading = read_once(machine)
     everything = list(words) == ["all"]
-    known = {gpu.uuid: gpu.label for gpu in reading.gpus}
-    absent = [word for word in words if re.fullmatch(_FULL_UUID, word) and word not in known]
-    gpus = reading.gpus if everything else devices.named([word for word in words if word not in absent], reading.gpus)
-    if drained and (nameless := [gpu for gpu in gpus if not gpu.identified]) and not everything:
-        raise UsageError(
-            f"GPU {devices.labels(nameless)} does not tell its UUID, and indices can change at a reboot.\n"
-            "Give its full UUID: see gpuctl history --json, or /proc/driver/nvidia/gpus/*/information."
-        )
-    with locks.mutex(machine.folder):
-        standing = drains.overrides(machine.folder, machine.folder.names(), machine.is_administrator).drains
-        uuids = [gpu.uuid for gpu in gpus if gpu.identified] + absent
-        uuids += [
-            uuid
-            for uuid, drain in standing.items()
-            if everything and drain.drained and not drained and uuid not in uuids
-        ]
-        serial = max((drain.serial for drain in standing.values()), default=0) + 1
-        drains.save_overrides(machine.folder, [Drain(uuid, serial, drained, reason) for uuid in uuids])
-    wake_queue(machine, reading)
-    return [known.get(uuid, uuid) for uuid in uuids]
-
-
-def wake_queue(machine: Machine, reading: Reading) -> None:
+    uuids = [gpu.uuid for gpu in reading.gpus if gpu.identified] if everything else _named(words, reading, drained)
+    with locks.mutex(machine.folder) as mutex:
+        current = machine.overrides(machine.folder.names()).drains
+        if everything and not drained:  # This also resumes drained GPUs that are no longer there.
+            uuids += [uuid for uuid, drain in current.items() if drain.drained and uuid not in uuids]
+        serial = max((drain.serial for drain in current.values()), default=0) + 1
+        drains.save_overrides(mutex, machine.folder, [Drain(uuid, serial, drained, reason) for uuid in uuids])
     snapshot = machine.snapshot(reading)
-    Wakeups(machine).wake_others(snapshot, snapshot.plan(), 0)
+    Wakeups(machine).wake_others(snapshot, snapshot.plan(), own=0)
+    labels = {gpu.uuid: gpu.label for gpu in reading.gpus}
+    return [labels.get(uuid, uuid) for uuid in uuids]
+
+
+def _named(words: Sequence[str], reading: Reading, drained: bool) -> list[str]:
+    """The UUIDs of these GPUs. A full UUID may be that of a GPU that is not there now."""
+    present = {gpu.uuid for gpu in reading.gpus}
+    absent = [word for word in words if identity.is_full_uuid(word) and word not in present]
+    gpus = devices.named([word for word in words if word not in absent], reading.gpus)
+    if drained:
+        identity.require_uuids(gpus)
+    return [gpu.uuid for gpu in gpus if gpu.identified] + absent

@@ -1,93 +1,118 @@
-"""Acting on one job: cancelling, extending, awaiting it, and reading its log."""
+"""Finding, cancelling and extending a job."""
 
 import time
+from contextlib import closing
 
-from gpurun.control import remote
+from gpurun.control.permissions import require_owner_or_operator
 from gpurun.driver.timeouts import MAX_ANSWER_FACTOR
 from gpurun.errors import GpurunError, UsageError
 from gpurun.host import system, users
 from gpurun.host.processes import ProcessHandle
 from gpurun.host.system import ready
 from gpurun.keeper.signals import Signaller
-from gpurun.ledger import history, locks, reservations
+from gpurun.ledger import history, locks, reservations, sockets
 from gpurun.model.ticket import CANCELLED, Record, Reservation, Ticket
-from gpurun.protocol.messages import CANCEL, EXTEND, Command
+from gpurun.protocol.channel import Channel
+from gpurun.protocol.messages import CANCEL, EXTEND, Command, Refused, Reply
 from gpurun.state import accounting, explain
 from gpurun.state.machine import Machine
 
 _POLL = 0.2
+_ANSWER_TIMEOUT = 15.0
+_KILL_TIMEOUT = 5.0
 
 
-def find(machine: Machine, number: int) -> Ticket | Reservation | Record:
-    held = reservations.load(machine.folder, [f"{number}.reservation"])
-    found = held[0] if held else accounting.find_job(machine, number)
-    if (
-        found is None
-        and machine.folder.root_only
-        and any(old.has(f"{number}.json") for old in machine.former_ledgers())
-    ):
+def find(machine: Machine, job_id: int) -> Ticket | Reservation | Record:
+    """The job, reservation or line of history with this id. Raises UsageError if there is none."""
+    if stored := reservations.load(machine.folder, [f"{job_id}.{reservations.SUFFIX}"]):
+        return stored[0]
+    if job := accounting.find_job(machine, job_id):
+        return job
+    if machine.folder.root_only and any(former.has(f"{job_id}.json") for former in machine.former_ledgers()):
         raise UsageError(
-            f"job {number} is from before enforced mode, and runs as unmanaged use.\nTo find its pid: gpuctl status"
+            f"job {job_id} is from before enforced mode, and runs as unmanaged use.\nTo find its pid: gpuctl status"
         )
-    if found is None:
-        raise UsageError(f"there is no job {number}.\nTo see the ids: gpuctl status, or gpuctl history")
-    return found
+    raise UsageError(f"there is no job {job_id}.\nTo see the ids: gpuctl status, or gpuctl history")
 
 
-def check_owner(machine: Machine, job: Ticket | Reservation | Record, verb: str) -> None:
-    """Operators can act on others' jobs only through root's keeper, which reads no logs."""
-    operators = machine.folder.root_only and machine.policy.operators and verb in (CANCEL, EXTEND)
-    if users.caller() not in (0, job.uid) and not (operators and machine.is_administrator(users.caller())):
-        who = "its owner, an operator or root" if operators else "its owner or root"
-        raise UsageError(f"job {job.id} belongs to {users.name_of(job.uid)}. Only {who} may {verb} it.")
-
-
-def cancel(machine: Machine, ticket: Ticket) -> str:
-    reply = remote.command(machine, ticket.id, Command(CANCEL), 15)
+def cancel(machine: Machine, job_id: int) -> str:
+    job = find(machine, job_id)
+    require_owner_or_operator(machine, job, "cancel")
+    if not isinstance(job, Ticket):
+        return "had just ended"
+    reply = _tell_keeper(machine, job_id, Command(CANCEL), _ANSWER_TIMEOUT)
     if reply is not None:
         return reply
-    orphan = machine.scan(machine.folder.names()).live.get(ticket.id)
-    if orphan is None and not ticket.opaque:
+    orphan = machine.scan().live.get(job_id)
+    if orphan is None and not job.opaque:
         return "had just ended"
     if orphan is None or orphan.hidden:
         raise GpurunError(
-            f"job {ticket.id} has no keeper, and its processes cannot be seen from here.\nEnd them where they run."
+            f"job {job_id} has no keeper, and its processes cannot be seen from here.\nEnd them where they run."
         )
-    _end_orphan(machine, ticket)
+    _end_orphan(machine, job)
+    if machine.folder.writes_for(job.uid):
+        _record_cancelled_orphan(machine, job)
     return "cancelled"
 
 
 def _end_orphan(machine: Machine, ticket: Ticket) -> None:
-    """Nobody else will follow the TERM with a KILL, so we stay for it."""
-    signaller = Signaller(ticket)
+    """Send TERM, and stay to send KILL after the grace period, because no keeper will."""
+    signaller = Signaller(machine.confinement, ticket)
     signaller.terminate()
-    deadline = system.now() + machine.policy.grace
-    while (left := signaller.targets()) and system.now() < deadline + 5:
-        if system.now() >= deadline:
+    kill_at = system.now() + machine.policy.grace
+    while (remaining := signaller.targets()) and system.now() < kill_at + _KILL_TIMEOUT:
+        if system.now() >= kill_at:
             signaller.kill()
-        pinned = ProcessHandle(*min(left))
-        ready([] if pinned.fd is None else [pinned.fd], _POLL)
-        pinned.close()
-    if machine.folder.writes_for(ticket.uid):
-        with locks.mutex(machine.folder):
-            scan = machine.scan(machine.folder.names())
-            if any(dead.id == ticket.id for dead in scan.dead):
-                record = accounting.record_of(ticket, CANCELLED, time.time(), system.epoch())
-                history.append(machine.folder, record._replace(detail=f"cancelled by {users.name_of(users.caller())}"))
-                accounting.charge_job(machine, record)
-                accounting.reap(machine, scan)
+        with closing(ProcessHandle(*min(remaining))) as handle:
+            ready([] if handle.fd is None else [handle.fd], _POLL)
 
 
-def extend(machine: Machine, number: int, seconds: float) -> str:
-    job = find(machine, number)
-    check_owner(machine, job, "extend")
+def _record_cancelled_orphan(machine: Machine, ticket: Ticket) -> None:
+    with locks.mutex(machine.folder) as mutex:
+        scan = machine.scan()
+        if any(dead.id == ticket.id for dead in scan.dead):
+            record = accounting.record_of(ticket, CANCELLED, time.time(), system.epoch())
+            history.append(machine.folder, record._replace(detail=f"cancelled by {users.name_of(machine.caller.uid)}"))
+            accounting.charge_job(mutex, machine, record)
+            accounting.reap(mutex, machine, scan)
+
+
+def require_extendable(machine: Machine, job_id: int) -> None:
+    job = find(machine, job_id)
+    require_owner_or_operator(machine, job, "extend")
     if isinstance(job, Record):
-        raise UsageError(f"job {number} has already ended ({explain.outcome(job)}).")
+        raise UsageError(f"job {job_id} has already ended ({explain.outcome(job)}).")
     if isinstance(job, Reservation):
-        raise UsageError(f"{number} is a reservation. Release it, and reserve again for longer.")
-    reply = remote.command(
-        machine, number, Command(EXTEND, seconds), machine.policy.driver_timeout * MAX_ANSWER_FACTOR + 15
-    )
+        raise UsageError(f"{job_id} is a reservation. Release it, and reserve again for longer.")
+
+
+def extend(machine: Machine, job_id: int, seconds: float) -> str:
+    require_extendable(machine, job_id)
+    timeout = machine.policy.driver_timeout * MAX_ANSWER_FACTOR + _ANSWER_TIMEOUT  # The keeper reads the driver first.
+    reply = _tell_keeper(machine, job_id, Command(EXTEND, seconds), timeout)
     if reply is None:
-        raise UsageError(f"job {number} has no keeper, so nothing will end it at its time limit.")
+        raise UsageError(f"job {job_id} has no keeper, so nothing will end it at its time limit.")
     return reply
+
+
+def _tell_keeper(machine: Machine, job_id: int, command: Command, timeout: float) -> str | None:
+    """The keeper's reply, or None if the job has no keeper. Raises the keeper's refusal."""
+    for _ in range(3):  # When its ticket changes, a keeper closes the connections on which nothing has been sent yet.
+        connection = sockets.connect(machine.folder, job_id)
+        if connection is None:
+            return None
+        with closing(Channel(connection.detach())) as keeper:
+            keeper.send(command._replace(by=machine.caller.uid))
+            try:
+                reply: Reply | Refused | None = keeper.receive(Reply, Refused, timeout=timeout)
+            except EOFError:
+                continue
+        if reply is None:
+            raise GpurunError(
+                f"the keeper of job {job_id} does not answer.\nIf it is stopped, it will act once resumed."
+            )
+        if isinstance(reply, Refused):
+            raise reply.error()
+        return reply.text
+    return None

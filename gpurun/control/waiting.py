@@ -6,8 +6,9 @@ import stat
 import time
 from collections.abc import Iterator
 
-from gpurun.client.root_queue import Visitor
-from gpurun.control.jobs import _POLL, check_owner, find
+from gpurun.control import jobs
+from gpurun.control.permissions import require_owner
+from gpurun.control.queue import Queue
 from gpurun.errors import GpurunError, Unavailable, UsageError
 from gpurun.host import users
 from gpurun.host.system import ready
@@ -17,27 +18,27 @@ from gpurun.state import accounting
 from gpurun.state.machine import Machine
 from gpurun.text import printable
 
+_RECHECK = 30.0
 
-def wait(machine: Machine, number: int) -> Record:
+
+def wait(queue: Queue, job_id: int) -> Record:
     while True:
-        line = sockets.connect(machine.folder, number)  # Before looking, or an end in between would be missed.
-        job = find(machine, number)
+        # Connect first, or a job that ended between the check and the connection would be missed.
+        connection = sockets.connect(queue.machine.folder, job_id)
+        job = jobs.find(queue.machine, job_id)
         if isinstance(job, Record):
             return job
         if isinstance(job, Reservation):
-            raise UsageError(f"{number} is a reservation, which has no command to wait for.")
-        ready([line.fileno()] if line else [], 30 if line else _pause(machine))
-        if line:
-            line.close()
-
-
-def _pause(machine: Machine) -> float:
-    """A user cannot reach root's keepers, so each look is an errand."""
-    return 5 * _POLL if isinstance(machine, Visitor) else _POLL
+            raise UsageError(f"{job_id} is a reservation, which has no command to wait for.")
+        if connection is None:
+            time.sleep(queue.poll_interval)
+        else:
+            with connection:
+                ready([connection.fileno()], _RECHECK)
 
 
 def exit_status(record: Record) -> int:
-    """As a shell would report it."""
+    """The job's exit status, as a shell would report it."""
     if record.status is None:
         return Unavailable.status if record.cause == WAIT_TIMEOUT else GpurunError.status
     if record.status == 0 and not record.succeeded:  # It saved its work on TERM, but it did not finish.
@@ -45,26 +46,36 @@ def exit_status(record: Record) -> int:
     return record.status if record.status >= 0 else 128 - record.status
 
 
-def log(machine: Machine, number: int, follow: bool) -> Iterator[bytes]:
-    job = find(machine, number)
-    path = job.request.log if isinstance(job, Ticket) else job.log if isinstance(job, Record) else None
+def read_log(queue: Queue, job_id: int, follow: bool) -> Iterator[bytes]:
+    """The job's output. With `follow`, this goes on until the job has ended."""
+    with open(_open_log(queue.machine, job_id), "rb", buffering=0) as file:
+        while True:
+            # Checked before the last read, so that nothing that the job wrote is missed.
+            ended = not follow or not isinstance(accounting.find_job(queue.machine, job_id), Ticket)
+            while chunk := file.read(1 << 16):
+                yield chunk
+            if ended:
+                return
+            time.sleep(queue.poll_interval)
+
+
+def _open_log(machine: Machine, job_id: int) -> int:
+    job = jobs.find(machine, job_id)
+    path = None
+    if isinstance(job, Ticket):
+        path = job.request.log
+    elif isinstance(job, Record):
+        path = job.log
     if path is None:
-        raise UsageError(f"job {number} has no log: only detached jobs and the lines of sweeps do.")
-    check_owner(machine, job, "read the log of")
+        raise UsageError(f"job {job_id} has no log: only detached jobs and the lines of sweeps do.")
+    require_owner(machine, job, "read the log of")
     try:
-        with users.rights_of(
-            job.uid
-        ):  # The path is the owner's word, and root must not follow it any further than they.
+        # The job's owner chose the path, so root must not open anything through it that the owner could not.
+        with users.rights_of(job.uid):
             fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except (OSError, ValueError) as error:
         raise GpurunError(f"cannot read the log {printable(path)}: {getattr(error, 'strerror', error)}.") from None
-    with open(fd, "rb", buffering=0) as file:
-        if not stat.S_ISREG(os.fstat(fd).st_mode):
-            raise GpurunError(f"the output of job {number} went to {printable(path)}, which is not a file.")
-        while True:
-            over = not follow or not isinstance(accounting.find_job(machine, number), Ticket)  # Before the last read.
-            while chunk := file.read(1 << 16):
-                yield chunk
-            if over:
-                return
-            time.sleep(_pause(machine))
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise GpurunError(f"the output of job {job_id} went to {printable(path)}, which is not a file.")
+    return fd

@@ -10,7 +10,7 @@ from configparser import Error as BadIni
 from contextlib import suppress
 from itertools import combinations
 
-from gpurun.client.root_queue import this_machine
+from gpurun.client.mode import open_machine
 from gpurun.config import files, schema
 from gpurun.doctor import gpu_checks, guard_checks, install_checks
 from gpurun.doctor.findings import OK, PROBLEM, WARNING, Finding, failure
@@ -44,7 +44,7 @@ def examine() -> Iterator[Finding]:
         return  # All the rest goes through those.
     gpus: Sequence[Gpu] = ()
     try:
-        machine = this_machine(lenient=True)
+        machine = open_machine(lenient=True)
         yield from _ledger(machine)
     except GpurunError as error:
         yield failure("ledger", error)

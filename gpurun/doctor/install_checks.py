@@ -4,13 +4,14 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator
+from contextlib import closing
 
 from gpurun import paths
-from gpurun.client.root_queue import Visitor, this_machine
+from gpurun.client.root_connection import RootConnection
 from gpurun.config import files, manifest
 from gpurun.config.manifest import Manifest
 from gpurun.doctor.findings import OK, PROBLEM, WARNING, Finding, failure
-from gpurun.enforced import job_cgroups
+from gpurun.enforced import fence_rules
 from gpurun.errors import GpurunError
 from gpurun.host import cgroups, system
 from gpurun.install import root_copy, trust
@@ -73,11 +74,12 @@ def _launcher() -> Iterator[Finding]:
 
 def _fence(installed: Manifest, configured: Enforce) -> Iterator[Finding]:
     cgroups.root()
-    machine, scope = this_machine(lenient=True), installed.enforce.scope
-    if isinstance(machine, Visitor):
-        found: root_calls.Inspected = machine.ask(root_calls.Inspect(os.getpid()), root_calls.Inspected)
+    scope = installed.enforce.scope
+    if os.geteuid() == 0:
+        found = fence_rules.inspect(0, os.getpid())
     else:
-        found = job_cgroups.inspect(os.getpid())
+        with closing(RootConnection()) as root:
+            found = root.call(root_calls.Inspect(os.getpid()), root_calls.Inspected)
     if not found.standing:
         fix = "sudo gpuctl fence. Then find out why that did not run at boot."
         yield Finding("fence", PROBLEM, "it is down until the next job starts, so anyone can open any GPU", fix)

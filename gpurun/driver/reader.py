@@ -7,6 +7,8 @@ from gpurun.host import daemon
 from gpurun.host.processes import ProcessHandle
 from gpurun.protocol.channel import Channel
 
+CRASHED = "reading the NVIDIA driver crashed.\nSee whether nvidia-smi works, and: gpuctl doctor --log"
+
 
 class Reader(NamedTuple):
     process: ProcessHandle | None  # None for root's, which reads on a user's behalf.

@@ -3,13 +3,12 @@
 import json
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
 from gpurun import __version__, codec, paths
-from gpurun.doctor.findings import Finding
 from gpurun.driver.recording import Recording
 from gpurun.errors import UsageError
 from gpurun.text import decoded, printable
@@ -18,8 +17,7 @@ VERSION = 1
 _SIZE_LIMIT = 8 << 20
 
 
-def write(path: str, recording: Recording, self_test: Sequence[Finding]) -> None:
-    """Cures are left out, because they quote other programs, which may name users and their files."""
+def write(path: str, recording: Recording, self_test: Sequence[Mapping[str, str]]) -> None:
     bindings = None
     with suppress(metadata.PackageNotFoundError):  # Root's copy has no package metadata.
         bindings = metadata.version("nvidia-ml-py")
@@ -34,7 +32,7 @@ def write(path: str, recording: Recording, self_test: Sequence[Finding]) -> None
         "nvml_starts_cuda": recording.nvml_starts_cuda,
     }
     lists = {
-        "self_test": [{"check": each.check, "level": each.level, "message": each.message} for each in self_test],
+        "self_test": self_test,
         "calls": recording.calls,
     }
     members = [f'"{name}": {json.dumps(value)}' for name, value in values.items()]

@@ -8,12 +8,11 @@ import struct
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from gpurun.driver import nodes
 from gpurun.enforced import bpf
 from gpurun.host import cgroups, linux
 
-MAJOR = 195
 EVERY_GPU = 1 << 32  # In place of a minor: this cgroup, with all that is beneath it, is exempt.
-_FIRST_CONTROL_MINOR = 254  # nvidia-modeset and nvidiactl, which everyone needs.
 _NAME = "gpurun_fence"
 _KEY = struct.Struct("=QQ")
 _CAPACITY = 1 << 16
@@ -49,9 +48,9 @@ def _program(rules: int, first_user: int, levels: int) -> bytes:
         (_AND, 2, 0, 0, _READ_OR_WRITE),
         (_IF_EQUAL, 2, 0, 0, 0),  # mknod, which the setuid nvidia-modprobe does under the user's real uid.
         (_LOAD32, 2, 1, 4, 0),
-        (_IF_NOT, 2, 0, 0, MAJOR),
+        (_IF_NOT, 2, 0, 0, nodes.MAJOR),
         (_LOAD32, 7, 1, 8, 0),
-        (_IF_AT_LEAST, 7, 0, 0, _FIRST_CONTROL_MINOR),
+        (_IF_AT_LEAST, 7, 0, 0, nodes.FIRST_CONTROL_MINOR),
         (_CALL, 0, 0, 0, _UID_AND_GID),
         (_COPY32, 0, 0, 0, 0),
         (_IF_BELOW, 0, 0, 0, first_user),

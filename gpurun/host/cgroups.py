@@ -1,9 +1,11 @@
 """The cgroup v2 tree. A cgroup is named by its path from the root, as /proc shows it."""
 
+import errno
 import os
 from contextlib import suppress
 from functools import cache
 
+from gpurun import log
 from gpurun.errors import GpurunError
 from gpurun.host import system
 
@@ -61,11 +63,24 @@ def make(cgroup: str) -> None:
         os.mkdir(folder(cgroup), 0o755)
 
 
+def make_with_parents(cgroup: str) -> None:
+    for each in lineage(cgroup):
+        make(each)
+
+
 def remove(cgroup: str) -> None:
     """With the cgroups beneath it. Those that have processes stay."""
     for path, _, _ in os.walk(folder(cgroup), topdown=False):
-        with suppress(OSError):
-            os.rmdir(path)
+        remove_if_empty(path)
+
+
+def remove_if_empty(path: str) -> None:
+    """Remove the cgroup at this path in the file system, unless it has processes or children, or is gone."""
+    try:
+        os.rmdir(path)
+    except OSError as error:
+        if error.errno not in (errno.EBUSY, errno.ENOTEMPTY, errno.ENOENT):
+            log.warning(f"cannot remove the cgroup {path}", error)
 
 
 def move(pid: int, cgroup: str) -> None:

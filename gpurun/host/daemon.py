@@ -7,6 +7,7 @@ import signal
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
+from gpurun import log
 from gpurun.host.system import read_small_file
 
 
@@ -26,6 +27,8 @@ def fork(main: Callable[[], object]) -> int:
             gc.freeze()  # Collecting an inherited object would copy its page, or close a descriptor that we reuse.
             main()
             status = 0
+        except Exception as error:
+            log.error("a helper process failed", error)
         finally:
             os._exit(status)
     return pid

@@ -1,31 +1,28 @@
-"""Names and groups, also for uids that have no passwd entry."""
+"""User names and groups, also for uids that have no passwd entry."""
 
 import grp
 import os
 import pwd
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from typing import NamedTuple
 
 from gpurun.model.settings import User
 
 _NO_GROUP = 65534
-_served: tuple[int, list[int]] | None = None
 
 
-def serve(uid: int, gids: list[int]) -> None:
-    """Make this process, which is root, act for another user from now on."""
-    global _served
-    _served = uid, gids
+class Caller(NamedTuple):
+    """The user for whom a process acts, with the groups that the kernel has for that user's process."""
+
+    uid: int
+    gids: tuple[int, ...]
 
 
-def is_serving() -> bool:
-    return _served is not None
-
-
-def caller() -> int:
-    """The user for whom this process acts."""
-    return _served[0] if _served else os.geteuid()
+def current() -> Caller:
+    """The user of this process. Root's keeper acts for another, whom the setuid launcher names."""
+    return Caller(os.geteuid(), (os.getegid(), *os.getgroups()))
 
 
 @cache
@@ -37,51 +34,65 @@ def name_of(uid: int) -> str:
 
 
 @cache
-def user(uid: int) -> User:
-    """Groups go by name and by number. The caller's are those that the kernel has for their process."""
-    gids: list[int] = []
-    if uid == caller():
-        gids = _served[1] if _served else [os.getegid(), *os.getgroups()]
-    else:
-        with suppress(KeyError):
-            entry = pwd.getpwuid(uid)
-            gids = os.getgrouplist(entry.pw_name, entry.pw_gid)
-    groups = set(map(str, gids))
+def describe(caller: Caller) -> User:
+    return User(caller.uid, name_of(caller.uid), _group_names(caller.gids))
+
+
+@cache
+def lookup(uid: int) -> User:
+    """A user, with the groups that the user database lists."""
+    return User(uid, name_of(uid), _group_names(_listed_gids(uid)))
+
+
+def _listed_gids(uid: int) -> list[int]:
+    try:
+        entry = pwd.getpwuid(uid)
+    except KeyError:
+        return []
+    return os.getgrouplist(entry.pw_name, entry.pw_gid)
+
+
+def _group_names(gids: Iterable[int]) -> frozenset[str]:
+    """Each group's number, and its name if it has one. The policy may use either."""
+    names = set()
     for gid in gids:
+        names.add(str(gid))
         with suppress(KeyError):
-            groups.add(grp.getgrgid(gid).gr_name)
-    return User(uid, name_of(uid), frozenset(groups))
+            names.add(grp.getgrgid(gid).gr_name)
+    return frozenset(names)
 
 
 @contextmanager
 def rights_of(uid: int) -> Iterator[None]:
-    """Root has only this user's rights for a while. For anybody else, nothing changes."""
+    """Make root act with this user's rights for a while. For any other user, this does nothing."""
     if os.geteuid() != 0 or uid == 0:
         yield
         return
-    gid, groups = os.getegid(), os.getgroups()
-    theirs = [int(group) for group in user(uid).groups if group.isdecimal()]
+    own_gid, own_groups = os.getegid(), os.getgroups()
+    gids = _listed_gids(uid)
     try:
-        os.setgroups(theirs)
-        os.setegid(theirs[0] if theirs else _NO_GROUP)
+        os.setgroups(gids)
+        os.setegid(gids[0] if gids else _NO_GROUP)
         os.seteuid(uid)
         yield
     finally:
         os.seteuid(0)
-        os.setegid(gid)
-        os.setgroups(groups)
+        os.setegid(own_gid)
+        os.setgroups(own_groups)
 
 
 def uid_of(name: str) -> int | None:
-    with suppress(KeyError, ValueError):
+    try:
         return int(name) if name.isdecimal() else pwd.getpwnam(name).pw_uid
-    return None
+    except (KeyError, ValueError):
+        return None
 
 
 def exists(name: str) -> bool:
-    """Whether a user name, uid or @group is known here."""
+    """Whether a user name, uid or @group is known on this machine."""
     if not name.startswith("@"):
         return uid_of(name) is not None
-    with suppress(KeyError, ValueError):
+    try:
         return name[1:].isdecimal() or bool(grp.getgrnam(name[1:]))
-    return False
+    except (KeyError, ValueError):
+        return False

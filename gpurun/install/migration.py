@@ -5,6 +5,7 @@ import shutil
 import time
 
 from gpurun import paths
+from gpurun.client.mode import open_ledger
 from gpurun.config import files
 from gpurun.install.transaction import Transaction
 from gpurun.ledger import drains, history, locks, reservations
@@ -25,14 +26,14 @@ class Handover:
         self._jobs = 0
         self._policy: dict[str, str] = {}  # Each policy file in the ledger, and where it belongs in /etc.
         if os.path.isdir(files.DEFAULT_LEDGER):
-            old = self._old = Machine(ledger=files.DEFAULT_LEDGER, lenient=True)
+            old = self._old = open_ledger(files.DEFAULT_LEDGER, lenient=True)
             names = old.folder.names()
-            overrides = drains.overrides(old.folder, names, old.is_administrator)
+            overrides = old.overrides(names)
             self._drains = [drain for drain in overrides.drains.values() if drain.drained]
             self._reservations = [
                 held for held in reservations.load(old.folder, names) if overrides.end_of(held) > time.time()
             ]
-            self._jobs = len(old.scan(names).live)
+            self._jobs = len(old.scan().live)
             for path in files.policy_files(old.folder.path, None):
                 if path.startswith(f"{old.folder.path}/"):
                     self._policy[path] = os.path.dirname(files.MACHINE_FILE) + path.removeprefix(old.folder.path)
@@ -63,25 +64,25 @@ class Handover:
     def carry_out(self, changes: Transaction) -> None:
         if not os.path.isdir(paths.ENFORCED_LEDGER):
             changes.on_failure(lambda: shutil.rmtree(paths.ENFORCED_LEDGER))
-        new = Machine(ledger=paths.ENFORCED_LEDGER, lenient=True)
-        with locks.mutex(new.folder):
+        new = open_ledger(paths.ENFORCED_LEDGER, lenient=True)
+        with locks.mutex(new.folder) as mutex:
             if self._old:
-                _continue_ids(self._old, new)
+                _continue_ids(mutex, self._old, new)
             if self._drains:
-                drains.save_overrides(new.folder, [drain._replace(serial=0) for drain in self._drains])
+                drains.save_overrides(mutex, new.folder, [drain._replace(serial=0) for drain in self._drains])
             for held in self._reservations:
-                reservations.write(new.folder, held)
+                reservations.write(mutex, new.folder, held)
 
 
 def hand_back(enforced: Machine, changes: Transaction) -> None:
     for name in filter(drains.is_hold, enforced.folder.names()):
         changes.remove(os.path.join(enforced.folder.path, name))
     if history.files(enforced.folder):
-        cooperative = Machine(ledger=files.DEFAULT_LEDGER, lenient=True)
-        with locks.mutex(cooperative.folder):
-            _continue_ids(enforced, cooperative)
+        cooperative = open_ledger(files.DEFAULT_LEDGER, lenient=True)
+        with locks.mutex(cooperative.folder) as mutex:
+            _continue_ids(mutex, enforced, cooperative)
 
 
-def _continue_ids(old: Machine, new: Machine) -> None:
+def _continue_ids(mutex: locks.HeldMutex, old: Machine, new: Machine) -> None:
     """The two histories are shown as one."""
-    new.accounts.save(new.accounts.own()._replace(last_id=max(old.accounts.last_id(), new.accounts.last_id())))
+    new.accounts.save(mutex, new.accounts.own()._replace(last_id=max(old.accounts.last_id(), new.accounts.last_id())))

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpurun import codec, paths
+from gpurun.client.mode import open_ledger
 from gpurun.config import files, manifest
 from gpurun.config.manifest import Manifest
 from gpurun.driver import devices, recording
-from gpurun.enforced import fence, job_cgroups
+from gpurun.enforced import fence, fence_rules, job_cgroups
 from gpurun.enforced.fence import Fence
 from gpurun.errors import GpurunError, UsageError
 from gpurun.host import cgroups
@@ -102,9 +103,9 @@ def uninstall() -> Plan:
     steps = [*(_unfencing(before) if before.fence else ()), *_restoring(before.files), *_environment(False)]
     steps.append(Step(f"remove {paths.HOME}", lambda changes: changes.remove(paths.MANIFEST)))
     if not before.fence and os.path.isdir(files.DEFAULT_LEDGER):
-        _require_no_jobs(Machine(lenient=True))  # They may be running the copy that goes.
+        _require_no_jobs(open_ledger(files.ledger_path(), lenient=True))  # They may be running the copy that goes.
     keep = os.path.isdir(paths.ENFORCED_LEDGER) and bool(
-        history.files(Machine(ledger=paths.ENFORCED_LEDGER, lenient=True).folder)
+        history.files(open_ledger(paths.ENFORCED_LEDGER, lenient=True).folder)
     )
 
     def clear_away() -> None:
@@ -227,9 +228,9 @@ def _environment(guard: bool) -> Iterator[Step]:
 
 
 def _erect(installed: Manifest, old: Fence | None) -> None:
-    machine = Machine(ledger=paths.ENFORCED_LEDGER, lenient=True)
-    with locks.mutex(machine.folder):
-        job_cgroups.erect(machine, installed, old)
+    machine = open_ledger(paths.ENFORCED_LEDGER, lenient=True)
+    with locks.mutex(machine.folder) as mutex:
+        fence_rules.attach(mutex, machine, installed, old)
 
 
 def _fence(wanted: Manifest, before: Manifest | None, changes: Transaction) -> None:
@@ -254,7 +255,7 @@ def _fence(wanted: Manifest, before: Manifest | None, changes: Transaction) -> N
 
 
 def _unfencing(before: Manifest) -> list[Step]:
-    machine, scope = Machine(ledger=paths.ENFORCED_LEDGER, lenient=True), before.enforce.scope
+    machine, scope = open_ledger(paths.ENFORCED_LEDGER, lenient=True), before.enforce.scope
     _require_no_jobs(machine)
 
     def close_queue(changes: Transaction) -> None:
@@ -265,7 +266,7 @@ def _unfencing(before: Manifest) -> list[Step]:
         if old := Fence.find(scope):
             changes.on_failure(lambda: _erect(before, old))
         fence.take_down(scope)
-        job_cgroups.clear_cgroups(scope)
+        job_cgroups.remove_all(scope)
 
     return [
         Step(f"remove {paths.LAUNCHER}", close_queue),
@@ -275,7 +276,7 @@ def _unfencing(before: Manifest) -> list[Step]:
 
 
 def _require_no_jobs(machine: Machine) -> None:
-    if live := machine.scan(machine.folder.names()).live:
+    if live := machine.scan().live:
         raise UsageError(
             f"the queue has {counted(len(live), 'job')}, which would lose track of their GPUs.\n"
             f"Let them end, or end them: gpuctl cancel {' '.join(map(str, list(live)[:20]))}"
@@ -285,7 +286,7 @@ def _require_no_jobs(machine: Machine) -> None:
 def _drop_old_releases(wanted: Manifest, before: Manifest | None) -> None:
     """Any job in the queue may still import from any of them, and `gpuctl top` from the last."""
     if before is not None and (wanted.fence or os.path.isdir(files.DEFAULT_LEDGER)):
-        _require_no_jobs(Machine(lenient=True))
+        _require_no_jobs(open_ledger(files.ledger_path(), lenient=True))
     for path in Path(root_copy.RELEASES).iterdir():
         if str(path) not in (wanted.release, before and before.release):
             shutil.rmtree(path)

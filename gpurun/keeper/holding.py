@@ -3,8 +3,9 @@
 import time
 from contextlib import suppress
 
+from gpurun import log
 from gpurun.errors import GpurunError
-from gpurun.host import cgroups, processes, system, users
+from gpurun.host import system, users
 from gpurun.host.processes import ProcessHandle
 from gpurun.host.system import ready
 from gpurun.keeper import extension
@@ -28,9 +29,12 @@ _POLL = 0.5  # For processes that we cannot pin.
 _MAX_HANDLES = 64
 _NOTICE = 300.0  # Before the time limit, or a tenth of the limit if that is less.
 _REPORT_WITHIN = 5.0
+_MAX_FAILURES_AFTER_EXIT = 10
 
 
 class Holding:
+    """A keeper while its job runs."""
+
     def __init__(
         self, registration: Registration, poller: GpuPoller, client: Channel, ask: LeaseRequest, launched: ProcessHandle
     ) -> None:
@@ -43,7 +47,7 @@ class Holding:
         self._started = ticket.started or system.now()
         self._launched = launched
         self._leftovers: list[ProcessHandle] = []
-        self._signaller = Signaller(ticket)
+        self._signaller = Signaller(self._machine.confinement, ticket)
         self._notices = Notices(ask.quiet)
         self._sampler = Sampler(self._started, self._notices)
         self._next_sample = system.now() + self._sampler.interval(system.now(), self._machine.policy)
@@ -55,6 +59,8 @@ class Holding:
         self._released = False
         self._listening = ask.in_process
         self._last_read = 0.0
+        self._logged_errors: set[type] = set()
+        self._failures_after_exit = 0
 
     @property
     def _ticket(self) -> Ticket:
@@ -69,24 +75,16 @@ class Holding:
     def _program_runs(self) -> bool:
         """The guard's lease may be for a worker, while the program that it worked for has joined and goes on."""
         job = self._ticket.job
-        if job.program in (0, job.pid):
-            return False
-        return (
-            cgroups.is_within(cgroups.of(job.program), job.cgroup)
-            if job.cgroup
-            else processes.mark_of(job.program) == job.mark
-        )
+        return job.program not in (0, job.pid) and self._machine.confinement.contains(self._ticket, job.program)
 
     def run(self) -> Record:
-        self._signaller.members.scan()  # Now, so that the scan at the end has little to read.
-        while self._job_lives() or not self._registration.vacate():
-            last_read = self._last_read
-            self._keep_time()
-            self._try_sample()
-            if self._released:
-                break
-            if self._last_read == last_read:  # Otherwise the job may be over by what we have just read.
-                self._sleep()
+        with log.on_failure(f"cannot list the processes of job {self._ticket.id}", Exception):
+            self._signaller.members.scan()  # Now, so that the scan at the end has little to read.
+        while not self._released:
+            try:
+                self._step()
+            except Exception as error:
+                self._recover(error)
         self._poller.stop()
         record = accounting.record_of(self._ticket, self._ticket.ending or causes.EXITED, time.time(), system.epoch())
         sampler = self._sampler
@@ -94,11 +92,35 @@ class Holding:
             status=self._status, detail=self._detail, busy=sampler.busy, peak_memory=sampler.peak_memory
         )
 
+    def _step(self) -> None:
+        if not self._job_lives() and self._registration.confined.release():
+            self._released = True
+            return
+        last_read = self._last_read
+        self._keep_time()
+        self._try_sample()
+        # After a new reading we do not sleep, because the job may be over by what it shows.
+        if not self._released and self._last_read == last_read:
+            self._sleep()
+
+    def _recover(self, error: Exception) -> None:
+        """Go on after an internal error, because a keeper that stopped would drop the job's time limit."""
+        if not self._logged_errors:
+            self._notices.say(f"the keeper of job {self._ticket.id} hit an internal error. The job goes on. {log.HINT}")
+            self._registration.note_failure()
+        if type(error) not in self._logged_errors:
+            self._logged_errors.add(type(error))
+            log.error(f"the keeper of job {self._ticket.id} hit an internal error, and goes on", error)
+        self._failures_after_exit += not self._launched.alive
+        if self._failures_after_exit > _MAX_FAILURES_AFTER_EXIT:  # Other keepers can tell when the job has ended.
+            raise error
+        time.sleep(_POLL)
+
     def _job_lives(self) -> bool:
         if self._exited is None:
             if self._launched.alive:
                 return True
-            self._registration.foresee_release()
+            self._registration.expect_release()
             self._note_exit()
         for pinned in self._leftovers:
             pinned.close()
@@ -111,7 +133,7 @@ class Holding:
             self._terminate()
         # What merely carries the mark has until the KILL to show itself on the GPU. After that it keeps no ended lease.
         overdue = self._ticket.ending and self._kill_at is not None and self._last_read >= self._kill_at
-        return not overdue or bool(self._registration.enclosure or self._signaller.targets())
+        return not overdue or self._machine.confinement.exact or bool(self._signaller.targets())
 
     def _note_exit(self) -> None:
         self._exited = system.now()
@@ -155,7 +177,7 @@ class Holding:
             if self._exited is not None and now < self._exited + policy.linger:
                 self._next_sample = min(self._next_sample, self._exited + policy.linger)
             self._registration.lock.touch()
-            with suppress(GpurunError, OSError):
+            with log.on_failure(f"cannot restore the files of job {self._ticket.id}", GpurunError, OSError):
                 self._registration.restore()
             self._publish_members()
             if self._ticket.gpus and self._needed is None:
@@ -167,8 +189,8 @@ class Holding:
                     self._needed = needed
                     return
                 self._sample(reading)
-            except (GpurunError, OSError):  # Trouble with the driver or the ledger never ends a running job.
-                pass
+            except (GpurunError, OSError) as error:  # Trouble with the driver or the ledger never ends a running job.
+                log.warning(f"cannot sample job {self._ticket.id}", error)
             self._last_read = needed
             self._poller.stop()
 
@@ -180,9 +202,7 @@ class Holding:
 
     def _sample(self, reading: Reading) -> None:
         snapshot = self._machine.snapshot(reading)
-        goes_on = self._program_runs or (
-            self._exited and self._registration.enclosure and self._registration.enclosure.is_in_use
-        )
+        goes_on = self._program_runs or (self._exited and self._registration.confined.has_gpu_open())
         self._registration.update(self._sampler.sample(self._ticket, snapshot, None if goes_on else self._exited))
         self._signaller.confirm(self._sampler.pids)
         if self._kill_at is not None:
@@ -191,7 +211,7 @@ class Holding:
             self._signaller.terminate(only=self._sampler.pids)
         ticket = self._ticket
         if (
-            self._registration.enclosure
+            self._machine.confinement.exact
             and ticket.parent
             and ticket.parent not in snapshot.tickets
             and not ticket.ending
@@ -213,7 +233,7 @@ class Holding:
             )
         needy = explain.job(snapshot.tickets[eviction.for_job])
         if eviction.cause == causes.LINGER:  # The command is long over, so this is no failure, and nobody is signalled.
-            if self._registration.vacate():
+            if self._registration.confined.release():
                 self._registration.ticket = self._ticket._replace(ending=None)
                 self._detail, self._released = f"its leftover processes lost the GPU to {needy}", True
             else:
@@ -236,8 +256,8 @@ class Holding:
     def _terminate(self) -> None:
         now = system.now()
         self._kill_at = now + self._machine.policy.grace
-        with suppress(GpurunError):
-            tickets = self._machine.scan(self._machine.folder.names()).live
+        with log.on_failure(f"cannot find the jobs nested in job {self._ticket.id}", GpurunError):
+            tickets = self._machine.scan().live
             self._signaller.follow(family(self._ticket, tickets.values()))
         if self._ticket.gpus:
             self._signaller.terminate()
@@ -265,7 +285,7 @@ class Holding:
                 now
                 + (
                     min(max(now - self._exited, 0.001), _POLL)
-                    if self._registration.enclosure and self._exited
+                    if self._machine.confinement.exact and self._exited
                     else _POLL
                 )
             )
@@ -283,9 +303,10 @@ class Holding:
         with suppress(EOFError):  # An exec hangs up too, and keeps the lease.
             if self._client.receive(Release, timeout=1) is None:
                 return
-            if self._registration.enclosure:
-                self._registration.enclosure.let_out(self._ticket.job.pid)
-            self._signaller = Signaller(self._ticket._replace(job=self._ticket.job._replace(pid=-1, members=())))
+            self._registration.confined.let_out(self._ticket.job.pid)
+            self._signaller = Signaller(
+                self._machine.confinement, self._ticket._replace(job=self._ticket.job._replace(pid=-1, members=()))
+            )
             self._exited, self._status = system.now(), 0
             self._notices.close()
             if self._job_lives():

@@ -1,35 +1,39 @@
-"""Telling a running job's user something, on the stderr that the keeper inherited."""
+"""Messages to a running job's user, on the stderr that the keeper inherited."""
 
 import os
 from contextlib import suppress
 
+from gpurun import log
 from gpurun.host import alarm
 from gpurun.host.system import ready
 
-_PATIENCE = 0.2
+_WRITE_TIMEOUT = 0.2
 
 
 class Notices:
+    """Writes to the job's stderr without ever waiting for it."""
+
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
-        self._said: set[str] = set()
+        self._advised: set[str] = set()
 
     def advise(self, topic: str, text: str) -> None:
-        """Once for each topic, and not under -q."""
-        if not self._quiet and topic not in self._said:
-            self._said.add(topic)
+        """Say something once for each topic, unless the job was started with -q."""
+        if not self._quiet and topic not in self._advised:
+            self._advised.add(topic)
             self.say(text)
 
     def forget(self, topic: str) -> None:
-        self._said.discard(topic)
+        self._advised.discard(topic)
 
     def say(self, text: str) -> None:
-        """Dropped rather than waited for. O_NONBLOCK is no use, as the job shares the flag."""
+        """The message is dropped if stderr is closed or full. O_NONBLOCK cannot be used, as the job would share it."""
+        log.debug(text)
         if ready([2], 0, writable=True):
-            with suppress(OSError), alarm.deadline(_PATIENCE):  # The job may fill the pipe before we write.
+            with suppress(OSError), alarm.deadline(_WRITE_TIMEOUT):  # The job may fill the pipe before we write.
                 os.write(2, f"gpurun: {text}\n".encode(errors="replace"))
 
     def close(self) -> None:
-        """`$(gpurun ... 2>&1)` returns only when nobody holds the pipe."""
-        with open(os.devnull, "wb") as null, suppress(TimeoutError), alarm.deadline(_PATIENCE):
+        """Let go of stderr, because `$(gpurun ... 2>&1)` returns only when nobody holds its pipe."""
+        with open(os.devnull, "wb") as null, suppress(TimeoutError), alarm.deadline(_WRITE_TIMEOUT):
             os.dup2(null.fileno(), 2)

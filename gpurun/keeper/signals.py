@@ -1,56 +1,59 @@
-"""Signalling a whole job, and nothing else."""
+"""Signalling all of a job's processes, and no others."""
 
 import signal
 from collections.abc import Collection, Iterable
+from contextlib import closing
 
-from gpurun.host import cgroups
 from gpurun.host.processes import ProcessHandle
 from gpurun.model.ticket import Ticket
-from gpurun.state.mark_scan import members_of
+from gpurun.state.confinement import Confinement
+
+Target = tuple[int, int]  # A pid, and the start time of its process.
 
 
 class Signaller:
-    """Follows a job and those nested in it. Only processes known by more than their mark are ever signalled."""
+    """Follows a job and the jobs nested in it. It never signals a process that is known by its mark alone."""
 
-    def __init__(self, ticket: Ticket) -> None:
-        self.members = members_of(ticket.job, ticket.uid)
-        self._cgroup = ticket.job.cgroup
-        self._session = ticket.job.session
+    def __init__(self, confinement: Confinement, ticket: Ticket) -> None:
+        self.members = confinement.members(ticket)
+        self._confinement = confinement
+        self._ticket = ticket
         self._followed = {ticket.id: self.members}
-        self._warned: set[tuple[int, int]] = set()
+        self._terminated: set[Target] = set()
 
     def follow(self, nested: Iterable[Ticket]) -> None:
-        """Nesting too can rest on the mark alone, so it takes a pid that is certain, or the job's session."""
+        """Follow these jobs too. Nesting may rest on the mark alone, so each must have our session or a certain pid."""
         for ticket in nested:
             job = ticket.job
             if ticket.hidden or ticket.id in self._followed:
                 continue
-            if job.session == self._session or (job.pid, job.start) in self.targets():
-                self._followed[ticket.id] = members_of(ticket.job, ticket.uid)
+            if job.session == self._ticket.job.session or (job.pid, job.start) in self.targets():
+                self._followed[ticket.id] = self._confinement.members(ticket)
 
     def confirm(self, pids: Collection[int]) -> None:
-        for members in self._followed.values() if pids else ():
-            members.confirm(pids)
+        """Note that these processes use the job's GPUs."""
+        if pids:
+            for members in self._followed.values():
+                members.confirm(pids)
 
-    def targets(self) -> set[tuple[int, int]]:
+    def targets(self) -> set[Target]:
         found = (member for members in self._followed.values() for member in members.scan())
         return {(member.process.pid, member.process.start) for member in found if member.certain}
 
     def terminate(self, only: Collection[int] | None = None) -> None:
-        """TERM, once to each. CONT follows, as a stopped process cannot act on it."""
-        targets = {target for target in self.targets() - self._warned if only is None or target[0] in only}
-        self._warned |= targets
+        """Send TERM once to each process. CONT follows, because a stopped process cannot act on TERM."""
+        targets = {(pid, start) for pid, start in self.targets() - self._terminated if only is None or pid in only}
+        self._terminated |= targets
         _send(targets, signal.SIGTERM, signal.SIGCONT)
 
     def kill(self) -> None:
         _send(self.targets(), signal.SIGKILL)
-        if self._cgroup:
-            cgroups.kill(self._cgroup)
+        self._confinement.kill_all(self._ticket)
 
 
-def _send(targets: Iterable[tuple[int, int]], *signals: int) -> None:
-    for pid, start in sorted(targets, key=lambda target: target[::-1]):  # Oldest first: a shell before its command.
-        pinned = ProcessHandle(pid, start)
-        for number in signals:
-            pinned.send(number)
-        pinned.close()
+def _send(targets: Iterable[Target], *signals: int) -> None:
+    """Signal the oldest process first, so that a shell does not start another command when its current one ends."""
+    for start, pid in sorted((start, pid) for pid, start in targets):
+        with closing(ProcessHandle(pid, start)) as handle:
+            for number in signals:
+                handle.send(number)

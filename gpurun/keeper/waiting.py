@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from gpurun import paths
+from gpurun import log
 from gpurun.driver.timeouts import SLOW, SLOW_NOTICE
 from gpurun.errors import Cancelled, DriverError, GpurunError, LedgerError, Unavailable, UsageError
 from gpurun.host import processes, system, users
@@ -15,12 +15,14 @@ from gpurun.keeper import transitions
 from gpurun.keeper.notices import Notices
 from gpurun.keeper.registration import Registration, answer
 from gpurun.keeper.wakeups import TAKE_WITHIN, Wakeups
-from gpurun.ledger import locks, tickets
+from gpurun.ledger import locks
+from gpurun.ledger.locks import HeldMutex
 from gpurun.model import plan as why
 from gpurun.model import ticket as causes
 from gpurun.model.gpu import Reading
 from gpurun.model.plan import Plan, Wait
 from gpurun.model.ticket import Record, Ticket
+from gpurun.protocol import wire
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import CANCEL, Granted, LeaseRequest, Queued, Refused
 from gpurun.state import accounting, explain
@@ -42,6 +44,8 @@ class Done(Exception):
 
 
 class Waiting:
+    """A keeper while its request waits."""
+
     def __init__(
         self,
         machine: Machine,
@@ -55,8 +59,8 @@ class Waiting:
         self._poller = poller
         self._client = client
         self._ask = ask
-        self._registration = registration
-        self._ticket = registration.ticket if registration else transitions.new_ticket(ask, process.start)
+        self.registration = registration
+        self._ticket = registration.ticket if registration else transitions.new_ticket(machine, ask, process.start)
         self._process = process
         self._wakeups = Wakeups(machine)
         self._needed: float | None = ask.arrived  # A look is due, on a reading begun at this time or later.
@@ -78,18 +82,18 @@ class Waiting:
                 if self._granted:
                     break
                 self._sleep()
-            if self._registration is None:  # A dry run.
+            if self.registration is None:  # A dry run.
                 self._client.send(self._granted)
                 raise Done
-            self._hand_over(self._registration, self._granted)
-            return self._registration
+            self._hand_over(self.registration, self._granted)
+            return self.registration
         except GpurunError as error:
             raise self._give_up(causes.LEFT, str(error).partition("\n")[0], Refused.of(error)) from None
         finally:
             self._wakeups.close()
 
     def _try_look(self) -> None:
-        if not self._machine.folder.root_only and paths.is_enforced():  # The client will start root's keeper instead.
+        if self._machine.confinement.is_superseded():  # The client will start root's keeper instead.
             raise self._give_up(causes.LEFT, "moved to the enforced queue", None)
         try:
             self._poller.collect()
@@ -100,51 +104,53 @@ class Waiting:
                 self._needed, self._urgent = None, False
                 self._look(reading)
         except (DriverError, LedgerError) as error:
-            if self._registration is None or not self._ask.request.wait:
+            if self.registration is None or not self._ask.request.wait:
                 raise
+            if self.registration.ticket.paused != causes.TROUBLE:
+                log.warning(f"job {self._ticket.id} is passed over until this error clears", error)
             # Hours of waiting are not thrown away for a fault that may pass.
             self._needed, self._next_look = None, system.now() + _LIVE_POLL
-            self._registration.update(self._ticket._replace(paused=causes.TROUBLE))
+            self.registration.update(self._ticket._replace(paused=causes.TROUBLE))
             place = self._told.place if self._told else 1
             self._tell(Queued(self._ticket.id, place, str(error).partition("\n")[0].rstrip("."), ""))
 
     def _look(self, reading: Reading) -> None:
         began, self._slow_at = system.now(), None
         fresh = began - reading.finished <= _FRESH
-        if self._registration:
-            self._registration.restore()
-            self._ticket = self._registration.ticket
+        if self.registration:
+            self.registration.restore()
+            self._ticket = self.registration.ticket
         else:
             self._machine.folder.refresh()
         self._check_dependencies()
         was_paused = self._ticket.paused
-        with locks.mutex(self._machine.folder):
+        with locks.mutex(self._machine.folder) as mutex:
             snapshot = self._machine.snapshot(reading)
-            if self._resume(snapshot):
+            if self._resume(mutex, snapshot):
                 return
-            if snapshot.scan.dead or self._registration is None:
-                accounting.reap(self._machine, snapshot.scan)
+            if snapshot.scan.dead or self.registration is None:
+                accounting.reap(mutex, self._machine, snapshot.scan)
             ticket = self._redraft(snapshot)
             plan = self._wakeups.plan(snapshot, ticket)
             grant = (transitions.adoption(ticket, snapshot) if self._ask.adopt else None) or plan.grants.get(ticket.id)
             if self._must_reread(reading, fresh, snapshot, grant.gpus if grant else ticket.eligible, bool(grant)):
                 return
             if grant:
-                self._enter(transitions.granted(ticket, grant, snapshot), snapshot)
-                self._granted = transitions.announcement(self._ticket, self._ask, snapshot)
+                self._enter(mutex, transitions.granted(self._machine, ticket, grant, snapshot), snapshot)
+                self._granted = transitions.announcement(self._machine, self._ticket, self._ask, snapshot)
                 self._wake_others = partial(self._wakeups.wake_others, snapshot, plan, ticket.id)
                 return
             wait = plan.waits[ticket.id]
             if self._ask.request.wait or wait.cause == why.EVICTING:
-                self._enter(ticket._replace(claim=plan.claims.get(ticket.id)), snapshot)
-            self._next_look = snapshot.now + self._wakeups.keep_watch(ticket, snapshot, plan, self._after)
+                self._enter(mutex, ticket._replace(claim=plan.claims.get(ticket.id)), snapshot)
+            self._next_look = snapshot.now + self._wakeups.keep_watch(mutex, ticket, snapshot, plan, self._after)
             if self._ask.live:
                 self._next_look = min(self._next_look, snapshot.now + max(_LIVE_POLL, wait.place**2 / 4))
         if not wait.front and self._next_look > snapshot.now:  # Or on a slow machine, timers alone keep the mutex busy.
             self._next_look += _BACK_OFF * (system.now() - began)
         self._wakeups.wake_others(snapshot, plan, ticket.id)
-        if self._registration and was_paused != ticket.paused:
-            self._registration.control_socket.wake_watchers()
+        if self.registration and was_paused != ticket.paused:
+            self.registration.control_socket.wake_watchers()
         self._report(ticket, wait, snapshot, plan)
         if wait.front or not self._ask.request.wait:
             self._poller.warm()
@@ -163,59 +169,54 @@ class Waiting:
         self._rereads = 0
         return False
 
-    def _resume(self, snapshot: Snapshot) -> bool:
+    def _resume(self, mutex: HeldMutex, snapshot: Snapshot) -> bool:
         """Take over the ticket of an earlier keeper of this request. True if that had been granted already."""
-        for number in snapshot.scan.keeperless if self._registration is None else ():
+        for number in snapshot.scan.keeperless if self.registration is None else ():
             left = snapshot.tickets[number]
             if (left.uid, left.job.mark, left.job.pid) == (self._ticket.uid, self._ask.mark, self._ask.pid) and (
                 left.job.start == self._process.start
             ):
                 state = causes.WAITING if left.started is None else causes.RUNNING
-                self._ticket = left._replace(keeper=os.getpid(), state=state, ending=None)
-                self._registration = Registration(self._machine, self._ticket, revived=True)
+                self._ticket = left._replace(keeper=os.getpid(), protocol=wire.VERSION, state=state, ending=None)
+                self.registration = Registration(mutex, self._machine, self._ticket, revived=True)
                 if left.started is not None:
-                    self._granted = transitions.announcement(left, self._ask, snapshot)
+                    self._granted = transitions.announcement(self._machine, left, self._ask, snapshot)
         return self._granted is not None
 
     def _redraft(self, snapshot: Snapshot) -> Ticket:
         ticket = self._ticket
         try:
-            ticket = transitions.admitted(ticket, self._ask, snapshot)
+            ticket = transitions.admitted(self._machine, ticket, self._ask, snapshot)
         except UsageError:
-            if self._registration is None or all(gpu.capacity or gpu.partitioned for gpu in snapshot.gpus):
+            if self.registration is None or all(gpu.capacity or gpu.partitioned for gpu in snapshot.gpus):
                 raise  # Otherwise the GPU that it needs may be the one that cannot be read just now.
         return ticket._replace(paused=causes.AFTER if self._after else causes.STOPPED if self._stopped() else None)
 
-    def _enter(self, ticket: Ticket, snapshot: Snapshot) -> None:
-        if self._registration is None and not self._ask.dry_run:
-            ticket = ticket._replace(id=self._machine.accounts.next_id())
-        if ticket.gpus and self._machine.folder.root_only:
-            from gpurun.enforced import job_cgroups
-
-            ticket = job_cgroups.placed(ticket, snapshot.tickets.get(ticket.parent or 0))
-        if self._registration:
-            self._registration.commit(ticket)
+    def _enter(self, mutex: HeldMutex, ticket: Ticket, snapshot: Snapshot) -> None:
+        if self.registration is None and not self._ask.dry_run:
+            ticket = ticket._replace(id=self._machine.accounts.next_id(mutex))
+        if ticket.gpus:
+            ticket = self._machine.confinement.place(ticket, snapshot)
+        if self.registration:
+            self.registration.commit(ticket)
         elif not self._ask.dry_run:
-            self._registration = Registration(self._machine, ticket)
+            self.registration = Registration(mutex, self._machine, ticket)
         self._ticket = ticket
 
     def _hand_over(self, registration: Registration, granted: Granted) -> None:
-        lock = None
-        if registration.ticket.job.cgroup:
-            from gpurun.enforced.job_cgroups import Enclosure
-
-            registration.enclosure = Enclosure(self._machine, registration.ticket, self._process)
-        elif granted.uuids:
-            lock = tickets.job_lock(self._machine.folder, granted.id, granted.uuids)
+        registration.confined = self._machine.confinement.confine(self._machine, registration.ticket, self._process)
+        lock = registration.confined.descriptor
         self._client.send(granted, lock)
-        if lock is not None:
-            os.close(lock)
-        if not (self._ask.supervised or self._ask.in_process):
-            # The exec hangs up. Until then, those whom we wake would compete with it.
-            ready([self._client.fileno()], _EXEC_WITHIN)
-        self._wake_others()
-        registration.control_socket.wake_watchers()
-        self._poller.stop()
+        # The job runs from here on, so no error may keep us from enforcing its time limit.
+        with log.on_failure(f"cannot wake the queue after the grant to job {granted.id}", Exception):
+            if lock is not None:
+                os.close(lock)
+            if not (self._ask.supervised or self._ask.in_process):
+                # The client's exec closes the connection. Until then, the keepers that we wake would compete with it.
+                ready([self._client.fileno()], _EXEC_WITHIN)
+            self._wake_others()
+            registration.control_socket.wake_watchers()
+            self._poller.stop()
 
     def _check_dependencies(self) -> None:
         for number in sorted(self._after):
@@ -252,7 +253,7 @@ class Waiting:
         closing = (snapshot.tickets[number] for number in snapshot.scan.closing)
         unsettled = plan.grants or any(other.state == causes.RUNNING for other in closing) or ticket.paused
         patience = _SETTLE + snapshot.policy.grace if wait.cause == why.EVICTING else _SETTLE if unsettled else 0
-        if self._registration and wait.cause == why.EVICTING:
+        if self.registration and wait.cause == why.EVICTING:
             self._tell(news)
         self._refusable_since = self._refusable_since or snapshot.now
         if snapshot.now - self._refusable_since >= patience and ticket.paused != causes.STOPPED:
@@ -260,6 +261,7 @@ class Waiting:
 
     def _tell(self, news: Queued) -> None:
         if news != self._told:
+            log.debug(f"job {news.id} waits in place {news.place}: {news.reason}")
             self._client.send(news, droppable=True)
             self._told = news
 
@@ -268,9 +270,9 @@ class Waiting:
         return self._give_up(causes.WAIT_TIMEOUT, "", Refused(Unavailable.__name__, message, news.fits_within))
 
     def _give_up(self, cause: str, detail: str, refusal: Refused | None) -> Done:
-        if self._registration:
-            record = accounting.record_of(self._registration.ticket, cause, time.time(), system.epoch())
-            self._registration.leave(record._replace(detail=detail))
+        if self.registration:
+            record = accounting.record_of(self.registration.ticket, cause, time.time(), system.epoch())
+            self.registration.leave(record._replace(detail=detail))
         if refusal:
             self._client.send(refusal)
         return Done()
@@ -282,27 +284,11 @@ class Waiting:
     def _sleep(self) -> None:
         timeout = self._ask.request.wait_timeout
         limit = None if timeout is None else self._ticket.arrived + max(timeout, 0 if self._told else _FIRST_LOOK)
-        stopped = self._ticket.paused == causes.STOPPED
-        alarms = (
-            self._next_look if self._needed is None else None,
-            self._poller.deadline,
-            limit,
-            self._slow_at,
-            system.now() + 0.5 if stopped else None,  # Nothing tells us of a SIGCONT.
-        )
-        fds = [self._client.fileno(), *self._poller.fds(), *self._wakeups.fds()]
-        fds += self._registration.control_socket.fds() if self._registration else []
-        fds += [] if self._process.fd is None else [self._process.fd]
-        woken = ready(fds, min(alarm for alarm in alarms if alarm is not None) - system.now())
-
-        if self._client.fileno() in woken or not self._process.alive:  # A waiting client says nothing, but by leaving.
+        woken = self._wait_for_event(limit)
+        if self._client.fileno() in woken or not self._process.alive:  # A waiting client sends nothing, so it has left.
             raise self._give_up(causes.LEFT, "", None)
         poked, noticed, now = self._obey(), self._wakeups.noticed(woken), system.now()
-        if noticed:
-            self._urgent = self._poller.is_warm
-            self._needed = max(self._needed or 0, now if self._urgent else now - _FRESH)
-        elif self._needed is None and (poked or now >= self._next_look or (stopped and not self._stopped())):
-            self._needed = max(now - (_FRESH if self._poller.is_warm else _LIVE_POLL), self._ask.arrived)
+        self._schedule_pass(poked, noticed, now)
         if self._slow_at is not None and now >= self._slow_at:
             self._slow_at = None
             Notices(self._ask.quiet).advise("slow driver", SLOW_NOTICE)
@@ -310,10 +296,31 @@ class Waiting:
             news = self._told or Queued(0, 0, "the NVIDIA driver has not answered yet", "")
             raise self._refuse(news, f"gave up after {format_duration(round(limit - self._ticket.arrived, 3))}: ")
 
+    def _wait_for_event(self, limit: float | None) -> set[int]:
+        alarms = (
+            self._next_look if self._needed is None else None,
+            self._poller.deadline,
+            limit,
+            self._slow_at,
+            system.now() + 0.5 if self._ticket.paused == causes.STOPPED else None,  # Nothing tells us of a SIGCONT.
+        )
+        fds = [self._client.fileno(), *self._poller.fds(), *self._wakeups.fds()]
+        fds += self.registration.control_socket.fds() if self.registration else []
+        fds += [] if self._process.fd is None else [self._process.fd]
+        return ready(fds, min(alarm for alarm in alarms if alarm is not None) - system.now())
+
+    def _schedule_pass(self, poked: bool, noticed: bool, now: float) -> None:
+        stopped = self._ticket.paused == causes.STOPPED
+        if noticed:
+            self._urgent = self._poller.is_warm
+            self._needed = max(self._needed or 0, now if self._urgent else now - _FRESH)
+        elif self._needed is None and (poked or now >= self._next_look or (stopped and not self._stopped())):
+            self._needed = max(now - (_FRESH if self._poller.is_warm else _LIVE_POLL), self._ask.arrived)
+
     def _obey(self) -> bool:
-        if self._registration is None:
+        if self.registration is None:
             return False
-        poked, commands = self._registration.commands()
+        poked, commands = self.registration.commands()
         for command, call in commands:
             if command.verb == CANCEL:
                 detail = f"cancelled by {users.name_of(call.uid)}"

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from gpurun.host.processes import ProcessHandle
 from gpurun.ledger import sockets
+from gpurun.ledger.locks import HeldMutex
 from gpurun.model.plan import Plan
 from gpurun.model.ticket import TROUBLE, Ticket
 from gpurun.state.machine import Machine
@@ -22,6 +23,8 @@ _SLOWEST_POLL = 300.0
 
 
 class Wakeups:
+    """The descriptors that wake one waiter, and the keepers that it has woken."""
+
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._lines: dict[int, socket.socket] = {}
@@ -57,15 +60,16 @@ class Wakeups:
             sockets.wake(self._machine.folder, number)
         self._poked = due
 
-    def keep_watch(self, ticket: Ticket, snapshot: Snapshot, plan: Plan, after: Iterable[int]) -> float:
-        """Choose what wakes us, and return how soon to look anyway. Hold the mutex, or a change could be missed."""
+    def keep_watch(
+        self, mutex: HeldMutex, ticket: Ticket, snapshot: Snapshot, plan: Plan, after: Iterable[int]
+    ) -> float:
+        """Choose what wakes us, and return how soon to look anyway. Without the mutex, a change could be missed."""
         wait, ids, pids = plan.waits[ticket.id], set(after), []
         ids.update([wait.ahead] if wait.ahead and not ticket.paused else ())
         if wait.front or not ticket.request.wait:
             holders = [other for other in snapshot.tickets.values() if other.gpus]
             ids.update(plan.grants, (other.id for other in holders))
-            on_gpus = (process for gpu in snapshot.gpus for process in gpu.processes)
-            pids = [each.pid for each in on_gpus if each.job is None and each.compute and each.uid is not None]
+            pids = _unmanaged_pids(snapshot)
             taken = {uuid for other in holders if other.request.exclusive for uuid in other.gpus}
             interval = _FRONT_POLL if taken.issuperset(ticket.eligible) and not plan.grants else _POLL
         else:
@@ -104,7 +108,7 @@ class Wakeups:
         for number in rung:
             self._lines.pop(number).close()
             if holder := self._holders.get(number):
-                self._machine.foresee_release(holder)
+                self._machine.scanner.expect_release(holder)
         for pinned in ended:
             pinned.close()
         return bool(rung or ended)
@@ -112,3 +116,8 @@ class Wakeups:
     def close(self) -> None:
         self._holders = {}
         self.noticed(set(self.fds()))
+
+
+def _unmanaged_pids(snapshot: Snapshot) -> list[int]:
+    on_gpus = (process for gpu in snapshot.gpus for process in gpu.processes)
+    return [process.pid for process in on_gpus if process.job is None and process.compute and process.uid is not None]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpurun import codec
 from gpurun.ledger.folder import Folder
+from gpurun.ledger.locks import HeldMutex
 from gpurun.ledger.tickets import LAST_ID, id_in
 
 VERSION = 1
@@ -35,17 +36,16 @@ class Accounts:
         found = self._load(self._folder.own_name(_KIND, user))
         return found[1] if found else Account()
 
-    def save(self, account: Account, user: int = 0) -> None:
-        """Hold the mutex. A full disk loses some fairness, which is no reason to keep a GPU from being released."""
+    def save(self, mutex: HeldMutex, account: Account, user: int = 0) -> None:
+        """A full disk loses some fairness, which is no reason to keep a GPU from being released."""
         with suppress(OSError):
             self._folder.write(self._folder.own_name(_KIND, user), codec.stored(account, VERSION))
 
-    def next_id(self) -> int:
-        """Hold the mutex."""
+    def next_id(self, mutex: HeldMutex) -> int:
         number = self.last_id() + 1
         while any(self._folder.has(f"{number}.{kind}") for kind in _NUMBERED):
             number += 1
-        self.save(self.own()._replace(last_id=number))
+        self.save(mutex, self.own()._replace(last_id=number))
         return number
 
     def last_id(self) -> int:

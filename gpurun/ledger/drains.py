@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpurun import codec
 from gpurun.ledger import reservations
 from gpurun.ledger.folder import Folder
+from gpurun.ledger.locks import HeldMutex
 from gpurun.ledger.tickets import id_in
 from gpurun.model.ticket import Reservation
 
@@ -52,8 +53,9 @@ def overrides(folder: Folder, names: Iterable[str], is_administrator: Callable[[
     return found
 
 
-def save_overrides(folder: Folder, drains: Iterable[Drain] = (), released: Iterable[tuple[int, float]] = ()) -> None:
-    """Hold the mutex."""
+def save_overrides(
+    mutex: HeldMutex, folder: Folder, drains: Iterable[Drain] = (), released: Iterable[tuple[int, float]] = ()
+) -> None:
     name = folder.own_name(_DRAINS)
     old = (_load(folder, name) or (0, _Drains()))[1]
     latest = {drain.uuid: drain for drain in (*old.drains, *drains)}

@@ -23,6 +23,10 @@ _FLOCK = struct.Struct("hhqqi4x")
 _PATIENCE = 5.0
 
 
+class HeldMutex:
+    """Proof that the ledger's mutex is held. A function that needs the mutex takes this as an argument."""
+
+
 def gpu_byte(uuid: str) -> int:
     """A lease also locks one byte per GPU, which says what it holds even if its files are ruined."""
     return 2 + binascii.crc32(uuid.encode())
@@ -55,7 +59,7 @@ def slot(folder: Folder, uid: int, kind: int, most: int) -> int | None:
 
 
 @contextmanager
-def mutex(folder: Folder) -> Iterator[None]:
+def mutex(folder: Folder) -> Iterator[HeldMutex]:
     """Waits while the mutex changes hands, and gives up on one holder that keeps it. Main thread only."""
     while True:
         with _mutex_file(folder) as fd:
@@ -67,7 +71,7 @@ def mutex(folder: Folder) -> Iterator[None]:
                         raise LedgerError(_stuck(folder, holder))
             current = folder.status(MUTEX)
             if current and os.path.samestat(current, os.fstat(fd)):  # Otherwise it was deleted while we waited.
-                yield
+                yield HeldMutex()
                 return
 
 

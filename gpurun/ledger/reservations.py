@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from gpurun import codec
 from gpurun.ledger.folder import Folder
+from gpurun.ledger.locks import HeldMutex
 from gpurun.ledger.tickets import id_in
 from gpurun.model.ticket import Reservation
 
@@ -23,8 +24,7 @@ def load(folder: Folder, names: Iterable[str]) -> list[Reservation]:
     return sorted(held, key=lambda reservation: reservation.id)
 
 
-def write(folder: Folder, reservation: Reservation) -> None:
-    """Hold the mutex."""
+def write(mutex: HeldMutex, folder: Folder, reservation: Reservation) -> None:
     data = codec.stored(reservation, VERSION, with_uid=folder.root_only)
     with folder.explained("write to"):
         folder.write(f"{reservation.id}.{SUFFIX}", data, durable=True)

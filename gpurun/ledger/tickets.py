@@ -128,8 +128,8 @@ def _opaque(number: int, uid: int, gpus: tuple[str, ...]) -> Ticket:
 class OwnTicket:
     """A keeper's hold on its own ticket."""
 
-    def __init__(self, folder: Folder, number: int) -> None:
-        """Take the lock file, which is new unless an earlier keeper of the same request left it. Hold the mutex."""
+    def __init__(self, mutex: locks.HeldMutex, folder: Folder, number: int) -> None:
+        """Take the lock file, which is new unless an earlier keeper of the same request left it."""
         self._folder = folder
         self._lock = f"{number}.lock"
         with folder.explained("write to"):

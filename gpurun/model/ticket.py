@@ -65,7 +65,9 @@ class Ticket(NamedTuple):
     state: str = WAITING
     job: Job = Job()
     parent: int | None = None
-    keeper: int | None = None
+    keeper: int | None = None  # Its keeper's pid.
+    protocol: int = 1  # The protocol version of its keeper.
+    keeper_failed: bool = False  # Its keeper has hit an internal error, which is in the log.
     epoch: float = 0.0  # Add it to a moment on the boot clock to get the time of day.
 
     eligible: tuple[str, ...] = ()

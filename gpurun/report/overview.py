@@ -164,7 +164,7 @@ def _job(ticket: Ticket, snapshot: Snapshot, plan: Plan) -> Json:
 def _reservation(held: Reservation, snapshot: Snapshot) -> Json:
     return _entry(held.id, held.uid, "reserved", held.gpus, held.labels, snapshot) | {
         "name": held.name,
-        "reason": explain.reservation(held, snapshot.now),
+        "reason": explain.reserved(held, snapshot.now),
         "holder": held.holder or users.name_of(held.uid),
         "gpu_count": len(held.gpus),
         "started": _time_of_day(held.start),

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from gpurun.host import system, users
-from gpurun.ledger import drains, history, reservations
+from gpurun.ledger import history, reservations
 from gpurun.model import ticket as causes
 from gpurun.model.ticket import Record
 from gpurun.report.overview import Json
@@ -36,10 +36,10 @@ def latest(machine: Machine, limit: int | None, since: float, uid: int | None) -
 def _unburied(machine: Machine) -> Iterator[Record]:
     """Jobs and reservations that have ended, but whose owners have not been back to enter them in the history."""
     names, today = machine.folder.names(), time.time()
-    for ticket in machine.scan(names, everything=True).dead:
+    for ticket in machine.scan_files(names).dead:
         if not ticket.opaque and not accounting.is_recorded(machine, ticket):
             yield accounting.lost_record(machine, ticket)
-    overrides = drains.overrides(machine.folder, names, machine.is_administrator)
+    overrides = machine.overrides(names)
     for held in reservations.load(machine.folder, names):
         if (end := overrides.end_of(held)) <= today and not accounting.is_recorded(machine, held):
             yield accounting.reservation_record(held, end)

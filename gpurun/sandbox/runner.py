@@ -10,9 +10,10 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from gpurun.client.mode import open_ledger
+from gpurun.config import files
 from gpurun.driver import replay, standin
 from gpurun.errors import GpurunError, NotFound, NotRunnable
-from gpurun.state.machine import Machine
 from gpurun.text import counted, printable
 
 _OF_THE_REAL_MACHINE = ("CUDA_VISIBLE_DEVICES", "GPURUN_JOB", "GPURUN_UUIDS", "GPURUN_MEMORY_FRACTION")
@@ -80,10 +81,10 @@ def _wait_for(words: Sequence[str]) -> int:
 def _has_jobs() -> bool:
     """Keepers of jobs that have just ended get a moment to leave."""
     try:
-        machine = Machine(lenient=True)
+        machine = open_ledger(files.ledger_path(), lenient=True)
     except GpurunError:
         return False
     deadline = time.monotonic() + 1
     while any(name.endswith(".lock") for name in machine.folder.names()) and time.monotonic() < deadline:
         time.sleep(0.01)
-    return bool(machine.scan(machine.folder.names()).live)
+    return bool(machine.scan().live)

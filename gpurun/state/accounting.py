@@ -1,19 +1,20 @@
-"""Closing the books on a job: its history, its owner's usage, and what dead keepers left behind."""
+"""Recording ended jobs and reservations in the history, and charging them to their owners."""
 
 import time
 
 from gpurun.host import system
-from gpurun.ledger import drains, history, reservations, tickets
+from gpurun.ledger import history, reservations, tickets
+from gpurun.ledger.locks import HeldMutex
 from gpurun.model.ticket import EXPIRED, LOST, RELEASED, Record, Reservation, Ticket
 from gpurun.scheduler import order
 from gpurun.state.machine import Machine, reserved_usage
 from gpurun.state.snapshot import TicketScan
 
-_RECENT = 86400  # A reservation may be released before it starts.
+_RECENT = 86400  # How far back to look for the record of a reservation that was released before its start.
 
 
 def record_of(ticket: Ticket, cause: str, ended: float, epoch: float) -> Record:
-    """`ended` is a time of day, and `epoch` turns the ticket's times into such."""
+    """A job's line of history. `ended` is a time of day, and adding `epoch` turns the ticket's times into such."""
     request = ticket.request
     return Record(
         ticket.id,
@@ -35,88 +36,110 @@ def record_of(ticket: Ticket, cause: str, ended: float, epoch: float) -> Record:
 
 
 def lost_record(machine: Machine, ticket: Ticket) -> Record:
-    ended = tickets.last_seen(machine.folder, ticket.id) or time.time()
-    rebooted = ticket.job.boot != system.boot_id()
-    record = record_of(ticket, LOST, max(ended, (ticket.started or ticket.arrived) + ticket.epoch), ticket.epoch)
-    return record._replace(detail="the machine went down" if rebooted else "its keeper was killed")
+    """The record of a job whose end no keeper saw."""
+    last_seen = tickets.last_seen(machine.folder, ticket.id) or time.time()
+    ended = max(last_seen, (ticket.started or ticket.arrived) + ticket.epoch)
+    if ticket.job.boot != system.boot_id():
+        detail = "the machine went down"
+    elif ticket.keeper_failed:
+        detail = "its keeper failed (see gpuctl doctor --log)"
+    else:
+        detail = "its keeper was killed"
+    return record_of(ticket, LOST, ended, ticket.epoch)._replace(detail=detail)
 
 
-def is_recorded(machine: Machine, job: Ticket | Reservation) -> bool:
-    """There may have been a crash between writing the record and removing the job's own file."""
-    since = job.arrived + job.epoch if isinstance(job, Ticket) else min(job.start, time.time() - _RECENT)
-    recorded = history.find(machine.folder, job.id, job.uid, since)
-    return recorded is not None and not recorded.requeued
-
-
-def reservation_record(held: Reservation, end: float) -> Record:
-    cause = RELEASED if end < held.end else EXPIRED
-    started = held.start if held.start < end else None
-    record = Record(held.id, held.uid, cause, min(held.start, end), end, started, name=held.name)
-    return record._replace(gpus=held.gpus, labels=held.labels, weight=len(held.gpus))
-
-
-def charge_job(machine: Machine, record: Record, released: float | None = None) -> None:
-    """Charge a job to its owner, and note when its GPUs were released: by default, now. Hold the mutex."""
-    if record.started is not None and record.gpus:
-        weight = record.weight if record.parent is None else 0.0
-        usage = order.accrued(weight, record.ended - record.started, machine.policy)
-        stamps = dict.fromkeys(record.gpus, released or system.now())
-        _charge(machine, record.uid, order.decayed(usage, time.time() - record.ended, machine.policy), stamps)
-
-
-def end_reservation(machine: Machine, held: Reservation, end: float) -> None:
-    """One that we can write for. Hold the mutex."""
-    if not is_recorded(machine, held):
-        history.append(machine.folder, reservation_record(held, end))
-    reservations.remove(machine.folder, held.id)
-    if held.holder is None:
-        _charge(machine, held.uid, reserved_usage(held, end, time.time(), machine.policy), {})
-
-
-def reap(machine: Machine, scan: TicketScan) -> None:
-    """Bury the dead tickets and ended reservations that we can. Remember to skip the other dead. Hold the mutex."""
-    folder, today = machine.folder, time.time()
-    if folder.root_only and scan.dead:
-        from gpurun.enforced import job_cgroups
-
-        job_cgroups.bury(machine, scan.dead)
-    for ticket in scan.dead:
-        if folder.writes_for(ticket.uid):
-            if not ticket.opaque and not is_recorded(machine, ticket):
-                record = lost_record(machine, ticket)
-                history.append(folder, record)
-                charge_job(machine, record)
-            tickets.remove(folder, ticket.id)
-    if others := [ticket.id for ticket in scan.dead if not folder.writes_for(ticket.uid)]:
-        machine.forget(others)
-
-    names = folder.names()
-    folder.tidy(names, today)
-    if mine := [held for held in reservations.load(folder, names) if folder.writes_for(held.uid)]:
-        overrides = drains.overrides(folder, names, machine.is_administrator)
-        for held in mine:
-            if (end := overrides.end_of(held)) <= today:
-                end_reservation(machine, held, end)
-
-
-def _charge(machine: Machine, uid: int, usage: float, released: dict[str, float]) -> None:
-    account, today = machine.accounts.own(uid), time.time()
-    stamps = dict(account.released if account.boot == system.boot_id() else ())
-    stamps.update((uuid, max(when, stamps.get(uuid, 0))) for uuid, when in released.items())
-    total = order.decayed(account.usage, today - account.usage_at, machine.policy) + usage
-    machine.accounts.save(
-        account._replace(usage=total, usage_at=today, boot=system.boot_id(), released=tuple(stamps.items())), uid
+def reservation_record(reservation: Reservation, end: float) -> Record:
+    return Record(
+        reservation.id,
+        reservation.uid,
+        RELEASED if end < reservation.end else EXPIRED,
+        submitted=min(reservation.start, end),
+        ended=end,
+        started=reservation.start if reservation.start < end else None,
+        name=reservation.name,
+        gpus=reservation.gpus,
+        labels=reservation.labels,
+        weight=len(reservation.gpus),
     )
 
 
-def find_job(machine: Machine, number: int) -> Ticket | Record | None:
+def is_recorded(machine: Machine, job: Ticket | Reservation) -> bool:
+    """Whether the history has the job already, after a crash between writing its record and removing its file."""
+    since = job.arrived + job.epoch if isinstance(job, Ticket) else min(job.start, time.time() - _RECENT)
+    record = history.find(machine.folder, job.id, job.uid, since)
+    return record is not None and not record.requeued
+
+
+def find_job(machine: Machine, job_id: int) -> Ticket | Record | None:
     """The ticket of a job that has not ended, or the record of one that has. None if there is no such job."""
-    entry = machine.entry(number)
-    if entry and (entry.kept or number in machine.scan(machine.folder.names()).live):
+    entry = machine.entry(job_id)
+    if entry and (entry.kept or job_id in machine.scan().live):
         return entry.ticket
-    record = history.find(machine.folder, number)
-    for former in machine.former_ledgers() if entry is None else ():
-        record = record or history.find(former, number)
-    if entry and (record is None or record.requeued):
-        return lost_record(machine, entry.ticket)
+    record = history.find(machine.folder, job_id)
+    if entry:
+        return lost_record(machine, entry.ticket) if record is None or record.requeued else record
+    for former in machine.former_ledgers():
+        record = record or history.find(former, job_id)
     return record
+
+
+def charge_job(mutex: HeldMutex, machine: Machine, record: Record, released: float | None = None) -> None:
+    """Add a job to its owner's usage, and note when its GPUs were released: by default, now."""
+    if record.started is None or not record.gpus:
+        return
+    weight = record.weight if record.parent is None else 0.0  # The outer job is charged for a nested one.
+    usage = order.accrued(weight, record.ended - record.started, machine.policy)
+    usage = order.decayed(usage, time.time() - record.ended, machine.policy)
+    _charge(mutex, machine, record.uid, usage, dict.fromkeys(record.gpus, released or system.now()))
+
+
+def end_reservation(mutex: HeldMutex, machine: Machine, reservation: Reservation, end: float) -> None:
+    """Record, remove and charge a reservation whose file this process may remove."""
+    if not is_recorded(machine, reservation):
+        history.append(machine.folder, reservation_record(reservation, end))
+    reservations.remove(machine.folder, reservation.id)
+    if reservation.holder is None:
+        _charge(mutex, machine, reservation.uid, reserved_usage(reservation, end, time.time(), machine.policy), {})
+
+
+def reap(mutex: HeldMutex, machine: Machine, scan: TicketScan) -> None:
+    """Record and remove the dead tickets and ended reservations that we may remove, and skip the other dead tickets."""
+    if scan.dead:
+        machine.confinement.reap(mutex, machine, scan.dead)
+        _reap_tickets(mutex, machine, scan.dead)
+    names, today = machine.folder.names(), time.time()
+    machine.folder.tidy(names, today)
+    own = [each for each in reservations.load(machine.folder, names) if machine.folder.writes_for(each.uid)]
+    if own:
+        overrides = machine.overrides(names)
+        for reservation in own:
+            end = overrides.end_of(reservation)
+            if end <= today:
+                end_reservation(mutex, machine, reservation, end)
+
+
+def _reap_tickets(mutex: HeldMutex, machine: Machine, dead: list[Ticket]) -> None:
+    others = []
+    for ticket in dead:
+        if not machine.folder.writes_for(ticket.uid):
+            others.append(ticket.id)
+            continue
+        if not ticket.opaque and not is_recorded(machine, ticket):
+            record = lost_record(machine, ticket)
+            history.append(machine.folder, record)
+            charge_job(mutex, machine, record)
+        tickets.remove(machine.folder, ticket.id)
+    if others:
+        machine.scanner.skip(mutex, others)
+
+
+def _charge(mutex: HeldMutex, machine: Machine, uid: int, usage: float, released: dict[str, float]) -> None:
+    account, today = machine.accounts.own(uid), time.time()
+    release_times = dict(account.released) if account.boot == system.boot_id() else {}
+    for uuid, moment in released.items():
+        release_times[uuid] = max(moment, release_times.get(uuid, 0))
+    total = order.decayed(account.usage, today - account.usage_at, machine.policy) + usage
+    account = account._replace(
+        usage=total, usage_at=today, boot=system.boot_id(), released=tuple(release_times.items())
+    )
+    machine.accounts.save(mutex, account, uid)

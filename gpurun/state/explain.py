@@ -1,11 +1,12 @@
-"""Plain words for who holds a GPU, why a request waits, and how a job ended."""
+"""Sentences that say who holds a GPU, why a request waits, and how a job ended."""
 
 import signal
 from collections.abc import Sequence
 
+from gpurun.driver.variables import MASK
 from gpurun.host import users
 from gpurun.model import plan as why
-from gpurun.model import ticket as cause
+from gpurun.model import ticket as causes
 from gpurun.model.gpu import GpuProcess
 from gpurun.model.plan import Plan, Wait
 from gpurun.model.ticket import LINGERING, ORPHANED, Record, Reservation, Ticket
@@ -14,89 +15,103 @@ from gpurun.state.snapshot import Snapshot
 from gpurun.text import counted, gpu_range, printable, shorten
 from gpurun.units import format_duration, format_size
 
-_SHOWN_PER_GPU = 3
 IGNORE_HINT = "If a program does no real GPU work, the administrator can list it under ignore_processes."
+_SHOWN_PER_GPU = 3
+_SHORTAGE_DETAILS = {
+    why.RESTING: ", and other jobs may start first while jobs with no time limit hold the rest",
+    why.OUT_OF_REACH: ", as some are out of service, reserved or used outside gpurun",
+}
+_OUTCOMES = {
+    causes.LEFT: "left the queue",
+    causes.WAIT_TIMEOUT: "gave up waiting",
+    causes.LOST: "lost",
+    causes.EXPIRED: "reservation ended",
+    causes.RELEASED: "reservation released",
+}
 
 
 def job(ticket: Ticket) -> str:
-    name = shorten(printable(ticket.request.name), 30)
-    return f"job {ticket.id} ({users.name_of(ticket.uid)}" + (f', "{name}")' if name else ")")
+    """For example: `job 41 (lab1, "resnet")`."""
+    name, user = shorten(printable(ticket.request.name), 30), users.name_of(ticket.uid)
+    return f'job {ticket.id} ({user}, "{name}")' if name else f"job {ticket.id} ({user})"
 
 
-def holder_of(held: Reservation) -> str:
-    return printable(held.holder or users.name_of(held.uid))
+def holder_of(reservation: Reservation) -> str:
+    return printable(reservation.holder or users.name_of(reservation.uid))
+
+
+def reserved(reservation: Reservation, now: float) -> str:
+    """For example: `reserved for lab1 for another 2h`."""
+    if reservation.start > now:
+        return f"reserved for {holder_of(reservation)} in {format_duration(reservation.start - now)}"
+    return f"reserved for {holder_of(reservation)} for another {format_duration(reservation.end - now)}"
+
+
+def unmanaged_process(process: GpuProcess) -> str:
+    """For example: `pid 9120 (guest2, python), started without gpurun, using 18G`."""
+    user = "" if process.uid is None else users.name_of(process.uid)
+    details = ", ".join(part for part in (user, printable(process.name)) if part)
+    text = f"pid {process.pid} ({details})" if details else f"pid {process.pid}"
+    text += ", started without gpurun"
+    if process.memory:
+        text += f", using {format_size(process.memory)}"
+    return text
 
 
 def gpu_states_for(ticket: Ticket, snapshot: Snapshot) -> list[GpuState]:
-    """The GPUs that `ticket` could use, as it finds them."""
+    """The state of each GPU that `ticket` could use. For a nested job, that is the state within the outer job."""
     everyone = list(snapshot.tickets.values())
-    gpu_states = gpu_states_of_machine(snapshot.gpus, everyone, snapshot.policy, snapshot.now, snapshot.reservations)
+    states = gpu_states_of_machine(snapshot.gpus, everyone, snapshot.policy, snapshot.now, snapshot.reservations)
     if ticket.parent in snapshot.tickets:
         siblings = [other for other in everyone if other.parent == ticket.parent]
-        gpu_states = gpu_states_within_job(
-            snapshot.tickets[ticket.parent], gpu_states, siblings, snapshot.policy, snapshot.now
-        )
-    return [gpu_state for uuid, gpu_state in gpu_states.items() if uuid in ticket.eligible]
+        states = gpu_states_within_job(snapshot.tickets[ticket.parent], states, siblings, snapshot.policy, snapshot.now)
+    return [state for uuid, state in states.items() if uuid in ticket.eligible]
 
 
-def holders(ticket: Ticket, gpu_states: Sequence[GpuState], snapshot: Snapshot, plan: Plan) -> tuple[str, ...]:
-    """A line for each GPU, or for several that are alike."""
-    alike: dict[str, list[str]] = {}
-    for gpu_state in gpu_states:
-        parts = [_occupant(snapshot.tickets[occupant.id], gpu_state, snapshot) for occupant in gpu_state.occupants]
-        parts += map(unmanaged_process, gpu_state.unmanaged_processes)
-        if gpu_state.unmanaged and not gpu_state.unmanaged_processes:
-            amount = format_size(gpu_state.foreign) if gpu_state.foreign else f"{gpu_state.gpu.utilization}%"
-            parts.append(f"{amount} in use by something that cannot be seen from here")
-        if len(parts) > _SHOWN_PER_GPU:
-            parts[_SHOWN_PER_GPU - 1 :] = [f"and {len(parts) - _SHOWN_PER_GPU + 1} more"]
-        if gpu_state.gpu.fault:
-            parts.insert(0, printable(gpu_state.gpu.fault))
-        parts += [
-            reservation(held, snapshot.now) for held in gpu_state.reservations[:1] if held.id not in ticket.reservations
-        ]
-        claimant = plan.claimed.get(gpu_state.gpu.uuid, (ticket.id,))[0]
-        kept = claimant != ticket.id and claimant in snapshot.tickets
-        idle = f"idle, kept for {job(snapshot.tickets[claimant])}" if kept else "idle"
-        alike.setdefault("; ".join(parts) or idle, []).append(gpu_state.gpu.label)
-    lines = [f"GPU {gpu_range(labels)}: {text}" for text, labels in alike.items()]
-    if any(process.name for gpu_state in gpu_states for process in gpu_state.unmanaged_processes):
+def holders(ticket: Ticket, states: Sequence[GpuState], snapshot: Snapshot, plan: Plan) -> tuple[str, ...]:
+    """Lines that say what is on each GPU. GPUs with the same description share a line."""
+    labels_by_text: dict[str, list[str]] = {}
+    for state in states:
+        text = _describe_use(ticket, state, snapshot) or _describe_idle(ticket, state, snapshot, plan)
+        labels_by_text.setdefault(text, []).append(state.gpu.label)
+    lines = [f"GPU {gpu_range(labels)}: {text}" for text, labels in labels_by_text.items()]
+    if any(process.name for state in states for process in state.unmanaged_processes):
         lines.append(IGNORE_HINT)
-    if any(gpu_state.gpu.unfit and gpu_state.gpu.fault for gpu_state in gpu_states):
+    if any(state.gpu.unfit and state.gpu.fault for state in states):
         lines.append("A faulty GPU gets no jobs until it is repaired. To see how: gpuctl doctor")
     return tuple(lines)
 
 
-def unmanaged_process(process: GpuProcess) -> str:
-    """`pid 9120 (guest2, python), started without gpurun, using 18G`."""
-    user = "" if process.uid is None else users.name_of(process.uid)
-    who = ", ".join(filter(None, (user, printable(process.name))))
-    using = f", using {format_size(process.memory)}" if process.memory else ""
-    return f"pid {process.pid}{f' ({who})' if who else ''}, started without gpurun{using}"
+def _describe_use(ticket: Ticket, state: GpuState, snapshot: Snapshot) -> str:
+    parts = [_describe_occupant(snapshot.tickets[occupant.id], state, snapshot) for occupant in state.occupants]
+    parts += map(unmanaged_process, state.unmanaged_processes)
+    if state.unmanaged and not state.unmanaged_processes:
+        amount = format_size(state.foreign) if state.foreign else f"{state.gpu.utilization}%"
+        parts.append(f"{amount} in use by something that cannot be seen from here")
+    if len(parts) > _SHOWN_PER_GPU:
+        shown = _SHOWN_PER_GPU - 1
+        parts = [*parts[:shown], f"and {len(parts) - shown} more"]
+    if state.gpu.fault:
+        parts.insert(0, printable(state.gpu.fault))
+    if state.reservations and state.reservations[0].id not in ticket.reservations:
+        parts.append(reserved(state.reservations[0], snapshot.now))
+    return "; ".join(parts)
 
 
-def summary(gpu_states: Sequence[GpuState], snapshot: Snapshot) -> str:
-    """`lab1 on GPU 0,1; unmanaged work on GPU 2`."""
-    where: dict[str, dict[str, None]] = {}
-    for gpu_state in gpu_states:
-        names = [users.name_of(snapshot.tickets[occupant.id].uid) for occupant in gpu_state.occupants]
-        for name in names + ["unmanaged work"] * gpu_state.unmanaged:
-            where.setdefault(name, {})[gpu_state.gpu.label] = None
-    return "; ".join(f"{name} on GPU {gpu_range(list(labels))}" for name, labels in where.items())
+def _describe_idle(ticket: Ticket, state: GpuState, snapshot: Snapshot, plan: Plan) -> str:
+    if state.gpu.uuid in plan.claimed:
+        claimant, _ = plan.claimed[state.gpu.uuid]
+        if claimant != ticket.id and claimant in snapshot.tickets:
+            return f"idle, kept for {job(snapshot.tickets[claimant])}"
+    return "idle"
 
 
-def reservation(held: Reservation, now: float) -> str:
-    if held.start > now:
-        return f"reserved for {holder_of(held)} in {format_duration(held.start - now)}"
-    return f"reserved for {holder_of(held)} for another {format_duration(held.end - now)}"
-
-
-def _occupant(ticket: Ticket, gpu_state: GpuState, snapshot: Snapshot) -> str:
+def _describe_occupant(ticket: Ticket, state: GpuState, snapshot: Snapshot) -> str:
     notes = [job(ticket)]
-    if gpu_state.gpu.uuid not in ticket.gpus:
+    if state.gpu.uuid not in ticket.gpus:
         notes.append("outside its lease")
-    elif (booking := ticket.request.booking(gpu_state.gpu.capacity)) is not None:
-        notes.append(f"booked {format_size(booking)}")
+    elif (booked := ticket.request.booking(state.gpu.capacity)) is not None:
+        notes.append(f"booked {format_size(booked)}")
     if ticket.state in (LINGERING, ORPHANED):
         notes.append(ticket.state)
     if ticket.ends is not None and ticket.state != ORPHANED:
@@ -104,78 +119,104 @@ def _occupant(ticket: Ticket, gpu_state: GpuState, snapshot: Snapshot) -> str:
     return ", ".join(notes)
 
 
+def summary(states: Sequence[GpuState], snapshot: Snapshot) -> str:
+    """For example: `lab1 on GPU 0,1; unmanaged work on GPU 2`."""
+    labels_by_user: dict[str, list[str]] = {}
+    for state in states:
+        names = [users.name_of(snapshot.tickets[occupant.id].uid) for occupant in state.occupants]
+        if state.unmanaged:
+            names.append("unmanaged work")
+        for name in dict.fromkeys(names):
+            labels_by_user.setdefault(name, []).append(state.gpu.label)
+    return "; ".join(f"{name} on GPU {gpu_range(labels)}" for name, labels in labels_by_user.items())
+
+
 def reason(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
-    request, policy = ticket.request, snapshot.policy
-    if wait.cause == why.PAUSED:
-        if ticket.paused == cause.AFTER:
-            return f"job {', '.join(map(str, request.after))} must succeed first"
-        if ticket.paused == cause.STOPPED:
-            return "it is stopped, and others go past until it is resumed"
-        return "it cannot read the driver or write the ledger just now"
-    if wait.cause == why.JOB_QUOTA:
-        return f"each user may run {counted(policy.max_jobs_per_user or 0, 'job')} at once"
-    if wait.cause == why.GPU_QUOTA:
-        kept = f", and job {wait.behind} has waited long for them" if wait.behind else ""
-        return f"each user may hold {counted(policy.max_gpus_per_user or 0, 'GPU')} at once{kept}"
-    if wait.cause == why.EVICTING:
-        return "jobs that give way to it are being ended"
-    if wait.cause == why.CLAIMED:
-        first = snapshot.tickets.get(wait.behind or 0)
-        return f"the free room is kept for {job(first) if first else 'another job'}, which is ahead in line"
-    if wait.cause == why.RESERVED:
-        held = next(held for held in snapshot.reservations if held.id == wait.behind)
-        return f"the free room is {reservation(held, snapshot.now)}"
-    why_not = {
-        why.RESTING: ", and others go past while jobs with no end in sight hold the rest",
-        why.OUT_OF_REACH: ", as some are out of service, reserved or used outside gpurun",
-    }
-    return _shortage(ticket) + why_not.get(wait.cause, "")
+    """Why a request waits, worded to follow "because"."""
+    policy = snapshot.policy
+    match wait.cause:
+        case why.PAUSED:
+            return _why_paused(ticket)
+        case why.JOB_QUOTA:
+            return f"each user may run {counted(policy.max_jobs_per_user or 0, 'job')} at once"
+        case why.GPU_QUOTA:
+            text = f"each user may hold {counted(policy.max_gpus_per_user or 0, 'GPU')} at once"
+            return f"{text}, and job {wait.behind} has waited long for them" if wait.behind else text
+        case why.EVICTING:
+            return "jobs that give way to it are being ended"
+        case why.CLAIMED:
+            claimant = snapshot.tickets.get(wait.behind or 0)
+            return f"the free room is kept for {job(claimant) if claimant else 'another job'}, which is ahead in line"
+        case why.RESERVED:
+            reservation = next(each for each in snapshot.reservations if each.id == wait.behind)
+            return f"the free room is {reserved(reservation, snapshot.now)}"
+    return _shortage(ticket) + _SHORTAGE_DETAILS.get(wait.cause, "")
+
+
+def _why_paused(ticket: Ticket) -> str:
+    if ticket.paused == causes.AFTER:
+        return f"job {', '.join(map(str, ticket.request.after))} must succeed first"
+    if ticket.paused == causes.STOPPED:
+        return "it is stopped, and others go past until it is resumed"
+    return "it cannot read the driver or write the ledger just now"
 
 
 def _shortage(ticket: Ticket) -> str:
     request = ticket.request
-    scope = ""
-    if request.devices or request.among:
-        scope = f" among {shorten(printable(','.join(request.devices or request.among)), 30)}"
-    elif request.allocation and not ticket.parent:
-        scope = f" of this {request.allocation.system} job"
-    elif request.mask is not None:
-        scope = f" within CUDA_VISIBLE_DEVICES={shorten(printable(request.mask), 30)}"
-    elif ticket.parent:
-        scope = f" of job {ticket.parent}"
-    elif request.pool:
-        scope = f" in pool {printable(request.pool)}"
-    elif request.model or request.min_memory:
-        scope = " of that kind"
-    one = request.gpus == 1
-    subject = f"no GPU{scope}" if one else f"fewer than {request.gpus} GPUs{scope}"
+    if request.gpus == 1:
+        subject, is_free, has_room = f"no GPU{_scope(ticket)}", "is free", "has room"
+    else:
+        subject, is_free, has_room = f"fewer than {request.gpus} GPUs{_scope(ticket)}", "are free", "have room"
     if request.exclusive:
-        return f"{subject} {'is' if one else 'are'} free"
-    return f"{subject} {'has' if one else 'have'} room" + (f" for {booking(ticket)}" if request.booked else "")
+        return f"{subject} {is_free}"
+    if request.booked:
+        return f"{subject} {has_room} for {booking(ticket)}"
+    return f"{subject} {has_room}"
+
+
+def _scope(ticket: Ticket) -> str:
+    """What limits the request's choice of GPUs, worded to follow "no GPU"."""
+    request = ticket.request
+    if request.devices or request.among:
+        return f" among {shorten(printable(','.join(request.devices or request.among)), 30)}"
+    if request.allocation and not ticket.parent:
+        return f" of this {request.allocation.system} job"
+    if request.mask is not None:
+        return f" within {MASK}={shorten(printable(request.mask), 30)}"
+    if ticket.parent:
+        return f" of job {ticket.parent}"
+    if request.pool:
+        return f" in pool {printable(request.pool)}"
+    if request.model or request.min_memory:
+        return " of that kind"
+    return ""
 
 
 def booking(ticket: Ticket) -> str:
+    """For example: `1/3` or `10G`."""
     fraction = ticket.request.fraction
     return f"{fraction[0]}/{fraction[1]}" if fraction else format_size(ticket.request.memory or 0)
 
 
 def outcome(record: Record) -> str:
-    """`exit 0`, `killed by SIGKILL`, `ended by gpurun: time limit of 30m`."""
-    if record.cause == cause.EXITED:
+    """For example: `exit 0`, `killed by SIGKILL` or `ended by gpurun: time limit of 30m`."""
+    if record.cause == causes.EXITED:
         return status_words(record.status)
-    words = {
-        cause.LEFT: "left the queue",
-        cause.WAIT_TIMEOUT: "gave up waiting",
-        cause.LOST: "lost",
-        cause.EXPIRED: "reservation ended",
-        cause.RELEASED: "reservation released",
-    }.get(record.cause, "ended by gpurun")
-    return printable(f"{words}: {record.detail}" if record.detail else words) + ", queued again" * record.requeued
+    text = _OUTCOMES.get(record.cause, "ended by gpurun")
+    if record.detail:
+        text += f": {printable(record.detail)}"
+    if record.requeued:
+        text += ", queued again"
+    return text
 
 
 def status_words(status: int | None) -> str:
+    """`status` is an exit status, or minus the number of a signal."""
     if status is None:
         return "exit status unknown"
     if status >= 0:
         return f"exit {status}"
-    return f"killed by {next((known.name for known in signal.Signals if known == -status), f'signal {-status}')}"
+    try:
+        return f"killed by {signal.Signals(-status).name}"
+    except ValueError:
+        return f"killed by signal {-status}"

@@ -1,13 +1,13 @@
-"""Getting a fresh enough reading of the GPUs without ever blocking on the driver."""
+"""Getting a fresh reading of the GPUs from a reader process, without ever blocking on the driver."""
 
 import os
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 
+from gpurun import log
 from gpurun.driver import nodes
-from gpurun.driver.reader import Reader
+from gpurun.driver.reader import CRASHED, Reader
 from gpurun.driver.timeouts import MAX_ANSWER_FACTOR, SLOW, SLOW_NOTICE
 from gpurun.errors import DriverError
 from gpurun.host import system
@@ -19,12 +19,14 @@ from gpurun.state.machine import Machine
 
 
 class GpuPoller:
+    """Keeps the latest reading, and starts and stops a reader process as it is needed."""
+
     def __init__(self, machine: Machine, reader: Reader | None = None, *, detailed: bool = False) -> None:
         self._detailed = detailed
         self._machine = machine
         self._reader = reader
-        self._dismissed: list[int] = []
-        self._crashed = False
+        self._unreaped: list[int] = []
+        self._crashed_once = False
         self._view = nodes.view()
         self.latest: Reading | None = None
         self.deadline: float | None = None  # Set while an answer is awaited.
@@ -39,45 +41,43 @@ class GpuPoller:
     def fetch(self, not_before: float, *, shared: bool = True) -> Reading | None:
         """A reading begun at `not_before` or later. If None, call again when `fds` are ready or at `deadline`.
 
-        `shared=False` saves looking for another keeper's reading when there can hardly be one yet.
+        `shared=False` skips the search for another keeper's reading, for when there can hardly be one yet.
         """
         self.collect()
-        if shared and self.deadline is None and not self._has(not_before):
-            self._adopt(readings.newest(self._machine.folder, self._view, system.now()))
-        if self._has(not_before):
+        if shared and self.deadline is None and not self._has_reading(not_before):
+            self._keep_if_newer(readings.newest(self._machine.folder, self._view, system.now()))
+        if self._has_reading(not_before):
             return self.latest
-        self._ask(not_before)
+        self._request_reading(not_before)
         return None
 
-    def read(self, not_before: float, say: Callable[[str], None] | None = None) -> Reading:
-        """`fetch`, for callers with nothing else to watch. `say` is told once if the driver is slow."""
+    def read(self, not_before: float, notify: Callable[[str], None] | None = None) -> Reading:
+        """Wait for a reading. `notify` is called once if the driver is slow."""
         while (reading := self.fetch(not_before)) is None:
-            patience = (self.deadline or 0) - system.now()
-            if not ready(self.fds(), min(patience, SLOW) if say else patience) and say:
-                say(SLOW_NOTICE)
-                say = None
+            timeout = (self.deadline or 0) - system.now()
+            if notify is None:
+                ready(self.fds(), timeout)
+            elif not ready(self.fds(), min(timeout, SLOW)):
+                notify(SLOW_NOTICE)
+                notify = None
         return reading
 
     def warm(self) -> None:
-        """Have a reader with NVML started, so that the next reading takes only milliseconds."""
+        """Have a reader running with the driver open, so that the next reading takes only milliseconds."""
         if self._reader is None and not (self.latest and self.latest.has_lost_gpu):
-            self._ask(system.now())
+            self._request_reading(system.now())
 
     def stop(self) -> None:
-        """Let go of the driver. A reader is never waited for: in a hung driver it cannot even be killed."""
+        """Stop the reader. It is never waited for, because in a hung driver it cannot even be killed."""
         if self._reader is not None:
             if process := self._reader.process:
                 if self.deadline is not None:
                     process.send(signal.SIGKILL)
                 process.close()
-                self._dismissed.append(process.pid)
+                self._unreaped.append(process.pid)
             self._reader.channel.close()
         self._reader = self.deadline = None
-        for pid in list(self._dismissed):
-            with suppress(ChildProcessError):
-                if os.waitpid(pid, os.WNOHANG)[0] == 0:
-                    continue
-            self._dismissed.remove(pid)
+        self._unreaped = [pid for pid in self._unreaped if not _try_reap(pid)]
 
     def collect(self) -> None:
         """Take the reader's answer if it has come. Raises DriverError, or the reader's own error."""
@@ -86,47 +86,63 @@ class GpuPoller:
         try:
             answer = self._reader.channel.receive(Reading, Refused, timeout=0)
         except EOFError:
-            self.stop()
-            self._crashed = not self._crashed
-            if self._crashed:  # Once may be a stray kill, so the next `fetch` starts another.
-                return
-            raise DriverError("reading the NVIDIA driver crashed.\nSee whether nvidia-smi works.") from None
+            self._handle_crash()
+            return
         if answer is None:
             if system.now() >= self.deadline:
                 self.stop()
                 raise DriverError.hung(self._machine.policy.driver_timeout * MAX_ANSWER_FACTOR)
             return
-        self.deadline, self._crashed = None, False
+        self.deadline, self._crashed_once = None, False
         if isinstance(answer, Refused):
             self.stop()
             raise answer.error()
-        self._adopt(answer)
-        if answer.has_lost_gpu:  # Only a new start of NVML can find a lost GPU again.
+        self._keep_if_newer(answer)
+        if answer.has_lost_gpu:  # Only a new reader can find a lost GPU again.
             self.stop()
 
-    def _has(self, not_before: float) -> bool:
+    def _handle_crash(self) -> None:
+        """One crash may be a stray kill, so the next `fetch` starts another reader. A second in a row is an error."""
+        self.stop()
+        log.warning("the process that reads the driver ended without an answer")
+        if self._crashed_once:
+            self._crashed_once = False
+            raise DriverError(CRASHED)
+        self._crashed_once = True
+
+    def _has_reading(self, not_before: float) -> bool:
         return self.latest is not None and self.latest.begun >= not_before
 
-    def _adopt(self, reading: Reading | None) -> None:
-        if reading and reading.detailed >= self._detailed and not self._has(reading.begun):
+    def _keep_if_newer(self, reading: Reading | None) -> None:
+        if reading and (reading.detailed or not self._detailed) and not self._has_reading(reading.begun):
             self.latest = reading
 
-    def _ask(self, not_before: float) -> None:
-        if self.deadline is None:
-            timeout = self._machine.policy.driver_timeout
-            if self._reader and ready([self._reader.channel.fileno()], 0):  # Somebody killed it while it was idle.
-                self.stop()
-            try:
-                self._reader = self._reader or self._machine.start_reader()
-            except OSError as error:
-                raise DriverError(
-                    f"cannot start a process to read the driver: {error.strerror}.\nCheck ulimit -u, and free memory."
-                ) from None
-            self._reader.channel.send(Read(self._machine.folder.path, not_before, timeout, self._detailed))
-            self.deadline = system.now() + timeout * MAX_ANSWER_FACTOR
+    def _request_reading(self, not_before: float) -> None:
+        if self.deadline is not None:
+            return
+        if self._reader and ready([self._reader.channel.fileno()], 0):  # It was killed while it was idle.
+            self.stop()
+        try:
+            self._reader = self._reader or self._machine.start_reader()
+        except OSError as error:
+            raise DriverError(
+                f"cannot start a process to read the driver: {error.strerror}.\nCheck ulimit -u, and free memory."
+            ) from None
+        timeout = self._machine.policy.driver_timeout
+        self._reader.channel.send(Read(self._machine.folder.path, not_before, timeout, self._detailed))
+        self.deadline = system.now() + timeout * MAX_ANSWER_FACTOR
+
+
+def _try_reap(pid: int) -> bool:
+    """Reap a child if it has ended. Returns whether it is gone."""
+    try:
+        return os.waitpid(pid, os.WNOHANG)[0] != 0
+    except ChildProcessError:
+        return True
 
 
 def read_once(machine: Machine) -> Reading:
+    """One detailed reading, for gpuctl."""
     poller = GpuPoller(machine, detailed=True)
     try:
         return poller.read(system.now(), lambda notice: print(f"gpuctl: {notice}", file=sys.stderr))

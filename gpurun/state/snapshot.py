@@ -10,15 +10,22 @@ from gpurun.scheduler.plan import plan
 
 
 class TicketScan(NamedTuple):
+    """The ledger's tickets, sorted by whether their jobs and keepers are alive."""
+
     live: dict[int, Ticket]
-    closing: set[int]  # Live, but its command has ended.
-    keeperless: set[int]  # Live, but its keeper is dead.
-    dead: list[Ticket]
-    unrecorded: list[Ticket]  # Over, but its keeper has yet to add it to its owner's usage.
+    closing: set[int]  # Live jobs whose command has ended.
+    keeperless: set[int]  # Live jobs whose keeper is dead.
+    dead: list[Ticket]  # Both the job and its keeper are gone.
+    unrecorded: list[Ticket]  # The job has ended, but its keeper has yet to add it to its owner's usage.
+
+    @property
+    def holders(self) -> list[Ticket]:
+        """The live, readable tickets that hold GPUs, oldest first. A nested job comes after the job around it."""
+        return [ticket for ticket in self.live.values() if ticket.gpus and not ticket.opaque]
 
 
 class Snapshot(NamedTuple):
-    """The machine at one moment. Times are on the boot clock."""
+    """The GPUs, tickets, usage and reservations at one moment. Times are on the boot clock."""
 
     now: float
     policy: Policy
@@ -33,6 +40,6 @@ class Snapshot(NamedTuple):
         return self.scan.live
 
     def plan(self, *changed: Ticket) -> Plan:
-        """The plan with these tickets added or replaced."""
+        """The scheduler's plan, with these tickets added or replaced."""
         everyone = self.tickets | {ticket.id: ticket for ticket in changed}
         return plan(self.gpus, everyone.values(), self.usage, self.policy, self.now, self.reservations)

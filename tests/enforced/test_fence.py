@@ -38,7 +38,7 @@ def test_a_user_opens_the_gpus_of_their_lease_and_no_others(site):
     assert site.record(job.id)["uid"] == ANN
     assert site.openable(uid=ANN) == []
     site.until(lambda: not list(site.cgroup("login").glob("gpurun-job-*")), "the cgroups to go")
-    assert fence.Fence.find(site.scope).gates() == set()
+    assert fence.Fence.find(site.scope).rules() == set()
 
 
 def test_masks_count_as_cuda_does_inside_the_fence(site):
@@ -162,7 +162,7 @@ def test_the_fence_holds_when_a_keeper_dies(site):
     site.run("gpuctl", "cancel", job.id, uid=ANN)
     assert waiter.started().id == 2
     assert (site.record(job.id)["uid"], site.record(job.id)["cause"]) in ((ANN, "cancelled"), (ANN, "lost"))
-    assert [minor for _, minor in fence.Fence.find(site.scope).gates()] == [5]
+    assert [minor for _, minor in fence.Fence.find(site.scope).rules()] == [5]
     assert [path.name for path in site.cgroup("login").glob("gpurun-job-*")] == ["gpurun-job-2"]
 
 
@@ -177,7 +177,7 @@ def test_the_fence_comes_back_after_a_reboot(site):
     assert (site.record(1)["cause"], site.jobs()[reservation]["uid"]) == ("lost", BOB)
 
 
-def test_a_fence_that_was_taken_down_returns_with_the_gates_of_running_jobs(site):
+def test_a_fence_that_was_taken_down_returns_with_the_rules_of_running_jobs(site):
     job = site.shell_in_job("--devices", "2", uid=ANN)
     fence.take_down(site.scope)
     assert site.openable("gpurun", "--devices", "1", uid=BOB) == [0]

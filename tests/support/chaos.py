@@ -245,7 +245,8 @@ class Chaos:
         if self.enforced:
             standing = fence.Fence.find(site.scope)
             site.until(
-                lambda: not standing.gates() and not list(site.cgroup("").rglob("gpurun-job-*")), "the gates to shut"
+                lambda: not standing.rules() and not list(site.cgroup("").rglob("gpurun-job-*")),
+                "the device rules to be revoked",
             )
         logs = [site.work / "said", *site.work.glob("home*/.local/state/gpurun/*.log")]
         for log in logs:

@@ -12,7 +12,7 @@ from pathlib import Path
 from harness import ROOT, Box, wait_until
 
 from gpurun import paths
-from gpurun.driver import standin
+from gpurun.driver import nodes, standin
 from gpurun.enforced import fence
 from gpurun.errors import GpurunError
 from gpurun.host import cgroups
@@ -105,7 +105,7 @@ class Site(Box):
 
     def make_nodes(self):
         for name, minor in (*((minor, minor) for minor in MINORS), ("ctl", 255)):
-            os.mknod(self.path(f"/dev/nvidia{name}"), 0o20666, os.makedev(fence.MAJOR, minor))
+            os.mknod(self.path(f"/dev/nvidia{name}"), 0o20666, os.makedev(nodes.MAJOR, minor))
             self.path(f"/dev/nvidia{name}").chmod(0o666)
 
     def configure(self, text, enforce=""):

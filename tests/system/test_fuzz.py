@@ -18,11 +18,14 @@ from gpurun.agent import containers, launchers, options, redaction
 from gpurun.background import lines
 from gpurun.batch import allocation
 from gpurun.cli.views import history, status
+from gpurun.client.mode import open_machine
 from gpurun.config import files
 from gpurun.driver import devices, masks, nodes
 from gpurun.enforced import validation
+from gpurun.enforced.confinement import CgroupConfinement
+from gpurun.enforced.untrusted import UntrustedChannel
 from gpurun.errors import GpurunError
-from gpurun.host import processes, system
+from gpurun.host import processes, system, users
 from gpurun.keeper import transitions
 from gpurun.ledger import locks, readings
 from gpurun.ledger.accounts import Account
@@ -37,7 +40,8 @@ from gpurun.state.machine import Machine
 from gpurun.units import GIB
 
 GPUS = tuple(
-    Gpu(at, f"GPU-{at}abc", "H100", capacity=80 * GIB, memory_total=80 * GIB, memory_used=0) for at in range(3)
+    Gpu(at, f"GPU-{at}abc", "H100", capacity=80 * GIB, memory_total=80 * GIB, memory_used=0, minor=at)
+    for at in range(3)
 )
 REQUESTS = (
     Request(wait=True, time=60.0, deadline=1e6, name="a", after=(1,)),
@@ -164,7 +168,7 @@ def test_batch_systems_variables(tmp_path):
 
 def test_the_files_of_the_ledger(here):
     """Any user can write these, and all the others read them."""
-    me, machine, now = processes.process(os.getpid()), Machine(), system.now()
+    me, machine, now = processes.process(os.getpid()), open_machine(), system.now()
     job = Job(system.boot_id(), system.pid_namespace(), me.pid, me.start, members=((me.pid, me.start),))
     uuids = tuple(gpu.uuid for gpu in GPUS)
     waiting = [
@@ -202,7 +206,7 @@ def test_the_files_of_the_ledger(here):
         json.loads((ROOT / "tests/compatibility/formats/1/drains.0").read_text()) | {"released": [[6, 2e9]]}
     ]
     # The fuzzer never writes an 8. If it put that id among this user's own list of the dead, the job would be skipped.
-    held = [OwnTicket(machine.folder, number) for number in (5, 8)]
+    held = [OwnTicket(locks.HeldMutex(), machine.folder, number) for number in (5, 8)]
     held[1].write(waiting[0]._replace(id=8))
     screen = Console(file=io.StringIO(), width=80)
 
@@ -214,8 +218,8 @@ def test_the_files_of_the_ledger(here):
         status.show(screen, state)
         history.history(screen, [records.row(each) for each in records.latest(machine, 9, 0, None)])
         history.report(screen, records.report(machine, 0), 0)
-        with locks.mutex(machine.folder):
-            assert machine.accounts.next_id() > 0
+        with locks.mutex(machine.folder) as mutex:
+            assert machine.accounts.next_id(mutex) > 0
 
     for name, good in samples.items():
         survivors(lambda document, name=name: look(name, document), fuzzing.documents(good, 25 * len(good)))
@@ -232,27 +236,27 @@ def asks():
 
 def test_requests_to_roots_keeper(here):
     """One that is believed becomes a ticket that every other keeper can read and plan on."""
-    machine = Machine()
-    own = OwnTicket(machine.folder, 5)
+    machine = Machine(files.ledger_path(), users.current(), CgroupConfinement())
+    own = OwnTicket(locks.HeldMutex(), machine.folder, 5)
 
     def serve(line):
         ours, theirs = socket.socketpair()
         with ours:
             ours.sendall(as_file(line) + b"\n")
-        channel = validation.UntrustedChannel(theirs.detach())
+        channel = UntrustedChannel(theirs.detach())
         try:
-            ask = channel.receive(LeaseRequest)
+            ask = channel.receive_request(LeaseRequest)
         except EOFError:
             raise GpurunError("dropped") from None
         finally:
             channel.close()
-        ask, snapshot = validation.vetted(ask, fenced=True)._replace(pid=os.getpid()), machine.snapshot(reading())
-        draft = transitions.new_ticket(ask)
-        ticket = transitions.admitted(draft._replace(id=5, job=draft.job._replace(cgroup="")), ask, snapshot)
+        ask, snapshot = validation.validated(ask, fenced=True)._replace(pid=os.getpid()), machine.snapshot(reading())
+        draft = transitions.new_ticket(machine, ask)
+        ticket = transitions.admitted(machine, draft._replace(id=5), ask, snapshot)
         assert ticket.request.allocation is None
         if grant := snapshot.plan(ticket).grants.get(5):
-            ticket = transitions.granted(ticket, grant, snapshot)
-            codec.dumps(transitions.announcement(ticket, ask, snapshot))
+            ticket = transitions.granted(machine, ticket, grant, snapshot)
+            codec.dumps(transitions.announcement(machine, ticket, ask, snapshot))
             assert not ticket.request.exclusive or ticket.weight == len(ticket.gpus)
         own.write(ticket)
         assert not machine.entry(5).ticket.opaque
@@ -264,7 +268,7 @@ def test_requests_to_roots_keeper(here):
 
 @pytest.mark.root
 @pytest.mark.slow
-def test_errands_to_the_real_desk(site):
+def test_calls_to_the_real_root_server(site):
     victim = site.hold("--devices", "0", "-t", "1h", uid=BOB)
     good = [
         root_calls.Scan(("GPU-1",)),

@@ -6,7 +6,7 @@ from gpurun.agent import options
 from gpurun.batch import gres
 from gpurun.cli.commands import params
 from gpurun.cli.common import print_json
-from gpurun.client.root_queue import this_machine
+from gpurun.client.mode import open_machine
 from gpurun.config import files
 from gpurun.report import settings
 from gpurun.state.poller import read_once
@@ -18,7 +18,7 @@ from gpurun.state.poller import read_once
 def config(as_json: bool, for_slurm: bool) -> None:
     """The settings in force, and where each comes from."""
     if for_slurm:
-        click.echo("\n".join(gres.lines(read_once(this_machine(lenient=True)))))
+        click.echo("\n".join(gres.lines(read_once(open_machine(lenient=True)))))
         return
     defaults = options.merged(options.below_command_line())
     found = [

@@ -8,7 +8,7 @@ import click
 from gpurun.agent import options
 from gpurun.cli.commands import params
 from gpurun.cli.common import print_json, say
-from gpurun.client.root_queue import this_machine
+from gpurun.client.mode import open_machine
 from gpurun.config import files
 from gpurun.doctor import checks
 from gpurun.doctor.findings import OK, PROBLEM, WARNING, Finding, failure
@@ -63,7 +63,7 @@ def _self_test(findings: list[Finding], wait: bool) -> list[Finding]:
 
     if not any(finding.check == "driver" and finding.level == OK for finding in findings):
         return []
-    return list(selftest.examine(this_machine(lenient=True), wait))
+    return list(selftest.examine(open_machine(lenient=True), wait))
 
 
 def _test_and_report(path: str, findings: list[Finding], wait: bool) -> list[Finding]:
@@ -75,5 +75,7 @@ def _test_and_report(path: str, findings: list[Finding], wait: bool) -> list[Fin
     recorded = recording.record(policy.driver_timeout)
     report_file.write(path, recorded, [])  # Now, in case the self-test is interrupted.
     results = _self_test(findings, wait)
-    report_file.write(path, recorded, results)
+    # The fixes are left out, because they quote other programs, which may name users and their files.
+    summary = [{"check": each.check, "level": each.level, "message": each.message} for each in results]
+    report_file.write(path, recorded, summary)
     return results

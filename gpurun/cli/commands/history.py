@@ -4,7 +4,7 @@ import click
 
 from gpurun.cli.commands import params
 from gpurun.cli.common import print_csv, print_json
-from gpurun.client.root_queue import this_machine
+from gpurun.client.mode import open_machine
 from gpurun.errors import UsageError
 from gpurun.host import users
 from gpurun.model.ticket import Record
@@ -27,7 +27,7 @@ def history(last: int | None, user: str | None, since: float | None, as_json: bo
         raise UsageError(f"there is no user {printable(user)} here. A uid will do too.")
     if last is None and since is None and not (as_json or as_csv):
         last = 20
-    rows = map(records.row, records.latest(this_machine(lenient=True), last, since or 0, uid))
+    rows = map(records.row, records.latest(open_machine(lenient=True), last, since or 0, uid))
     if as_json:
         print_json({"version": VERSION, "jobs": list(rows)})
     elif as_csv:
@@ -45,7 +45,7 @@ def history(last: int | None, user: str | None, since: float | None, as_json: bo
 @params.as_csv
 def report(since: float | None, as_json: bool, as_csv: bool) -> None:
     """Each user's GPU-hours, how busy they were, and their waits."""
-    rows = records.report(this_machine(lenient=True), since or 0)
+    rows = records.report(open_machine(lenient=True), since or 0)
     if as_json:
         print_json({"version": VERSION, "since": since, "users": rows})
     elif as_csv:

@@ -8,8 +8,9 @@ from gpurun.agent import redaction
 from gpurun.cli.commands import params
 from gpurun.cli.common import Parsed, say
 from gpurun.client import display
-from gpurun.client.root_queue import this_machine
-from gpurun.control import jobs, reserving, waiting
+from gpurun.client.mode import open_machine, open_queue
+from gpurun.control import jobs, waiting
+from gpurun.control.permissions import require_owner_or_operator
 from gpurun.errors import BadValue
 from gpurun.host import processes
 from gpurun.model.ticket import Record, Reservation
@@ -30,31 +31,31 @@ def _pid(text: str) -> int:
 @_IDS
 def cancel(numbers: tuple[int, ...]) -> None:
     """End jobs: TERM, then KILL after the grace period."""
-    machine = this_machine(lenient=True)
-    found = [jobs.find(machine, number) for number in dict.fromkeys(numbers)]
+    queue = open_queue(lenient=True)
+    found = [jobs.find(queue.machine, number) for number in dict.fromkeys(numbers)]
     for job in found:
-        jobs.check_owner(machine, job, "cancel")
+        require_owner_or_operator(queue.machine, job, "cancel")
     # Waiters first, or one would start on the GPU of a job that is cancelled just before it.
     for job in sorted(found, key=lambda job: bool(job.gpus)):
         if isinstance(job, Record):
             say(f"job {job.id} had already ended ({explain.outcome(job)}).")
         elif isinstance(job, Reservation):
-            reserving.release(machine, [job.id])
+            queue.release([job.id])
             say(f"reservation {job.id} released.")
         else:
-            say(f"job {job.id} {jobs.cancel(machine, job)}.")
+            say(f"job {job.id} {queue.cancel(job.id)}.")
 
 
 @click.command()
 @_IDS
 def wait(numbers: tuple[int, ...]) -> int:
     """Wait for jobs, and exit as the first that failed did."""
-    machine = this_machine(lenient=True)
+    queue = open_queue(lenient=True)
     for number in numbers:
-        jobs.find(machine, number)
+        jobs.find(queue.machine, number)
     status = 0
     for number in numbers:
-        record = waiting.wait(machine, number)
+        record = waiting.wait(queue, number)
         if not record.succeeded:
             say(f"job {number}: {explain.outcome(record)}.")
         status = status or waiting.exit_status(record)
@@ -66,7 +67,7 @@ def wait(numbers: tuple[int, ...]) -> int:
 @_ID
 def logs(number: int, follow: bool) -> None:
     """Print a detached job's output."""
-    for chunk in waiting.log(this_machine(lenient=True), number, follow):
+    for chunk in waiting.read_log(open_queue(lenient=True), number, follow):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
 
@@ -76,7 +77,7 @@ def logs(number: int, follow: bool) -> None:
 @click.argument("duration", type=params.DURATION)
 def extend(number: int, duration: float) -> None:
     """Add to a running job's time limit, if that delays nobody."""
-    say(f"job {number} {jobs.extend(this_machine(lenient=True), number, duration)}.")
+    say(f"job {number} {open_queue(lenient=True).extend(number, duration)}.")
 
 
 @click.command()
@@ -87,6 +88,6 @@ def adopt(pid: int, name: str) -> None:
     from gpurun.client import adoption
 
     command = redaction.shown(processes.command_line(pid))
-    granted = adoption.adopt(this_machine(), pid, redaction.redacted(name), command)
+    granted = adoption.adopt(open_machine(), pid, redaction.redacted(name), command)
     say(display.started(granted, None))
     click.echo(granted.id)

@@ -8,8 +8,8 @@ from gpurun import units
 from gpurun.agent import options
 from gpurun.cli.commands import params
 from gpurun.cli.common import Parsed, say
-from gpurun.client.root_queue import this_machine
-from gpurun.control import draining, reserving
+from gpurun.client.mode import open_queue
+from gpurun.control import reserving
 from gpurun.errors import BadValue, UsageError
 from gpurun.state import explain
 
@@ -49,7 +49,7 @@ def reserve(
 
     count = Parsed("n", options.gpu_count).convert(gpus, None, None) if gpus else None if devices else 1
     request = reserving.request_for(count, length, devices or (), pool, model, name)
-    held, warnings = reserving.reserve(this_machine(), request, at, holder)
+    held, warnings = open_queue().reserve(request, at, holder)
     period = f"from {moment(held.start)} until {moment(held.end)}" if at else f"until {moment(held.end)}"
     say(
         f"GPU {','.join(held.labels)} reserved for {explain.holder_of(held)} {period}. "
@@ -64,11 +64,11 @@ def reserve(
 @click.argument("numbers", metavar="[ID]...", type=params.JOB, nargs=-1)
 def release(numbers: tuple[int, ...]) -> None:
     """End reservations: by default, all that you hold for yourself."""
-    machine = this_machine()
-    numbers = numbers or tuple(held.id for held in reserving.own_reservations(machine))
+    queue = open_queue()
+    numbers = numbers or tuple(held.id for held in reserving.own_reservations(queue.machine))
     if not numbers:
         raise UsageError("you hold no reservation.\nTo see all of them: gpuctl status")
-    reserving.release(machine, numbers)
+    queue.release(numbers)
     say(f"reservation {', '.join(map(str, numbers))} released.")
 
 
@@ -77,7 +77,7 @@ def release(numbers: tuple[int, ...]) -> None:
 @click.option("--reason", type=params.TEXT, default="", help="Shown to everyone who wonders.")
 def drain(gpus: tuple[str, ...], reason: str) -> None:
     """Take GPUs out of service, across reboots. Running jobs go on."""
-    labels = ",".join(draining.set_drained(this_machine(), gpus, True, reason))
+    labels = ",".join(open_queue().set_drained(gpus, True, reason))
     say(f"GPU {labels} drained: running jobs go on, and no new ones start. To undo: gpuctl resume {labels}")
 
 
@@ -85,4 +85,4 @@ def drain(gpus: tuple[str, ...], reason: str) -> None:
 @_GPUS
 def resume(gpus: tuple[str, ...]) -> None:
     """Put drained GPUs back in service."""
-    say(f"GPU {','.join(draining.set_drained(this_machine(), gpus, False))} back in service.")
+    say(f"GPU {','.join(open_queue().set_drained(gpus, False))} back in service.")

@@ -8,7 +8,7 @@ import sys
 import click
 
 from gpurun.cli.common import say
-from gpurun.client.root_queue import this_machine
+from gpurun.client.mode import open_machine
 from gpurun.config.files import DEFAULT_LEDGER
 from gpurun.driver.variables import GUARD_VARIABLE
 from gpurun.errors import GpurunError, UsageError
@@ -75,7 +75,7 @@ def _fish(gpurun: str, names: list[str], library: str | None, completions: str) 
 @click.argument("kind", type=click.Choice(["jobs", "pools", "gpus"]))
 def words(kind: str) -> None:
     """For completions, which expand what they are given, so only plain words are."""
-    machine = this_machine(lenient=True)
+    machine = open_machine(lenient=True)
     if kind == "jobs":
         snapshot = machine.snapshot(None)
         found = [str(number) for number in (*snapshot.tickets, *(held.id for held in snapshot.reservations))]

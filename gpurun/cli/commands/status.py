@@ -5,7 +5,7 @@ import click
 from gpurun.cli.commands import params
 from gpurun.cli.common import print_json
 from gpurun.client.display import safe_limit
-from gpurun.client.root_queue import this_machine
+from gpurun.client.mode import open_machine
 from gpurun.control import jobs
 from gpurun.host import users
 from gpurun.model.ticket import Record
@@ -22,7 +22,7 @@ _SHOWN_AHEAD = 5
 @params.as_json
 def status(as_json: bool) -> None:
     """GPUs, who holds them, and the queue. [default]"""
-    machine = this_machine()
+    machine = open_machine()
     state = overview.overview(machine, poller.read_once(machine))
     if as_json:
         print_json(state)
@@ -39,7 +39,7 @@ def top(interval: float) -> None:
     """The same, live, with load history."""
     from gpurun.cli.top import run
 
-    run(this_machine(), max(interval, 0.1))
+    run(open_machine(), max(interval, 0.1))
 
 
 @click.command()
@@ -47,7 +47,7 @@ def top(interval: float) -> None:
 @params.as_json
 def why(number: int, as_json: bool) -> None:
     """Why a job waits, behind whom, and until about when."""
-    machine = this_machine()
+    machine = open_machine()
     found = jobs.find(machine, number)
     answer = None if isinstance(found, Record) else overview.why(machine, number)
     if answer is None:
@@ -96,7 +96,7 @@ def _live(job: overview.Json) -> list[str]:
 @click.command("metrics")
 def metrics_command() -> None:
     """The state of the machine as Prometheus text."""
-    machine = this_machine()
+    machine = open_machine()
     state = overview.overview(machine, poller.read_once(machine))
     usage = {users.name_of(uid): seconds for uid, seconds in machine.snapshot(None).usage.items()}
     click.echo(metrics.exposition(state, usage).encode(), nl=False)

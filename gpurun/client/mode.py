@@ -1,0 +1,31 @@
+"""Opening the queue. This is where a process other than a keeper chooses between cooperative and enforced mode."""
+
+import os
+
+from gpurun import paths
+from gpurun.client.root_queue import RootQueue
+from gpurun.config import files
+from gpurun.control.local_queue import LocalQueue
+from gpurun.control.queue import Queue
+from gpurun.enforced.confinement import CgroupConfinement
+from gpurun.host import users
+from gpurun.state.machine import Machine
+from gpurun.state.marks import MarkConfinement
+
+
+def open_queue(*, lenient: bool = False) -> Queue:
+    """This machine's queue. With `lenient`, a broken policy file gives the default policy instead of an error."""
+    if paths.is_enforced() and os.geteuid() != 0:
+        return RootQueue(lenient=lenient)
+    return LocalQueue(open_ledger(files.ledger_path(), lenient=lenient))
+
+
+def open_machine(*, lenient: bool = False) -> Machine:
+    """The same, for a caller that only reads."""
+    return open_queue(lenient=lenient).machine
+
+
+def open_ledger(path: str, *, lenient: bool = False) -> Machine:
+    """One particular ledger, opened directly, whichever mode the machine is in."""
+    confinement = CgroupConfinement() if path == paths.ENFORCED_LEDGER else MarkConfinement()
+    return Machine(path, users.current(), confinement, lenient=lenient, other_ledger=files.other_ledger_path(path))

@@ -1,0 +1,37 @@
+"""The interface through which gpuctl, the guard and sweeps read and change the queue.
+
+`control.local_queue` implements it on the ledger, and `client.root_queue` by calls to root. `client.mode` chooses one.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from gpurun.model.request import Request
+from gpurun.model.ticket import Reservation
+from gpurun.state.confinement import Joined
+from gpurun.state.machine import Machine
+
+
+class Queue(Protocol):
+    """The machine's queue, for one caller. Each method raises GpurunError if the caller may not do that."""
+
+    machine: Machine  # For scans, snapshots, the policy and the history.
+    poll_interval: float  # How often to check on a job whose keeper cannot be watched.
+
+    def cancel(self, job_id: int) -> str:
+        """End a job. Returns what happened, worded to follow "job 41"."""
+
+    def extend(self, job_id: int, seconds: float) -> str:
+        """Add to a job's time limit. Returns what happened, worded to follow "job 41"."""
+
+    def join(self, job_id: int, pid: int) -> Joined | None:
+        """Add a process of the caller's to a running job of the caller's. None if the job has ended."""
+
+    def reserve(self, request: Request, at: float | None, holder: str | None) -> tuple[Reservation, Sequence[str]]:
+        """Make a reservation. Returns it, with warnings about what may still be on its GPUs when it begins."""
+
+    def release(self, reservation_ids: Sequence[int]) -> None:
+        """End reservations. Jobs that run on their GPUs go on."""
+
+    def set_drained(self, words: Sequence[str], drained: bool, reason: str = "") -> Sequence[str]:
+        """Drain or resume the GPUs that `words` name. Returns their labels."""

@@ -1,0 +1,95 @@
+"""What root does for each of the calls in `protocol.root_calls`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gpurun.control import reserving
+from gpurun.control.local_queue import LocalQueue
+from gpurun.driver import nodes
+from gpurun.enforced import fence_rules, job_cgroups, validation
+from gpurun.errors import UsageError
+from gpurun.host import cgroups
+from gpurun.protocol import root_calls
+from gpurun.protocol.messages import Reply
+from gpurun.state.machine import Machine
+
+_MAX_UUIDS = 256
+
+
+def _scan(machine: Machine, call: root_calls.Scan) -> root_calls.Scanned:
+    scan = machine.scan_files(machine.folder.names(), call.uuids[:_MAX_UUIDS])
+    return root_calls.Scanned(tuple(scan.live.values()), tuple(scan.closing), tuple(scan.keeperless), tuple(scan.dead))
+
+
+def _find(machine: Machine, call: root_calls.Find) -> root_calls.Found:
+    return root_calls.Found(machine.entry(call.id))
+
+
+def _inspect(machine: Machine, call: root_calls.Inspect) -> root_calls.Inspected:
+    return fence_rules.inspect(machine.caller.uid, call.pid)
+
+
+def _cancel(machine: Machine, call: root_calls.Cancel) -> Reply:
+    return Reply(LocalQueue(machine).cancel(call.id))
+
+
+def _extend(machine: Machine, call: root_calls.Extend) -> Reply:
+    if not validation.is_period(call.seconds):
+        raise UsageError("a job can be extended only by a positive time, such as 1h.")
+    return Reply(LocalQueue(machine).extend(call.id, call.seconds))
+
+
+def _reserve(machine: Machine, call: root_calls.Reserve) -> root_calls.Reserved:
+    machine.require_valid_policy()
+    sent = call.request
+    validation.check_request(sent)
+    if not sent.time or sent.gpus == 0 or len(call.holder or "") > 256 or not 0 <= (call.at or 0) < 2**33:
+        raise UsageError("a reservation needs GPUs and a length, such as: gpuctl reserve -g 1 -t 2h")
+    request = reserving.request_for(sent.gpus, sent.time, sent.devices, sent.pool, sent.model, sent.name)
+    reservation, warnings = LocalQueue(machine).reserve(request, call.at, call.holder)
+    return root_calls.Reserved(reservation, tuple(warnings))
+
+
+def _unreserve(machine: Machine, call: root_calls.Unreserve) -> Reply:
+    LocalQueue(machine).release(call.ids)
+    return Reply("released")
+
+
+def _set_drained(machine: Machine, call: root_calls.SetDrained) -> root_calls.Drained:
+    machine.require_valid_policy()
+    return root_calls.Drained(tuple(LocalQueue(machine).set_drained(call.words, call.drained, call.reason)))
+
+
+def _join(machine: Machine, call: root_calls.Join) -> Reply:
+    return Reply("" if LocalQueue(machine).join(call.id, call.pid) is None else "joined")
+
+
+def _leave(machine: Machine, call: root_calls.Leave) -> Reply:
+    validation.own_process(machine.caller, call.pid).close()
+    around = job_cgroups.jobs_containing(cgroups.of(call.pid), machine.scan().live.values())
+    for ticket in around:
+        if ticket.job.pid == call.pid:
+            raise UsageError(f"process {call.pid} is the command of job {ticket.id}, so it cannot leave that job.")
+        if ticket.uid != machine.caller.uid:
+            raise UsageError(f"--detach would leave job {ticket.id}, which is not yours.\nRun it outside that job.")
+        if nodes.has_open(call.pid, ticket.minors):
+            raise UsageError(f"process {call.pid} has a GPU of job {ticket.id} open, so it cannot leave that job.")
+    if around:
+        outermost = around[0].job
+        with job_cgroups.explained("leave the job"):
+            job_cgroups.move_out(call.pid, outermost.origin, outermost.cgroup or "")
+    return Reply("outside")
+
+
+HANDLERS: dict[type, Callable[[Machine, Any], Any]] = {
+    root_calls.Scan: _scan,
+    root_calls.Find: _find,
+    root_calls.Inspect: _inspect,
+    root_calls.Cancel: _cancel,
+    root_calls.Extend: _extend,
+    root_calls.Reserve: _reserve,
+    root_calls.Unreserve: _unreserve,
+    root_calls.SetDrained: _set_drained,
+    root_calls.Join: _join,
+    root_calls.Leave: _leave,
+}

@@ -1,0 +1,46 @@
+"""Root's end of the connection to a client, which may be any program."""
+
+import socket
+from typing import Any
+
+from gpurun.host import alarm
+from gpurun.host.system import ready
+from gpurun.protocol import wire
+from gpurun.protocol.channel import Channel
+
+_RECEIVE_TIMEOUT = 10.0
+_SEND_TIMEOUT = 5.0
+
+
+class UntrustedChannel(Channel):
+    """A client that stalls, sends too much or sends a malformed message is treated as if it had disconnected.
+
+    The client may have kept a copy of our end of the socket. It can then change that end's flags, fill its buffer, or
+    take the data that we were about to read, so every operation has a deadline.
+    """
+
+    line_limit = 64 << 10
+
+    def _receive(self, kinds: tuple[type, ...], timeout: float | None, *, strict: bool) -> Any:
+        try:
+            message = super()._receive(kinds, _RECEIVE_TIMEOUT if timeout is None else timeout, strict=strict)
+        except (ValueError, OSError) as error:
+            if strict and isinstance(error, wire.Unsupported):  # This is answered with a refusal.
+                raise
+            raise EOFError from None
+        if message is None and timeout is None:
+            raise EOFError
+        return message
+
+    def _read(self) -> bytes:
+        with alarm.deadline(1):  # Discarding a descriptor that was sent to us can block too.
+            return self._socket.recv(self.line_limit, socket.MSG_DONTWAIT)
+
+    def _write(self, data: bytes, fd: int | None) -> None:
+        try:
+            with alarm.deadline(_SEND_TIMEOUT):
+                while data:
+                    ready([self.fileno()], None, writable=True)
+                    data = data[self._socket.send(data, socket.MSG_NOSIGNAL) :]
+        except OSError:
+            self._socket.shutdown(socket.SHUT_RDWR)

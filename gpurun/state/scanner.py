@@ -1,0 +1,112 @@
+"""Deciding which of the ledger's tickets belong to live jobs."""
+
+import os
+from collections.abc import Collection, Iterable
+
+from gpurun.host import processes, system
+from gpurun.ledger import tickets
+from gpurun.ledger.accounts import Accounts
+from gpurun.ledger.folder import Folder
+from gpurun.ledger.locks import HeldMutex
+from gpurun.model.ticket import ORPHANED, Entry, Ticket
+from gpurun.state.confinement import Confinement
+from gpurun.state.snapshot import TicketScan
+
+_MAX_SKIPPED = 20_000
+
+
+class Scanner:
+    """Scans the tickets of one ledger, and notes when it first saw each job ended."""
+
+    def __init__(self, folder: Folder, accounts: Accounts, confinement: Confinement) -> None:
+        self._folder = folder
+        self._accounts = accounts
+        self._confinement = confinement
+        self._tickets = tickets.Tickets(folder)
+        self._skipped_ids: tuple[int, ...] = ()
+        self._skipped_names: set[str] = set()
+        self._ended: dict[int, int] = {}  # The mark of each ended job, since a requeued job keeps its id.
+        self._command_ended: dict[int, float] = {}
+        self.released: dict[str, float] = {}  # For each GPU, when we learned that a job on it had ended.
+
+    def entry(self, job_id: int) -> Entry | None:
+        return self._tickets.entry(job_id)
+
+    def names(self) -> set[str]:
+        """The ledger's file names, without those of the dead tickets that this user skips."""
+        dead = self._accounts.own().dead
+        if dead != self._skipped_ids:
+            self._skipped_ids, self._skipped_names = dead, tickets.names_of(dead)
+        names = set(self._folder.names()) - self._skipped_names
+        revived = [tickets.id_in(name, tickets.REVIVED) for name in names if name.endswith(tickets.REVIVED)]
+        return names | tickets.names_of(job_id for job_id in revived if job_id)
+
+    def skip(self, mutex: HeldMutex, dead: Iterable[int]) -> None:
+        """Stop reading other users' dead tickets, which we cannot remove. Their ids are not issued again."""
+        account = self._accounts.own()
+        present = tickets.ids_among(self._folder.names()) & {*account.dead, *dead}
+        skipped = tuple(sorted(present)[-_MAX_SKIPPED:])
+        if skipped != account.dead:
+            self._accounts.save(mutex, account._replace(dead=skipped))
+
+    def expect_release(self, ticket: Ticket) -> None:
+        """Note that a job's command has ended, if it has.
+
+        If the next scan finds nothing left of the job, a reading begun from now on is fresh enough for its GPUs.
+        """
+        if not ticket.hidden and not processes.process(ticket.job.pid, ticket.job.start):
+            self._command_ended[ticket.id] = system.now()
+
+    def scan(self, names: Iterable[str], uuids: Collection[str]) -> TicketScan:
+        """Scan the tickets among these file names. `uuids` are the GPUs that an unreadable ticket might hold."""
+        ids = tickets.ids_among(names)
+        self._ended = {job_id: mark for job_id, mark in self._ended.items() if job_id in ids}
+        command_ended, self._command_ended = self._command_ended, {}
+        self._confinement.begin_scan()
+        scan = TicketScan({}, set(), set(), [], [])
+        for entry in self._tickets.scan(ids, uuids):
+            if _is_hidden(entry.ticket):
+                entry = entry._replace(ticket=entry.ticket._replace(hidden=True))
+            if self._is_active(entry):
+                self._add_live(scan, entry)
+            elif not entry.ticket.hidden and self._confinement.is_populated(entry):
+                self._add_live(scan, entry)
+                scan.closing.add(entry.ticket.id)
+            else:
+                self._add_ended(scan, entry, command_ended.get(entry.ticket.id))
+        return scan
+
+    def _is_active(self, entry: Entry) -> bool:
+        """Whether the job waits or its command runs. For a hidden job, whether any sign of it remains."""
+        ticket = entry.ticket
+        if ticket.hidden:
+            return entry.kept or entry.job_locked or self._confinement.is_populated(entry)
+        if entry.kept and not ticket.gpus:  # A waiter's keeper leaves the queue within moments of its client.
+            return True
+        return processes.process(ticket.job.pid, ticket.job.start) is not None
+
+    def _add_live(self, scan: TicketScan, entry: Entry) -> None:
+        ticket = entry.ticket
+        self._ended.pop(ticket.id, None)
+        if not entry.kept:
+            scan.keeperless.add(ticket.id)
+            if ticket.gpus:
+                ticket = ticket._replace(state=ORPHANED)
+        if ticket.gpus or not ticket.opaque:
+            scan.live[ticket.id] = ticket
+
+    def _add_ended(self, scan: TicketScan, entry: Entry, command_ended: float | None) -> None:
+        ticket = entry.ticket
+        if self._ended.get(ticket.id) != ticket.job.mark:
+            self._ended[ticket.id] = ticket.job.mark
+            self.released.update(dict.fromkeys(ticket.gpus, command_ended or system.now()))
+        if entry.kept:
+            scan.unrecorded.append(ticket)
+        else:
+            scan.dead.append(ticket)
+
+
+def _is_hidden(ticket: Ticket) -> bool:
+    """Whether we cannot see the job's processes. Some containers have a boot id of their own."""
+    elsewhere = (ticket.job.boot, ticket.job.namespace) != (system.boot_id(), system.pid_namespace())
+    return elsewhere or (ticket.uid != os.geteuid() and system.hides_other_users())
