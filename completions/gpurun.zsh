@@ -8,51 +8,51 @@ _gpurun_command() {
     _normal
 }
 _gpurun() {
-    _arguments -s -S -A '-*' '--gpus=[How many GPUs, granted all at once]:value: ' \
-        '-g+[How many GPUs, granted all at once]:value: ' \
-        '--exclusive[Alone on the GPU]' \
-        '-x[Alone on the GPU]' \
-        '--shared[The least-loaded GPU, beside others if none is idle]' \
-        '-s[The least-loaded GPU, beside others if none is idle]' \
-        '--fraction=[Share, booking part of each GPU]:value: ' \
-        '-f+[Share, booking part of each GPU]:value: ' \
-        '--gpu-memory=[Share, booking this much of each GPU]:value: ' \
-        '-m+[Share, booking this much of each GPU]:value: ' \
-        '--devices=[Exactly these GPUs]:value:_gpurun_words gpus' \
+    _arguments -s -S -A '-*' '--gpus=[Number of GPUs, all granted together]:value: ' \
+        '-g+[Number of GPUs, all granted together]:value: ' \
+        '--exclusive[Let no other job use the same GPUs]' \
+        '-x[Let no other job use the same GPUs]' \
+        '--shared[Use the least busy GPU, and let other jobs share it]' \
+        '-s[Use the least busy GPU, and let other jobs share it]' \
+        '--fraction=[Share GPUs, and book this part of each]:value: ' \
+        '-f+[Share GPUs, and book this part of each]:value: ' \
+        '--gpu-memory=[Share GPUs, and book this much memory on each]:value: ' \
+        '-m+[Share GPUs, and book this much memory on each]:value: ' \
+        '--devices=[Use exactly these GPUs]:value:_gpurun_words gpus' \
         '--among=[Choose only among these GPUs]:value:_gpurun_words gpus' \
         '--prefer=[Choose these GPUs first, in this order]:value:_gpurun_words gpus' \
-        '--pool=[Choose only in this pool]:value:_gpurun_words pools' \
-        '--gpu-model=[Choose only GPUs with TEXT in their name]:value: ' \
-        '--min-gpu-memory=[Choose only GPUs with this much memory in all]:value: ' \
-        '--no-wait[Queue until granted, or exit 75]' \
-        '--wait[Queue until granted, or exit 75]' \
-        '-w[Queue until granted, or exit 75]' \
-        '--wait-timeout=[Wait, but no longer than this]:value: ' \
-        '--time=[Run limit]:value: ' \
-        '-t+[Run limit]:value: ' \
-        '--deadline=[Should finish by then]:value: ' \
-        '--priority=[low, normal or, where allowed, high]:value:(low normal high)' \
-        '--preemptible[Use any gap, and give way to other jobs]' \
-        '--after=[Start once these jobs have succeeded]:value:_gpurun_words jobs' \
-        '--name=[A label for listings]:value: ' \
-        '-n+[A label for listings]:value: ' \
-        '--detach[Queue in the background, and print the jobs id]' \
-        '-d[Queue in the background, and print the jobs id]' \
-        '--output=[Append a detached jobs or a sweeps output to FILE]:value:_files' \
-        '-o+[Append a detached jobs or a sweeps output to FILE]:value:_files' \
-        '--each-line=[One job per line]:value:_files' \
-        '--max-parallel=[Run at most N lines at once]:value: ' \
-        '--kill-leftovers[End the jobs other processes when COMMAND exits]' \
-        '--bind-cpus[Pin to the GPUs share of the cores near them]' \
-        '--slurm[Run through Slurms srun, or sbatch with -d]' \
-        '--nodes=[With --slurm]:value: ' \
-        '--ids=[The masks form]:value:(index uuid)' \
-        '--no-port[Give torchrun and other launchers no port of the jobs own]' \
-        '--dry-run[Say what would happen]' \
-        '--quiet[Say only what went wrong]' \
-        '-q[Say only what went wrong]' \
-        '--verbose[Say more]' \
-        '-v[Say more]' \
+        '--pool=[Choose only among the GPUs of this pool]:value:_gpurun_words pools' \
+        '--gpu-model=[Choose only GPUs of this model]:value: ' \
+        '--min-gpu-memory=[Choose only GPUs with at least this total memory]:value: ' \
+        '--no-wait[Wait if no GPU is free]' \
+        '--wait[Wait if no GPU is free]' \
+        '-w[Wait if no GPU is free]' \
+        '--wait-timeout=[Wait in the queue for at most this long]:value: ' \
+        '--time=[Stop the job after this long]:value: ' \
+        '-t+[Stop the job after this long]:value: ' \
+        '--deadline=[Aim to finish by WHEN]:value: ' \
+        '--priority=[Priority in the queue]:value:(low normal high)' \
+        '--preemptible[Use idle GPUs, but be stopped when another job needs them]' \
+        '--after=[Start only after these jobs have succeeded]:value:_gpurun_words jobs' \
+        '--name=[Name the job in listings]:value: ' \
+        '-n+[Name the job in listings]:value: ' \
+        '--detach[Queue the job in the background, and print its id]' \
+        '-d[Queue the job in the background, and print its id]' \
+        '--output=[With -d or --each-line, append the output to FILE]:value:_files' \
+        '-o+[With -d or --each-line, append the output to FILE]:value:_files' \
+        '--each-line=[Run one job for each line of FILE]:value:_files' \
+        '--max-parallel=[With --each-line, run at most N jobs at once]:value: ' \
+        '--kill-leftovers[When COMMAND exits, end any processes that it left]' \
+        '--bind-cpus[Pin the job to its share of the CPU cores near its GPUs]' \
+        '--slurm[Run through Slurm]' \
+        '--nodes=[With --slurm, run COMMAND once on each of N nodes]:value: ' \
+        '--ids=[Name the GPUs to CUDA by index or by UUID]:value:(index uuid)' \
+        '--no-port[Do not choose a port for launchers such as torchrun]' \
+        '--dry-run[Show what would happen, but run nothing]' \
+        '--quiet[Print only errors and warnings]' \
+        '-q[Print only errors and warnings]' \
+        '--verbose[Print more about what gpurun does]' \
+        '-v[Print more about what gpurun does]' \
         '--version[Show the version and exit]' \
         '--help[Show this message and exit]' \
         '-h[Show this message and exit]' \

@@ -1,4 +1,7 @@
-"""gpurun's options, and how the command line, the environment and [defaults] combine into one request."""
+"""gpurun's options, and how the command line, the environment and [defaults] combine into one request.
+
+In order: the parsers of values, the table of options, the layers of settings, and building the request.
+"""
 
 import os
 import re
@@ -9,58 +12,72 @@ from typing import Any, NamedTuple
 from gpurun import units
 from gpurun.config import files
 from gpurun.config.files import Config
+from gpurun.driver.names import has_uuid_prefix
 from gpurun.errors import BadValue, UsageError
 from gpurun.host import system
 from gpurun.model.request import EXCLUSIVE, PRIORITIES, SHARED, Request
 from gpurun.text import printable
 
-LONGEST_TEXT = 200
+# The parsers of values. Each takes the text as it was typed, and raises BadValue if it is wrong.
+
+_MAX_LABEL_LENGTH = 200
+_MAX_GPU_LIST_LENGTH = 10_000
+_MAX_JOB_IDS = 1000
+_TRUE = ("1", "true", "yes", "on")
+_FALSE = ("0", "false", "no", "off")
 
 
 def count(text: str) -> int:
-    if not (number := units.whole(text, 6)):
+    """A whole number from 1 up."""
+    number = units.whole(text, 6)
+    if not number:
         raise BadValue("is not a number from 1 up", "2")
     return number
 
 
 def gpu_count(text: str) -> int | None:
-    if re.fullmatch(r"0|[0-9]+([,-] ?[0-9]+)+|[0-9]+,|(GPU|MIG)-\S+", text):
-        named = text.replace(" ", "")
-        if re.fullmatch(r"[0-9]{1,9}-[0-9]{1,9}", named):
-            named = "-".join(sorted(named.split("-"), key=int))
-        raise BadValue("is not a number of GPUs; to name GPUs, use --devices", f"--devices {named}")
+    """A number of GPUs, or None for `all`. A value that belongs to --devices or -f gets an error that says so."""
+    if re.fullmatch(r"0|[0-9]+([,-] ?[0-9]+)+|[0-9]+,", text) or has_uuid_prefix(text):
+        devices = text.replace(" ", "")
+        if re.fullmatch(r"[0-9]{1,9}-[0-9]{1,9}", devices):
+            devices = "-".join(sorted(devices.split("-"), key=int))
+        raise BadValue("is not a number of GPUs; to name GPUs, use --devices", f"--devices {devices}")
     if re.fullmatch(r"0?\.[0-9]+|[0-9]+/[0-9]+|[0-9.]+%", text):
         raise BadValue("is not a whole number; to book part of a GPU, use -f", f"-f {text}")
     return None if text.lower() == "all" else count(text)
 
 
 def gpu_list(text: str) -> tuple[str, ...]:
+    """The entries of a list of GPUs. Whether those GPUs exist is checked later."""
     words = tuple(text.replace(",", " ").split())
-    if not words or len(text) > 50 * LONGEST_TEXT:
+    if not words or len(text) > _MAX_GPU_LIST_LENGTH:
         raise BadValue("is not a list of GPUs", "0,2-3")
     return words
 
 
-def job_ids(text: str) -> tuple[int, ...]:
+def label(text: str) -> str:
+    """Any text that is short enough for a listing."""
+    if len(text) > _MAX_LABEL_LENGTH:
+        raise BadValue(f"is longer than {_MAX_LABEL_LENGTH} characters", "resnet")
+    return text
+
+
+def _job_ids(text: str) -> tuple[int, ...]:
     words = text.replace(",", " ").split()
-    if not 0 < len(words) <= 1000 or None in map(units.whole, words):
+    if not 0 < len(words) <= _MAX_JOB_IDS or any(units.whole(word) is None for word in words):
         raise BadValue("is not a list of job ids", "41,42")
     return tuple(map(int, words))
 
 
-def label(text: str) -> str:
-    if len(text) > LONGEST_TEXT:
-        raise BadValue(f"is longer than {LONGEST_TEXT} characters", "resnet")
-    return text
-
-
-def _booking(text: str) -> int:
-    if (size := units.parse_size(text)) <= 0:
-        raise BadValue("must be more than nothing", "10G")
+def _positive_size(text: str) -> int:
+    size = units.parse_size(text)
+    if size <= 0:
+        raise BadValue("must be more than zero", "10G")
     return size
 
 
 def _deadline(text: str) -> float:
+    """A moment in the future, on the boot clock."""
     when = units.parse_when(text, time.time())
     if when < time.time():
         raise BadValue("is in the past", "24h")
@@ -68,6 +85,8 @@ def _deadline(text: str) -> float:
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
+    """A parser that accepts these words, in any case. Its error gives the first one as the example."""
+
     def parse(text: str) -> str:
         if text.lower() not in choices:
             raise BadValue(f"is not one of {', '.join(choices)}", choices[0])
@@ -77,22 +96,27 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 
 
 def _switch(text: str) -> bool:
-    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+    if text.lower() not in (*_TRUE, *_FALSE):
         raise BadValue("is neither true nor false", "true")
-    return text.lower() in ("1", "true", "yes", "on")
+    return text.lower() in _TRUE
+
+
+# The table of options.
 
 
 class Option(NamedTuple):
     """One of gpurun's options. Without a metavar, it is a switch."""
 
-    flags: str
+    flags: str  # As click takes them, such as "-w --wait/--no-wait".
     metavar: str | None
     parse: Callable[[str], Any]
     help: str
 
     @property
     def name(self) -> str:
-        return self.flags.split()[-1].split("/")[0].lstrip("-").replace("-", "_")
+        """The key of its setting, such as `gpu_memory`."""
+        long_flag = self.flags.split()[-1].partition("/")[0]
+        return long_flag.lstrip("-").replace("-", "_")
 
     @property
     def long_flag(self) -> str:
@@ -100,67 +124,120 @@ class Option(NamedTuple):
 
     @property
     def spellings(self) -> list[str]:
+        """All its flags, with the short one first."""
         return self.flags.replace("/", " ").split()
 
 
 SECTIONS = {
     "What": (
-        Option("-g --gpus", "N|all", gpu_count, "How many GPUs, granted all at once. [default: 1]"),
-        Option("-x --exclusive", None, _switch, "Alone on the GPU. [default]"),
-        Option("-s --shared", None, _switch, "The least-loaded GPU, beside others if none is idle."),
-        Option("-f --fraction", "F", units.parse_fraction, "Share, booking part of each GPU: 1/3, 0.25, 25%."),
-        Option("-m --gpu-memory", "SIZE", _booking, "Share, booking this much of each GPU: 10G, 512M."),
-        Option("--devices", "LIST", gpu_list, "Exactly these GPUs: 0,2-3 or UUIDs."),
+        Option("-g --gpus", "N|all", gpu_count, "Number of GPUs, all granted together. [default: 1]"),
+        Option("-x --exclusive", None, _switch, "Let no other job use the same GPUs. [default]"),
+        Option("-s --shared", None, _switch, "Use the least busy GPU, and let other jobs share it."),
+        Option("-f --fraction", "F", units.parse_fraction, "Share GPUs, and book this part of each: 1/3, 25%."),
+        Option("-m --gpu-memory", "SIZE", _positive_size, "Share GPUs, and book this much memory on each: 10G."),
+        Option("--devices", "LIST", gpu_list, "Use exactly these GPUs: 0,2-3 or UUIDs."),
         Option("--among", "LIST", gpu_list, "Choose only among these GPUs."),
         Option("--prefer", "LIST", gpu_list, "Choose these GPUs first, in this order."),
-        Option("--pool", "NAME", label, "Choose only in this pool."),
-        Option("--gpu-model", "TEXT", label, "Choose only GPUs with TEXT in their name: A100, 1g.10gb."),
-        Option("--min-gpu-memory", "SIZE", units.parse_size, "Choose only GPUs with this much memory in all."),
+        Option("--pool", "NAME", label, "Choose only among the GPUs of this pool."),
+        Option("--gpu-model", "TEXT", label, "Choose only GPUs of this model: A100, 1g.10gb."),
+        Option("--min-gpu-memory", "SIZE", units.parse_size, "Choose only GPUs with at least this total memory."),
     ),
     "When": (
-        Option("-w --wait/--no-wait", None, _switch, "Queue until granted, or exit 75. [default: no-wait]"),
-        Option("--wait-timeout", "DURATION", units.parse_duration, "Wait, but no longer than this."),
-        Option("-t --time", "DURATION", units.parse_period, "Run limit: 90s, 1h30m, 2d. Short jobs start sooner."),
-        Option("--deadline", "WHEN", _deadline, "Should finish by then: 24h, 18:00. Needs --time."),
-        Option("--priority", "LEVEL", _one_of("low", "normal", "high"), "low, normal or, where allowed, high."),
-        Option("--preemptible", None, _switch, "Use any gap, and give way to other jobs."),
-        Option("--after", "ID,...", job_ids, "Start once these jobs have succeeded."),
+        Option("-w --wait/--no-wait", None, _switch, "Wait if no GPU is free. [default: exit 75 at once]"),
+        Option("--wait-timeout", "DURATION", units.parse_duration, "Wait in the queue for at most this long."),
+        Option(
+            "-t --time",
+            "DURATION",
+            units.parse_period,
+            "Stop the job after this long: 90s, 1h30m, 2d. A job with a short limit may start sooner.",
+        ),
+        Option("--deadline", "WHEN", _deadline, "Aim to finish by WHEN: 24h, 18:00. Needs --time."),
+        Option(
+            "--priority",
+            "LEVEL",
+            _one_of("low", "normal", "high"),
+            "Priority in the queue: low, normal, or high if the administrator allows it.",
+        ),
+        Option("--preemptible", None, _switch, "Use idle GPUs, but be stopped when another job needs them."),
+        Option("--after", "ID,...", _job_ids, "Start only after these jobs have succeeded."),
     ),
     "How": (
-        Option("-n --name", "TEXT", label, "A label for listings."),
-        Option("-d --detach", None, _switch, "Queue in the background, and print the job's id."),
-        Option("-o --output", "FILE", str, "Append a detached job's or a sweep's output to FILE."),
-        Option("--each-line", "FILE|-", str, "One job per line. {} in COMMAND becomes the line."),
-        Option("--max-parallel", "N", count, "Run at most N lines at once."),
-        Option("--kill-leftovers", None, _switch, "End the job's other processes when COMMAND exits."),
-        Option("--bind-cpus", None, _switch, "Pin to the GPUs' share of the cores near them."),
-        Option("--slurm", None, _switch, "Run through Slurm's srun, or sbatch with -d."),
-        Option("--nodes", "N", count, "With --slurm: run once on each of N nodes."),
-        Option("--ids", "index|uuid", _one_of("uuid", "index"), "The mask's form. [default: indices where safe]"),
-        Option("--no-port", None, _switch, "Give torchrun and other launchers no port of the job's own."),
-        Option("--dry-run", None, _switch, "Say what would happen."),
-        Option("-q --quiet", None, _switch, "Say only what went wrong."),
-        Option("-v --verbose", None, _switch, "Say more."),
+        Option("-n --name", "TEXT", label, "Name the job in listings."),
+        Option("-d --detach", None, _switch, "Queue the job in the background, and print its id."),
+        Option("-o --output", "FILE", str, "With -d or --each-line, append the output to FILE."),
+        Option("--each-line", "FILE|-", str, "Run one job for each line of FILE. The line replaces {} in COMMAND."),
+        Option("--max-parallel", "N", count, "With --each-line, run at most N jobs at once."),
+        Option("--kill-leftovers", None, _switch, "When COMMAND exits, end any processes that it left."),
+        Option("--bind-cpus", None, _switch, "Pin the job to its share of the CPU cores near its GPUs."),
+        Option("--slurm", None, _switch, "Run through Slurm: srun, or sbatch if -d is given."),
+        Option("--nodes", "N", count, "With --slurm, run COMMAND once on each of N nodes."),
+        Option(
+            "--ids",
+            "index|uuid",
+            _one_of("uuid", "index"),
+            "Name the GPUs to CUDA by index or by UUID. [default: index, where that is safe]",
+        ),
+        Option("--no-port", None, _switch, "Do not choose a port for launchers such as torchrun."),
+        Option("--dry-run", None, _switch, "Show what would happen, but run nothing."),
+        Option("-q --quiet", None, _switch, "Print only errors and warnings."),
+        Option("-v --verbose", None, _switch, "Print more about what gpurun does."),
     ),
 }
 OPTIONS = {option.name: option for section in SECTIONS.values() for option in section}
-# These would apply again to every gpurun that the job itself calls, and make no sense as a habit.
+
+# As a default, these would apply again to every gpurun that the job itself calls.
 _COMMAND_LINE_ONLY = ("each_line",)
-# Defaults that mean nothing to a process that takes a lease for itself.
-_FOR_COMMANDS = ("detach", "output", "max_parallel", "kill_leftovers", "bind_cpus", "slurm", "nodes")
-# Within a group, the first layer that sets anything hides the layers below it.
-_GROUPS = (("exclusive", "shared", "fraction", "gpu_memory"), ("gpus", "devices"), ("quiet", "verbose"))
+# These mean nothing to a process that takes a lease for itself, through the Python API or the guard.
+_FOR_COMMANDS_ONLY = ("detach", "output", "max_parallel", "kill_leftovers", "bind_cpus", "slurm", "nodes")
 _IMPLY_WAIT = ("detach", "each_line", "after", "deadline", "wait_timeout")
+_SHARING_MODES = ("shared", "fraction", "gpu_memory")
+_MODES = ("exclusive", *_SHARING_MODES)
+# The options of a group set the same thing. The first layer that sets one of them hides all of them in later layers.
+_GROUPS = (_MODES, ("gpus", "devices"), ("quiet", "verbose"))
+# The option on the left cannot go with any of those on the right.
+_CONTRADICTIONS = {"exclusive": _SHARING_MODES, "fraction": ("gpu_memory",), "quiet": ("verbose",)}
+
+
+def option_for(flag: str) -> Option | None:
+    """The option that is spelled like this, if there is one."""
+    for option in OPTIONS.values():
+        if flag in option.spellings:
+            return option
+    return None
+
+
+def conflicting(name: str) -> tuple[str, ...]:
+    """The options that set the same thing as this one, itself included."""
+    for group in _GROUPS:
+        if name in group:
+            return group
+    return (name,)
+
+
+# The layers of settings.
+
+# The ranks of the layers. A setting overrides those with a higher number.
+COMMAND_LINE = 0
+ENVIRONMENT = 1
+PERSONAL_FILE = 2
+MACHINE_FILE = 3
 
 
 class Setting(NamedTuple):
+    """The value of one option, and where it came from."""
+
     value: Any
-    text: str
-    source: str  # How to name it in a message.
-    rank: int  # 0 the command line, 1 the environment, 2 and 3 the files.
+    text: str  # The value as it was written.
+    source: str  # A flag, a variable or a file's path, for messages.
+    rank: int
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether it comes from the command line or the environment, and is not a default from a file."""
+        return self.rank <= ENVIRONMENT
 
 
-Layer = dict[str, Setting]
+Layer = dict[str, Setting]  # By the option's name.
 
 
 def from_command_line(given: Mapping[str, Any], retype: Callable[..., str]) -> Layer:
@@ -168,124 +245,126 @@ def from_command_line(given: Mapping[str, Any], retype: Callable[..., str]) -> L
     layer: Layer = {}
     bad_values: dict[str, BadValue] = {}
     for name, text in given.items():
+        option = OPTIONS[name]
         try:
-            layer[name] = Setting(OPTIONS[name].parse(str(text)), str(text), OPTIONS[name].long_flag, 0)
-        except BadValue as bad:
-            bad_values[name] = bad
-    if not bad_values:
-        return layer
-    lines, first, second = [], [], []
+            layer[name] = Setting(option.parse(str(text)), str(text), option.long_flag, COMMAND_LINE)
+        except BadValue as error:
+            bad_values[name] = error
+    if bad_values:
+        raise UsageError(_explain_bad_values(given, bad_values, retype))
+    return layer
+
+
+def _explain_bad_values(
+    given: Mapping[str, Any], bad_values: Mapping[str, BadValue], retype: Callable[..., str]
+) -> str:
+    """A line for each bad value, then a corrected command line, and a second one if a value was ambiguous."""
+    lines = []
+    corrections: list[str] = []
+    alternatives: list[str] = []
     for name, error in bad_values.items():
-        lines.append(f"{OPTIONS[name].long_flag} {printable(given[name][:60]) or repr('')} {error.problem}.")
-        first += _correction(OPTIONS[name], error.example)
-        second += _correction(OPTIONS[name], error.other or error.example)
-    lines.append(f"For example: {retype(*first, instead=bad_values)}")
-    if second != first:
-        lines.append(f"Or: {retype(*second, instead=bad_values)}")
-    raise UsageError("\n".join(lines))
+        option = OPTIONS[name]
+        shown = printable(given[name][:60]) or "''"
+        lines.append(f"{option.long_flag} {shown} {error.problem}.")
+        corrections += _correction(option, error.example)
+        alternatives += _correction(option, error.other or error.example)
+    lines.append(f"For example: {retype(*corrections, instead=bad_values)}")
+    if alternatives != corrections:
+        lines.append(f"Or: {retype(*alternatives, instead=bad_values)}")
+    return "\n".join(lines)
 
 
 def _correction(option: Option, example: str) -> list[str]:
-    """A flag and a value that it accepts. An example that starts with a flag belongs to that option."""
+    """A flag and a value that it accepts. An example that starts with a flag is for the option with that flag."""
     if example.startswith("-"):
         flag, _, example = example.partition(" ")
         option = option_for(flag) or option
     try:
         option.parse(example)
-    except BadValue as bad:  # `-t 0` lacks a unit, but `-t 0m` would be refused too.
-        example = bad.example
+    except BadValue as error:  # `-t 0` lacks a unit, but `-t 0m` would be refused too.
+        example = error.example
     return [option.spellings[0], example]
 
 
-def option_for(flag: str) -> Option | None:
-    return next((option for option in OPTIONS.values() if flag in option.spellings), None)
-
-
-def conflicting(name: str) -> tuple[str, ...]:
-    """The options that set the same thing as this one, itself included."""
-    return next((group for group in _GROUPS if name in group), (name,))
-
-
-def from_environment() -> Layer:
+def _from_environment() -> Layer:
+    """The settings in variables such as GPURUN_WAIT."""
     layer = {}
     for name, option in OPTIONS.items():
         variable = f"GPURUN_{name.upper()}"
-        if (text := os.environ.get(variable, "").strip()) and name not in _COMMAND_LINE_ONLY:
-            try:
-                layer[name] = Setting(option.parse(text), text, variable, 1)
-            except BadValue as bad:
-                example = bad.example if bad.example[0] == "-" else f"{variable}={bad.example}"
-                raise UsageError(f"{variable}={printable(text[:60])} {bad.problem}.\nFor example: {example}") from None
+        text = os.environ.get(variable, "").strip()
+        if not text or name in _COMMAND_LINE_ONLY:
+            continue
+        try:
+            layer[name] = Setting(option.parse(text), text, variable, ENVIRONMENT)
+        except BadValue as error:
+            example = error.example if error.example.startswith("-") else f"{variable}={error.example}"
+            raise UsageError(f"{variable}={printable(text[:60])} {error.problem}.\nFor example: {example}") from None
     return layer
 
 
 def from_files(config: Config, rank: int) -> Layer:
-    return merged([_from_file(path, defaults, rank) for path, defaults in reversed(list(config.defaults.items()))])
+    """The [defaults] of a configuration's files, where a later file overrides an earlier one."""
+    last_first = reversed(list(config.defaults.items()))
+    return merged([_from_file(path, defaults, rank) for path, defaults in last_first])
 
 
 def _from_file(path: str, defaults: Mapping[str, Any], rank: int) -> Layer:
     from gpurun.config import schema
 
     layer = {}
-    for key, value in defaults.items():
+    for key, stored in defaults.items():
         name = key.replace("-", "_")
-        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-        if name == "no_wait" and isinstance(value, bool):
-            name, text = "wait", str(not value)
+        text = ",".join(map(str, stored)) if isinstance(stored, list) else str(stored)
+        if isinstance(stored, bool):
+            if name == "no_wait":
+                name, text = "wait", str(not stored)
+            shown = text.lower()  # As TOML writes it.
+        else:
+            shown = text
         schema.check_key(path, "defaults", name, OPTIONS.keys() - _COMMAND_LINE_ONLY)
         try:
-            layer[name] = Setting(
-                OPTIONS[name].parse(text), text.lower() if isinstance(value, bool) else text, path, rank
-            )
-        except BadValue as bad:
-            raise schema.wrong_value(path, "defaults", key, value, bad) from None
+            layer[name] = Setting(OPTIONS[name].parse(text), shown, path, rank)
+        except BadValue as error:
+            raise schema.wrong_value(path, "defaults", key, stored, error) from None
     return layer
 
 
 def below_command_line() -> list[Layer]:
-    return [from_environment(), from_files(files.personal(), 2), from_files(files.machine(), 3)]
+    """The layers that the command line overrides, with the strongest first."""
+    return [_from_environment(), from_files(files.personal(), PERSONAL_FILE), from_files(files.machine(), MACHINE_FILE)]
 
 
 def merged(layers: Sequence[Layer]) -> Layer:
+    """The settings in force, where each layer overrides those after it."""
     settings: Layer = {}
     for layer in layers:
-        decided = {name for group in _GROUPS if _any_on(settings, group) for name in group}
-        settings = {name: setting for name, setting in layer.items() if name not in decided} | settings
+        hidden = {name for group in _GROUPS if _enabled(settings, group) for name in group}
+        settings = {name: setting for name, setting in layer.items() if name not in hidden} | settings
     return settings
 
 
-def _any_on(settings: Layer, names: Iterable[str]) -> list[str]:
+def _enabled(settings: Layer, names: Iterable[str]) -> list[str]:
+    """Those of `names` that are set, except switches that are turned off."""
     return [name for name in names if name in settings and settings[name].value is not False]
 
 
 def value(settings: Layer, name: str, default: Any = None) -> Any:
+    """The option's value, or `default` if it is not set."""
     return settings[name].value if name in settings else default
 
 
+# Building the request.
+
+
 def request_from(settings: Layer) -> Request:
-    def refuse_together(one: str, others: Iterable[str]) -> None:
-        if _any_on(settings, [one]) and (clash := _any_on(settings, others)):
-            first, second = (_named(name, settings[name]) for name in (one, clash[0]))
-            raise UsageError(f"{first} and {second} contradict each other. Leave one out.")
-
-    refuse_together("exclusive", ("shared", "fraction", "gpu_memory"))
-    refuse_together("fraction", ("gpu_memory",))
-    refuse_together("quiet", ("verbose",))
-    if "deadline" in settings and "time" not in settings:
-        raise UsageError("--deadline needs --time, to know when the job must start.\nFor example: --deadline 24h -t 2h")
-    if "max_parallel" in settings and settings["max_parallel"].rank == 0 and "each_line" not in settings:
-        raise UsageError("--max-parallel is for sweeps. Add --each-line FILE, or leave it out.")
-    if "output" in settings and settings["output"].rank == 0 and not _any_on(settings, ("detach", "each_line")):
-        raise UsageError("--output is for detached jobs and sweeps. Add -d, or redirect the output with >.")
-    if "nodes" in settings and settings["nodes"].rank == 0 and not value(settings, "slurm"):
-        raise UsageError("--nodes is for Slurm, as gpurun itself shares one machine. Add --slurm.")
-
-    modes = _any_on(settings, _GROUPS[0])
-    wait = _waits(settings)
+    """The request that these settings make. Raises UsageError if they do not go together."""
+    _refuse_contradictions(settings)
+    _refuse_incomplete(settings)
+    wait = _should_wait(settings)
     return Request(
         gpus=value(settings, "gpus", None if "devices" in settings else 1),
-        mode=SHARED if modes and modes != ["exclusive"] else EXCLUSIVE,
-        mode_chosen=any(settings[name].rank < 2 for name in modes),
+        mode=SHARED if _enabled(settings, _SHARING_MODES) else EXCLUSIVE,
+        mode_chosen=any(settings[name].is_explicit for name in _enabled(settings, _MODES)),
         fraction=value(settings, "fraction"),
         memory=value(settings, "gpu_memory"),
         devices=value(settings, "devices", ()),
@@ -310,23 +389,46 @@ def request_from(settings: Layer) -> Request:
 
 
 def request_for_process(layers: Sequence[Layer]) -> tuple[Request, bool]:
-    """For a process that takes a lease for itself: its request, and whether to be quiet."""
-    settings = {name: setting for name, setting in merged(layers).items() if name not in _FOR_COMMANDS}
+    """The request of a process that takes a lease for itself, and whether it should be quiet."""
+    settings = {name: setting for name, setting in merged(layers).items() if name not in _FOR_COMMANDS_ONLY}
     return request_from(settings), bool(value(settings, "quiet"))
 
 
-def _waits(settings: Layer) -> bool:
-    implying = _any_on(settings, _IMPLY_WAIT)
-    said = settings.get("wait")
-    if said is None or said.value:
-        return bool(said or implying)
-    if any(settings[name].rank < said.rank for name in implying):
+def _refuse_contradictions(settings: Layer) -> None:
+    for name in _enabled(settings, _CONTRADICTIONS):
+        if others := _enabled(settings, _CONTRADICTIONS[name]):
+            first, second = _origin(settings, name), _origin(settings, others[0])
+            raise UsageError(f"{first} and {second} contradict each other. Leave one out.")
+
+
+def _refuse_incomplete(settings: Layer) -> None:
+    """Refuse an option that needs another one. Except for --deadline, a default that does not apply is ignored."""
+    typed = {name for name, setting in settings.items() if setting.rank == COMMAND_LINE}
+    if "deadline" in settings and "time" not in settings:
+        raise UsageError("--deadline needs --time, to know when the job must start.\nFor example: --deadline 24h -t 2h")
+    if "max_parallel" in typed and "each_line" not in settings:
+        raise UsageError("--max-parallel is for sweeps. Add --each-line FILE, or leave it out.")
+    if "output" in typed and not _enabled(settings, ("detach", "each_line")):
+        raise UsageError("--output is for detached jobs and sweeps. Add -d, or redirect the output with >.")
+    if "nodes" in typed and not value(settings, "slurm"):
+        raise UsageError("--nodes needs Slurm, because gpurun itself manages only one machine. Add --slurm.")
+
+
+def _should_wait(settings: Layer) -> bool:
+    """Whether the request queues. An option that implies --wait overrides a --no-wait from a weaker layer."""
+    implying = _enabled(settings, _IMPLY_WAIT)
+    wait = settings.get("wait")
+    if wait is None:
+        return bool(implying)
+    if wait.value or any(settings[name].rank < wait.rank for name in implying):
         return True
     for name in implying:
-        if name in ("each_line", "after") or (name == "wait_timeout" and settings[name].rank == said.rank):
-            raise UsageError(f"{_named(name, settings[name])} means waiting, so it cannot go with --no-wait.")
+        if name in ("each_line", "after") or (name == "wait_timeout" and settings[name].rank == wait.rank):
+            raise UsageError(f"{_origin(settings, name)} means waiting, so it cannot go with --no-wait.")
     return False
 
 
-def _named(name: str, setting: Setting) -> str:
-    return setting.source if setting.rank < 2 else f"{name} in {setting.source}"
+def _origin(settings: Layer, name: str) -> str:
+    """How a message refers to a setting: by its flag, by its variable, or by its key and file."""
+    setting = settings[name]
+    return setting.source if setting.is_explicit else f"{name} in {setting.source}"

@@ -19,7 +19,7 @@ from gpurun.text import printable, quoted
 def honoured(settings: options.Layer) -> options.Layer:
     """What was asked for this call must be honoured or refused. Defaults in files are about this machine's queue."""
     for name, setting in settings.items():
-        if name not in slurm.HONOURED and setting.rank < 2 and setting.value is not False:
+        if name not in slurm.HONOURED and setting.is_explicit and setting.value is not False:
             raise UsageError(
                 f"Slurm cannot honour {setting.source}.\n"
                 "Leave it out, or apply it inside the allocation: gpurun --slurm gpurun OPTIONS COMMAND"
@@ -34,7 +34,7 @@ def main(words: Sequence[str], request: Request, settings: options.Layer) -> int
     if setting("detach"):
         commands = [words] if source is None else [lines.words(line, words) for line in lines.read(source, words)]
         command, script = job.sbatch(
-            commands, array=source is not None, most=setting("max_parallel"), log=setting("output")
+            commands, array=source is not None, max_parallel=setting("max_parallel"), log=setting("output")
         )
     elif source is not None:
         raise UsageError("Slurm runs a sweep as a job array, in the background. Add -d.")

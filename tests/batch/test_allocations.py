@@ -91,7 +91,7 @@ def test_a_sweep_packs_onto_the_allocation_whatever_the_hosts_policy_and_queue(m
 
 def test_where_only_cpu_slots_are_handed_out_each_job_gets_a_gpu_of_its_own(two):
     two.configure("[batch]\ncpu_slots = true")
-    assert [two.hold("-w", env={"PBS_JOBID": str(number)}).mask for number in (1, 2)] == ["0", "1"]
+    assert [two.hold("-w", env={"PBS_JOBID": str(job_id)}).mask for job_id in (1, 2)] == ["0", "1"]
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2 or max(os.sched_getaffinity(0)) > 60, reason="needs two low CPUs")

@@ -26,7 +26,7 @@ def cluster(machine):
     subprocess.run([MINISLURM, "down", box.folder / "slurm"], check=True)
 
 
-def drained(box):
+def wait_for_empty_queue(box):
     box.until(lambda: not box.run(*box.login, "squeue", "-h").stdout, "Slurm's queue to empty")
 
 
@@ -68,7 +68,7 @@ def test_detached_jobs_dependencies_and_arrays_keep_their_arguments_as_text(clus
     submit("--after", bad, "touch", "no")
     (cluster.work / "lines").write_text("a 'b c'\n`touch pwned`;;\n")
     array = submit("--after", good, "--each-line", "lines", "--max-parallel", "1", "printf", "[%s]", "{}")
-    drained(cluster)
+    wait_for_empty_queue(cluster)
     assert (cluster.work / "100%j").read_text() == f"[{nasty}]"
     assert [(cluster.work / f"slurm-{array}_{at}.out").read_text() for at in (0, 1)] == [
         "[a][b c]",
