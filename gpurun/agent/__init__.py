@@ -1,1 +1,1 @@
-"""Interpreting a command line, and preparing the job's environment. Today this runs inside the client's process."""
+"""Interpreting a command line, and preparing the job's environment. This runs inside the client's process."""

@@ -1,108 +1,132 @@
-"""Commands that hand their work to an engine or a server, where the mask alone does not reach."""
+"""Keeping containers within the lease. An engine starts them, so they do not inherit the job's mask."""
 
 import os
 import re
-import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpurun.agent import wrappers
 from gpurun.agent.environment import UNBUFFERED
+from gpurun.driver import container_gpus
 from gpurun.driver.variables import MASK
-from gpurun.host import daemon, processes
-from gpurun.host.processes import ProcessHandle
-from gpurun.host.system import ready
 from gpurun.protocol.messages import Granted
 from gpurun.text import printable, quoted
 
-ENGINES = ("docker", "nvidia-docker", "podman", "podman-remote", "nerdctl")
-# These start containers that get GPUs in ways of their own, and that do not inherit the mask.
+LABEL = "gpurun.lease"  # The label of a job's containers. Its value is the job's mark.
+_ENGINES = ("docker", container_gpus.DOCKER_WRAPPER, "podman", "podman-remote", "nerdctl")
+# These programs give GPUs to containers in ways of their own, which gpurun does not rewrite.
 _OTHER_FRONT_ENDS = (
-    "docker-compose podman-compose podman-hpc ctr crictl kubectl lxc incus enroot udocker sarus distrobox toolbox "
-    "devcontainer finch cog ramalama rocker"
-)
-_UNCONFINED_VERBS = "compose exec start restart create runlabel pod kube play service stack"
-LABEL = "gpurun.lease"
-# The options that take no value, from the engines' --help: all that is needed to tell where the image stands.
-_SWITCHES = (
-    "debug debug-full detach disable-content-trust env-host experimental help http-proxy init insecure-registry "
-    "interactive no-healthcheck no-hostname no-hosts noout oom-kill-disable passwd privileged publish-all quiet "
-    "read-only read-only-tmpfs remote replace rm rmi rootfs sig-proxy syslog tls tls-verify tlsverify transient-store "
-    "tty unsetenv-all use-api-socket"
-)
+    "docker-compose", "podman-compose", "podman-hpc", "ctr", "crictl", "kubectl", "lxc", "incus", "enroot", "udocker",
+    "sarus", "distrobox", "toolbox", "devcontainer", "finch", "cog", "ramalama", "rocker",
+)  # fmt: skip
+_UNCONFINED_SUBCOMMANDS = (
+    "compose", "exec", "start", "restart", "create", "runlabel", "pod", "kube", "play", "service", "stack",
+)  # fmt: skip
+# The options that take no value, from the engines' --help. Knowing these is enough to find the image's position.
+_LONG_SWITCHES = (
+    "debug", "debug-full", "detach", "disable-content-trust", "env-host", "experimental", "help", "http-proxy", "init",
+    "insecure-registry", "interactive", "no-healthcheck", "no-hostname", "no-hosts", "noout", "oom-kill-disable",
+    "passwd", "privileged", "publish-all", "quiet", "read-only", "read-only-tmpfs", "remote", "replace", "rm", "rmi",
+    "rootfs", "sig-proxy", "syslog", "tls", "tls-verify", "tlsverify", "transient-store", "tty", "unsetenv-all",
+    "use-api-socket",
+)  # fmt: skip
 _SHORT_SWITCHES = "DdiPqrt"
-_GPU_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 
 class _Option(NamedTuple):
+    """One option of an engine, with the one or two words that were typed for it."""
+
     name: str
     value: str
     words: Sequence[str]
 
 
-class Run(NamedTuple):
-    """`docker --context x` + `run` + options + `image command`."""
+class EngineCommand(NamedTuple):
+    """An engine's command line, split into its parts."""
 
-    engine: Sequence[str]
-    verb: Sequence[str]
+    engine: Sequence[str]  # The program and its own options, such as `docker --context x`.
+    subcommand: Sequence[str]  # Such as `run` or `container run`.
     options: Sequence[_Option]
-    rest: Sequence[str]
+    rest: Sequence[str]  # For `run`, the image and the command.
+
+    @property
+    def action(self) -> str | None:
+        """The subcommand's last word."""
+        return self.subcommand[-1] if self.subcommand else None
 
 
-def _options(words: Sequence[str]) -> Iterator[_Option]:
-    at = 0
-    while at < len(words) and words[at].startswith("-") and words[at] not in ("-", "--"):
-        word = words[at]
-        if word.startswith("--"):
-            name, glued, value = word.partition("=")
-            complete = bool(glued) or name[2:] in _SWITCHES.split()
-        else:
-            tail = word[1:].lstrip(_SHORT_SWITCHES)
-            name, value = (f"-{tail[0]}", tail[1:].removeprefix("=")) if tail and tail[0] != "=" else (word, "")
-            complete = not tail or len(tail) > 1
-        taken = words[at : at + (1 if complete else 2)]
-        yield _Option(name, value if complete else "".join(taken[1:]), taken)
-        at += len(taken)
+def _parse_option(words: Sequence[str]) -> _Option:
+    """The option at the start of `words`. A cluster such as `-ite` is named after its letter that takes a value."""
+    word = words[0]
+    if word.startswith("--"):
+        name, equals, value = word.partition("=")
+        takes_next_word = not equals and name[2:] not in _LONG_SWITCHES
+    else:
+        name, value = word, ""
+        after_switches = word[1:].lstrip(_SHORT_SWITCHES)
+        if after_switches and not after_switches.startswith("="):
+            name, value = f"-{after_switches[0]}", after_switches[1:].removeprefix("=")
+        takes_next_word = len(after_switches) == 1
+    if takes_next_word and len(words) > 1:
+        return _Option(name, words[1], words[:2])
+    return _Option(name, value, words[:1])
 
 
-def _split(words: Sequence[str]) -> Run | None:
-    if not words or os.path.basename(words[0]) not in ENGINES:
+def _parse_options(words: Sequence[str], start: int) -> tuple[list[_Option], int]:
+    """The options that begin at position `start`, and the position of the first word after them."""
+    options = []
+    end = start
+    while end < len(words) and words[end].startswith("-") and words[end] not in ("-", "--"):
+        option = _parse_option(words[end : end + 2])
+        options.append(option)
+        end += len(option.words)
+    return options, end
+
+
+def _parse(words: Sequence[str]) -> EngineCommand | None:
+    """The parts of the command, or None if its program is not a container engine."""
+    if not words or os.path.basename(words[0]) not in _ENGINES:
         return None
-    at = 1 + sum(len(option.words) for option in _options(words[1:]))
-    verb = words[at : at + (2 if words[at : at + 1] == ("container",) else 1)]
-    options = list(_options(words[at + len(verb) :]))
-    return Run(words[:at], verb, options, words[at + len(verb) + sum(len(option.words) for option in options) :])
+    _, subcommand_start = _parse_options(words, 1)
+    subcommand_end = subcommand_start + 1
+    if subcommand_start < len(words) and words[subcommand_start] == "container":
+        subcommand_end += 1
+    options, options_end = _parse_options(words, subcommand_end)
+    return EngineCommand(words[:subcommand_start], words[subcommand_start:subcommand_end], options, words[options_end:])
 
 
-def container_run(words: Sequence[str]) -> Run | None:
-    run = _split(tuple(words))
-    return run if run and run.verb[-1:] == ("run",) else None
+def container_run(words: Sequence[str]) -> EngineCommand | None:
+    """The parts of the command, if it is `docker run` or another engine's equivalent."""
+    command = _parse(words)
+    return command if command and command.action == "run" else None
 
 
-def confined(run: Run, granted: Granted, mark: int, environment: Mapping[str, str]) -> list[str]:
+def confined(run: EngineCommand, granted: Granted, mark: int, environment: Mapping[str, str]) -> list[str]:
     """The same command with exactly the leased GPUs, by UUID, and a label to find the container by."""
-    kept: list[str] = []
-    for option in run.options:
-        if not _names_gpus(option):
-            kept += option.words
-        elif not option.words[0].startswith(("--", "-e")):  # Such as `-ite NAME`: keep the switches.
-            kept.append(option.words[0][: option.words[0].index("e")])
-    # Where the user names a CDI device, that is what works on this machine.
-    if any(_is_cdi_gpu(option) for option in run.options) or _is_podman(run.engine[0], environment):
-        added = [f"--device=nvidia.com/gpu={uuid}" for uuid in granted.uuids]
-    else:  # The value is CSV, so the inner quotes keep the list in one field.
-        asked = (option.value for option in run.options if option.name == "--gpus")
-        extras = [field for value in asked for field in re.findall(r'"capabilities=[^"]*"|capabilities=\w+', value)]
-        added = ["--gpus=" + ",".join([f'"device={",".join(granted.uuids)}"', *extras[:1]])]
-    if any(option.name == "--runtime" for option in run.options):
-        added.append(f"--env=NVIDIA_VISIBLE_DEVICES={','.join(granted.uuids)}")
+    typed = [(option.name, option.value) for option in run.options]
+    # If the user names a CDI device, then CDI is what works on this machine.
+    names_cdi_device = any(container_gpus.is_cdi_option(name, value) for name, value in typed)
+    use_cdi = names_cdi_device or _is_podman(run.engine[0], environment)
+    added = container_gpus.engine_options(granted.uuids, typed, use_cdi)
     if UNBUFFERED in environment:
         added.append(f"--env={UNBUFFERED}={environment[UNBUFFERED]}")
-    return [*run.engine, *run.verb, *added, f"--label={LABEL}={mark}", *kept, *run.rest]
+    added.append(f"--label={LABEL}={mark}")
+    return [*run.engine, *run.subcommand, *added, *_without_gpu_options(run.options), *run.rest]
+
+
+def _without_gpu_options(options: Sequence[_Option]) -> list[str]:
+    """The words of the options that do not choose GPUs."""
+    kept: list[str] = []
+    for option in options:
+        if not container_gpus.selects_gpus(option.name, option.value):
+            kept += option.words
+        elif not option.words[0].startswith(("--", "-e")):  # Of a cluster such as `-ite NAME`, keep `-it`.
+            kept.append(option.words[0].partition("e")[0])
+    return kept
 
 
 def _is_podman(program: str, environment: Mapping[str, str]) -> bool:
-    """`docker` may be a link to Podman, or a script that runs it."""
+    """Whether the engine is Podman. A program named `docker` may be a link to Podman, or a script that runs it."""
     import shutil
     import subprocess
 
@@ -110,98 +134,70 @@ def _is_podman(program: str, environment: Mapping[str, str]) -> bool:
     if any(os.path.basename(name).startswith("podman") for name in (program, os.path.realpath(path))):
         return True
     try:
-        asked = subprocess.run(
+        version = subprocess.run(
             [path, "--version"], env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=10, check=False
         )
-    except (OSError, subprocess.TimeoutExpired):
+    except (OSError, subprocess.TimeoutExpired):  # The user will see the same failure when the job runs the engine.
         return False
-    return asked.stdout.startswith(b"podman")
-
-
-def _is_cdi_gpu(option: _Option) -> bool:
-    return option.name == "--device" and option.value.startswith("nvidia.com/gpu=")
-
-
-def _names_gpus(option: _Option) -> bool:
-    """A host's indices mean nothing inside, where the GPUs are renumbered from 0."""
-    if option.name in ("-e", "--env"):
-        return option.value.partition("=")[0] in _GPU_VARIABLES
-    is_node = option.name == "--device" and re.match(r"/dev/nvidia[0-9]", option.value) is not None
-    return option.name == "--gpus" or is_node or _is_cdi_gpu(option)
-
-
-def stand_in_for(run: Run, environment: dict[str, str], mark: int, lock: int | None) -> None:
-    """Leave a process in the job for as long as the container lives, which descends from the engine and not from us."""
-    import subprocess
-
-    client = ProcessHandle(os.getpid())
-
-    def engine(*words: str) -> list[str] | None:
-        done = subprocess.run([*run.engine, *words], env=environment, capture_output=True, text=True, check=False)
-        return None if done.returncode else done.stdout.split()
-
-    def containers() -> list[str] | None:
-        return engine("ps", "--quiet", "--filter", f"label={LABEL}={mark}")
-
-    def stop(*_: object) -> None:
-        if running := containers():
-            engine("stop", *running)
-
-    def watch() -> None:
-        os.setpgid(0, 0)  # Out of Ctrl-C's reach, but in the job's session, so that a time limit may signal it.
-        daemon.close_all_except({fd for fd in (lock, client.fd) if fd is not None})
-        daemon.default_signals()
-        daemon.set_title("gpurun-watcher")
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, stop)
-        os.chdir("/")
-        while client.alive:
-            ready([] if client.fd is None else [client.fd], 0.5 if client.fd is None else None)
-        running = containers()
-        while running:
-            if not engine("wait", *running):
-                ready([], 1)
-            if (answer := containers()) is not None:  # An engine that is restarting may still have it.
-                running = answer
-
-    processes.set_mark(mark)
-    daemon.fork_detached(watch, own_session=False)
+    return version.stdout.startswith(b"podman")
 
 
 def apptainer_settings(words: Sequence[str], environment: Mapping[str, str], granted: Granted) -> dict[str, str]:
-    """What gets through --cleanenv and --contain."""
-    name = os.path.basename(words[0])
-    if name not in ("apptainer", "singularity"):
+    """Variables that carry the mask into an Apptainer container, even under --cleanenv and --contain."""
+    program = os.path.basename(words[0])
+    if program not in ("apptainer", "singularity"):
         return {}
-    by_uuid = ",".join(granted.uuids)
-    inside = by_uuid if "--nvccli" in words else environment[MASK]  # --nvccli renumbers the GPUs.
-    prefixes = ("APPTAINERENV_",) if name == "apptainer" else ("APPTAINERENV_", "SINGULARITYENV_")
-    passed = {"CUDA_VISIBLE_DEVICES": inside, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    inside, outside = container_gpus.apptainer_variables(words, environment[MASK], granted.uuids)
     if UNBUFFERED in environment:
-        passed[UNBUFFERED] = environment[UNBUFFERED]
-    return {prefix + key: value for prefix in prefixes for key, value in passed.items()} | {
-        "NVIDIA_VISIBLE_DEVICES": by_uuid
-    }
+        inside[UNBUFFERED] = environment[UNBUFFERED]
+    prefixes = ("APPTAINERENV_",) if program == "apptainer" else ("APPTAINERENV_", "SINGULARITYENV_")
+    return {prefix + name: value for prefix in prefixes for name, value in inside.items()} | outside
 
 
 def warning(words: Sequence[str]) -> str | None:
-    """For a command whose work would leave the lease."""
-    name, run = os.path.basename(words[0]), _split(tuple(words))
-    if name in ("tmux", "screen"):
-        form = "tmux new 'gpurun -w COMMAND'" if name == "tmux" else "screen gpurun -w COMMAND"
-        return f"{name} hands its work to a server outside this lease. Put gpurun inside it: {form}"
-    at = wrappers.start_of_command(words)
-    if at and os.path.basename(words[at]) in (*ENGINES, *_OTHER_FRONT_ENDS.split()):
-        form = printable(quoted([*words[:at], "gpurun", *words[at:]]))
-        return f"a container started through {name} is not confined to the lease. Try: {form}"
-    if name in wrappers.SHELLS and re.search(rf"\b({'|'.join(ENGINES)}) (container )?(run|compose)\b", " ".join(words)):
-        return f"a container started through {name} is not confined to the lease. Put gpurun just before the engine."
-    if name in _OTHER_FRONT_ENDS.split() or (run and run.verb and run.verb[-1] in _UNCONFINED_VERBS.split()):
-        what = " ".join((name, *(run.verb if run else ())))
-        return (
-            f"`{what}` cannot be confined to the lease, nor does the lease wait for its containers. "
-            "Use `docker run` or `podman run`, or give it the GPUs in $GPURUN_UUIDS."
-        )
-    if run and any(option.name == "--privileged" and option.value != "false" for option in run.options):
+    """A warning if the command's work would run outside the lease."""
+    return _multiplexer_warning(words) or _wrapped_engine_warning(words) or _unconfined_warning(words)
+
+
+def _multiplexer_warning(words: Sequence[str]) -> str | None:
+    """A warning for tmux and screen, whose servers start commands much as an engine starts containers."""
+    examples = {"tmux": "tmux new 'gpurun -w COMMAND'", "screen": "screen gpurun -w COMMAND"}
+    program = os.path.basename(words[0])
+    if program not in examples:
+        return None
+    return f"{program} runs commands in its own server, outside this lease. Put gpurun inside it: {examples[program]}"
+
+
+def _wrapped_engine_warning(words: Sequence[str]) -> str | None:
+    """A warning for an engine that is started by another program, such as `env` or `sh`."""
+    program = os.path.basename(words[0])
+    problem = f"a container started through {program} is not confined to the lease."
+    start = wrappers.start_of_command(words)
+    if start > 0 and os.path.basename(words[start]) in (*_ENGINES, *_OTHER_FRONT_ENDS):
+        return f"{problem} Try: {printable(quoted([*words[:start], 'gpurun', *words[start:]]))}"
+    starts_container = rf"\b({'|'.join(_ENGINES)}) (container )?(run|compose)\b"
+    if program in wrappers.SHELLS and re.search(starts_container, " ".join(words)):
+        return f"{problem} Put gpurun just before the docker or podman command."
+    return None
+
+
+def _unconfined_warning(words: Sequence[str]) -> str | None:
+    """A warning for the front ends, subcommands and options that gpurun cannot confine."""
+    program = os.path.basename(words[0])
+    if program in _OTHER_FRONT_ENDS:
+        return _cannot_confine(program)
+    command = _parse(words)
+    if command is None:
+        return None
+    if command.action in _UNCONFINED_SUBCOMMANDS:
+        return _cannot_confine(" ".join((program, *command.subcommand)))
+    if any(option.name == "--privileged" and option.value != "false" for option in command.options):
         return "a --privileged container sees every GPU, so it cannot be confined to the lease."
     return None
+
+
+def _cannot_confine(command: str) -> str:
+    return (
+        f"`{command}` cannot be confined to the lease, nor does the lease wait for its containers. "
+        "Use `docker run` or `podman run`, or give it the GPUs in $GPURUN_UUIDS."
+    )

@@ -5,50 +5,78 @@ from collections.abc import Sequence
 
 from gpurun.text import quoted, shorten
 
-LONGEST = 400
+LONGEST = 400  # Characters of a command that are shown.
 _HIDDEN = "***"
+_MIN_TOKEN_LENGTH = 20
 _SECRET_PARTS = {"auth", "authorization", "cookie", "credential", "credentials", "keys", "pass", "pat", "pw", "pwd"}
 _SECRET_ENDINGS = ("key", "passphrase", "passwd", "password", "passwords", "secret", "secrets", "token")
+
+# The patterns are not compiled here, because most launches need none of them.
+_URL_CREDENTIALS = r"(?<=://)(?:[^/\s:]+:\S+|[^/\s]+)(?=@)"
+_LOGIN_TOKEN = rf"(?<=\blogin )\w{{{_MIN_TOKEN_LENGTH},}}"
+_USER_AND_PASSWORD = r"(?<=\s-u )\S+:\S+"
+_AUTHORIZATION = r"(?i)(?<=\bbearer )\S+|(?<=\bbasic )[\w+/=]{12,}"
+_KNOWN_TOKEN = r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA)[\w-]{16,}"
+# What comes before a value: `--flag `, `NAME=` or `"name": `.
+_NAME = r"""(?<![\w.-])(?:(?P<flag>-[\w.-]+)["']?\s+(?!--)|(?P<key>[\w.-]+)\\?["']?\s*[=:]\s*)"""
 _VALUE = r"""(?:\\?"[^"]*"?|'[^']*'?|(?i:token |bearer |basic )?[^\s"'&;]+)"""
 
 
 def shown(words: Sequence[str]) -> str:
-    safe = []
-    for before, word in zip(("", *words), words[: LONGEST // 2], strict=False):
+    """The command as one line, with its secrets hidden."""
+    safe_words = []
+    previous = ""
+    for word in words[: LONGEST // 2]:  # Each word takes at least two characters, so later ones would be cut off.
         name, equals, _ = word.partition("=")
-        flagged = _is_name(before) and before.startswith("-") and _is_secret(before) and not word.startswith("--")
-        if flagged or (before == "login" and len(word) >= 20) or (before in ("-u", "--user") and ":" in word):
-            safe.append(_HIDDEN)
-        elif equals and _is_name(name) and _is_secret(name):
-            safe.append(f"{name}={_HIDDEN}")
+        if _is_secret_argument(previous, word):
+            safe_words.append(_HIDDEN)
+        elif equals and _is_name(name) and _names_a_secret(name):
+            safe_words.append(f"{name}={_HIDDEN}")
         else:
-            safe.append(quoted([redacted(word)]))
-    return shorten(" ".join(safe), LONGEST)
+            safe_words.append(quoted([redacted(word)]))
+        previous = word
+    return shorten(" ".join(safe_words), LONGEST)
 
 
 def redacted(text: str) -> str:
-    """For secrets inside one word: a shell command, JSON, a header, a URL."""
+    """`text` with the secrets inside it hidden. It may be a shell command, JSON, a header or a URL."""
     text = text[: 4 * LONGEST]
-    if text.replace(".", "").isalnum() and len(text) < 20:
+    if text.replace(".", "").isalnum() and len(text) < _MIN_TOKEN_LENGTH:  # Most words need no pattern.
         return text
-    text = re.sub(r"(?<=://)(?:[^/\s:]+:\S+|[^/\s]+)(?=@)|(?<=\blogin )\w{20,}|(?<=\s-u )\S+:\S+", _HIDDEN, text)
-    text = re.sub(r"(?i)(?<=\bbearer )\S+|(?<=\bbasic )[\w+/=]{12,}", _HIDDEN, text)
-    text = re.sub(r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA)[\w-]{16,}", _HIDDEN, text)
-    pieces, at = [], 0
-    for match in re.finditer(r"""(?<![\w.-])(?:(-[\w.-]+)["']?\s+(?!--)|([\w.-]+)\\?["']?\s*[=:]\s*)""", text):
-        value = re.match(_VALUE, text[match.end() :]) if _is_secret(match[1] or match[2]) else None
-        if value and match.start() >= at:
-            pieces += [text[at : match.end()], _HIDDEN]
-            at = match.end() + value.end()
-    return "".join(pieces) + text[at:]
+    for pattern in (f"{_URL_CREDENTIALS}|{_LOGIN_TOKEN}|{_USER_AND_PASSWORD}", _AUTHORIZATION, _KNOWN_TOKEN):
+        text = re.sub(pattern, _HIDDEN, text)
+    return _hide_named_values(text)
+
+
+def _hide_named_values(text: str) -> str:
+    """`text` without the values that follow a name such as `--token` or `API_KEY=`."""
+    pieces = []
+    copied_up_to = 0
+    for name in re.finditer(_NAME, text):
+        if name.start() < copied_up_to or not _names_a_secret(name["flag"] or name["key"]):
+            continue
+        if value := re.match(_VALUE, text[name.end() :]):
+            pieces += [text[copied_up_to : name.end()], _HIDDEN]
+            copied_up_to = name.end() + value.end()
+    return "".join(pieces) + text[copied_up_to:]
+
+
+def _is_secret_argument(previous: str, word: str) -> bool:
+    """Whether the word before it shows that `word` is a secret, as in `--token X`, `login X` or `-u me:X`."""
+    if previous == "login":
+        return len(word) >= _MIN_TOKEN_LENGTH
+    if previous in ("-u", "--user"):
+        return ":" in word
+    return previous.startswith("-") and _is_name(previous) and _names_a_secret(previous) and not word.startswith("--")
 
 
 def _is_name(word: str) -> bool:
+    """Whether `word` could be the name of a flag, a variable or a setting such as `+wandb.key`."""
     return word.isascii() and word.replace("-", "").replace("_", "").replace(".", "").lstrip("+").isalnum()
 
 
-def _is_secret(name: str) -> bool:
-    """`--hf-token` and `API_KEY` are; `--tokenizer` and `--max-tokens` are not."""
+def _names_a_secret(name: str) -> bool:
+    """Whether the value of `name` is a secret. True for `--hf-token` and `API_KEY`, false for `--max-tokens`."""
     parts = name.lower().replace("_", "-").replace(".", "-").split("-")
     parts = [part.rstrip("0123456789") for part in parts]
     return any(part in _SECRET_PARTS or part.endswith(_SECRET_ENDINGS) for part in parts)

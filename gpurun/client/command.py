@@ -7,7 +7,7 @@ import resource
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-from gpurun.agent import containers, environment, launchers
+from gpurun.agent import container_watcher, containers, environment, launchers
 from gpurun.client import display
 from gpurun.driver.variables import MASK
 from gpurun.errors import NotFound, NotRunnable
@@ -88,7 +88,7 @@ def exec_job(command: Command, granted: Granted, lock: int | None, mark: int, re
     words, settings = adapted(command, granted, mark, request)
     late_warning(command, granted, request)
     if run := containers.container_run(words):
-        containers.stand_in_for(run, settings, mark, lock)
+        container_watcher.start(run, settings, mark, lock)
     processes.set_mark(mark)
     if granted.cpus:
         os.sched_setaffinity(0, granted.cpus)

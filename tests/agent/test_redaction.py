@@ -10,8 +10,8 @@ def test_secrets_in_a_command_reach_the_job_but_not_the_ledger(one):
     job = one.spawn("gpurun", "API_KEY=s3cret", "sh", "-c", 'echo $API_KEY "$@"; exec cat', "-", *secrets)
     assert job.line().count("s3cret") == 4
     (one.work / "lines").write_text("true --password s3cret\n")
-    number = one.detach("--each-line", "lines")
-    for step in (job.finish, lambda: one.run("gpuctl", "wait", number), lambda: None):
+    job_id = one.detach("--each-line", "lines")
+    for step in (job.finish, lambda: one.run("gpuctl", "wait", job_id), lambda: None):
         assert (
             "API_KEY=***" in one.shell("cat $GPURUN_STATE_DIR/*.json $GPURUN_STATE_DIR/history.*", status=None).stdout
         )
