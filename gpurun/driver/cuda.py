@@ -1,4 +1,4 @@
-"""CUDA in this process."""
+"""Asking and starting the CUDA library in this process."""
 
 import ctypes
 import os
@@ -12,29 +12,32 @@ _LIBRARY = "libcuda.so.1"
 def visible() -> list[str] | None:
     """The UUIDs that CUDA sees, without their GPU- or MIG- prefix, or None if it has not read its mask yet.
 
-    Asking never loads or starts it.
+    This never loads or starts CUDA.
     """
     try:
         cuda = ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD)
-    except OSError:
+    except OSError:  # The library is not loaded.
         return None
     count = ctypes.c_int()
     if cuda.cuDeviceGetCount(ctypes.byref(count)) != 0:
         return None
-    found = []
+    # Older drivers lack version 2, which gives a MIG instance's own UUID.
+    get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid
+    uuids = []
     for ordinal in range(count.value):
-        raw = ctypes.create_string_buffer(16)
-        (getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid)(raw, ordinal)
-        found.append(str(uuid.UUID(bytes=raw.raw)))
-    return found
+        buffer = ctypes.create_string_buffer(16)
+        get_uuid(buffer, ordinal)
+        uuids.append(str(uuid.UUID(bytes=buffer.raw)))
+    return uuids
 
 
 def start() -> None:
+    """Initialize CUDA, which makes it read its mask."""
     _call("cuInit", 0)
 
 
 def occupy() -> None:
-    """Hold a context on the first GPU, which is what makes the driver list a process."""
+    """Open a context on the first GPU, so that the driver lists this process."""
     _call("cuDevicePrimaryCtxRetain", ctypes.byref(ctypes.c_void_p()), 0)
 
 

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from gpurun.deferral import deferring
 from gpurun.driver.variables import GUARD_VARIABLE
 
-with deferring("ctypes.util", "find_library"):  # It brings subprocess, tempfile and shutil, and is never called.
+# pynvml imports find_library but never calls it, and its module would load subprocess, tempfile and shutil.
+with deferring("ctypes.util", "find_library"):
     import pynvml
 
-Error = pynvml.NVMLError  # Its `value` is one of these codes, from nvml.h.
+Error = pynvml.NVMLError  # Its `value` is one of the codes below, from nvml.h.
 NOT_SUPPORTED = 3
 NO_PERMISSION = 4
 INSUFFICIENT_SIZE = 7
@@ -24,22 +25,22 @@ RESET_REQUIRED = 16
 VERSION_MISMATCH = 18
 UNKNOWN = 999
 
-# If set, it is given each call's name, its arguments, and a function that makes the call. `doctor --report` sets it.
+# A hook for recording calls. It gets each call's name and arguments, and a function that makes the call.
 observer: Callable[[str, tuple[Any, ...], Callable[[], Any]], Any] | None = None
 
 
 class Device(NamedTuple):
     """A handle to a GPU or a MIG instance."""
 
-    label: str
+    label: str  # As users name it, such as `0` or `0:1`.
     handle: Any
 
     def get(self, what: str, *arguments: Any) -> Any:
-        """Call nvmlDeviceGet`what`."""
+        """Call the function whose name is `nvmlDeviceGet` followed by `what`."""
         return call(f"nvmlDeviceGet{what}", self, *arguments)
 
     def get_if_supported(self, what: str, *arguments: Any) -> Any:
-        """None if this card or driver does not offer it. Other failures are raised."""
+        """Like `get`, but return None if this card or driver does not offer the call."""
         try:
             return self.get(what, *arguments)
         except Error as error:
@@ -48,11 +49,13 @@ class Device(NamedTuple):
             raise
 
     def try_get(self, what: str, *arguments: Any) -> Any:
+        """Like `get`, but return None on any failure."""
         return try_call(f"nvmlDeviceGet{what}", self, *arguments)
 
 
 def init() -> None:
-    os.environ.pop(GUARD_VARIABLE, None)  # NVML may start CUDA, and the guard would then wait for this very reading.
+    """Start NVML with the guard turned off. NVML may start CUDA, and the guard would then wait for this reading."""
+    os.environ.pop(GUARD_VARIABLE, None)
     call("nvmlInit")
 
 
@@ -61,45 +64,56 @@ def device(index: int) -> Device:
 
 
 def call(name: str, *arguments: Any) -> Any:
-    bound = partial(_through_bindings, name, *(each.handle if isinstance(each, Device) else each for each in arguments))
-    return bound() if observer is None else observer(name, arguments, bound)
-
-
-def _through_bindings(name: str, *arguments: Any) -> Any:
-    try:
-        return (_OUR_BINDINGS.get(name) or getattr(pynvml, name))(*arguments)
-    except AttributeError:  # The old `pynvml` package can take the place of nvidia-ml-py in a user's environment.
-        raise Error(FUNCTION_NOT_FOUND) from None
+    """Call an NVML function. It is given by name, so that the observer can record every call."""
+    raw_arguments = [argument.handle if isinstance(argument, Device) else argument for argument in arguments]
+    make_call = partial(_call_binding, name, *raw_arguments)
+    return make_call() if observer is None else observer(name, arguments, make_call)
 
 
 def try_call(name: str, *arguments: Any) -> Any:
-    """None on any failure."""
+    """Like `call`, but return None on any failure."""
     try:
         return call(name, *arguments)
-    except (Error, UnicodeDecodeError):
+    except (Error, UnicodeDecodeError):  # pynvml decodes names as UTF-8, and some drivers return other bytes.
         return None
 
 
-class _FirstProcessInfo(ctypes.Structure):
+def _call_binding(name: str, *arguments: Any) -> Any:
+    try:
+        function = _OUR_BINDINGS.get(name) or getattr(pynvml, name)
+        return function(*arguments)
+    except AttributeError:
+        # The old `pynvml` package, which lacks newer names, can replace nvidia-ml-py in a user's environment.
+        raise Error(FUNCTION_NOT_FOUND) from None
+
+
+class _ProcessInfoV1(ctypes.Structure):
     """An entry of the process lists as drivers before 460 write it."""
 
     _fields_ = (("pid", ctypes.c_uint), ("usedGpuMemory", ctypes.c_ulonglong))
 
 
-def _first_process_list(name: str, handle: Any) -> list[_FirstProcessInfo]:
-    """The call with no version suffix. pynvml's function of this name calls version 3."""
-    function, count = pynvml._nvmlGetFunctionPointer(name), ctypes.c_uint(0)
-    entries = (_FirstProcessInfo * 0)()
-    while (result := function(handle, ctypes.byref(count), entries or None)) == INSUFFICIENT_SIZE:
-        count.value = count.value * 2 + 8  # More may start in the meantime.
-        entries = (_FirstProcessInfo * count.value)()
+def _process_list_v1(name: str, handle: Any) -> list[_ProcessInfoV1]:
+    """A process list from version 1 of the call, the one with no suffix, which is all that drivers before 460 have.
+
+    pynvml's function of the same name calls version 3. No public function of pynvml reaches version 1, so this uses
+    its private lookup, which finds the symbol in the library that pynvml has loaded.
+    """
+    function = pynvml._nvmlGetFunctionPointer(name)
+    count = ctypes.c_uint(0)
+    entries = (_ProcessInfoV1 * 0)()
+    result = function(handle, ctypes.byref(count), None)
+    while result == INSUFFICIENT_SIZE:
+        count.value = count.value * 2 + 8  # More processes may start in the meantime.
+        entries = (_ProcessInfoV1 * count.value)()
+        result = function(handle, ctypes.byref(count), entries)
     if result:
         raise Error(result)
     return list(entries[: count.value])
 
 
 class _FabricInfo(ctypes.Structure):
-    """As in nvml.h. Older nvidia-ml-py gives the first field the wrong length, and so misreads the others."""
+    """nvmlGpuFabricInfo_t, as nvml.h defines it."""
 
     _fields_ = (
         ("clusterUuid", ctypes.c_ubyte * 16),
@@ -110,24 +124,35 @@ class _FabricInfo(ctypes.Structure):
 
 
 def _fabric_info(handle: Any) -> _FabricInfo:
+    """The GPU's state in its NVLink fabric.
+
+    pynvml's function fills a structure that the caller provides. Its own structure is not used, because older
+    versions of nvidia-ml-py give the first field the wrong length, and so misread the others.
+    """
     info = _FabricInfo()
     pynvml.nvmlDeviceGetGpuFabricInfo(handle, ctypes.byref(info))
     return info
 
 
 def _field_value(handle: Any, field: int) -> int:
-    """One unsigned field. Each has an error code of its own."""
+    """The value of one unsigned field. pynvml does not check the error code that each field has, so this does."""
     (answer,) = pynvml.nvmlDeviceGetFieldValues(handle, [field])
     if answer.nvmlReturn:
         raise Error(answer.nvmlReturn)
     return int(answer.value.uiVal)
 
 
+def _memory_info_v2(handle: Any) -> Any:
+    """Version 2 of the memory call. pynvml has no function of that name, and takes the version as an argument."""
+    return pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
+
+
+# The calls for which pynvml's function of the same name is missing, or does not do what gpurun needs.
 _OUR_BINDINGS: dict[str, Callable[..., Any]] = {
-    "nvmlDeviceGetComputeRunningProcesses": partial(_first_process_list, "nvmlDeviceGetComputeRunningProcesses"),
-    "nvmlDeviceGetGraphicsRunningProcesses": partial(_first_process_list, "nvmlDeviceGetGraphicsRunningProcesses"),
-    "nvmlDeviceGetMPSComputeRunningProcesses": partial(_first_process_list, "nvmlDeviceGetMPSComputeRunningProcesses"),
-    "nvmlDeviceGetMemoryInfo_v2": lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2),
+    "nvmlDeviceGetComputeRunningProcesses": partial(_process_list_v1, "nvmlDeviceGetComputeRunningProcesses"),
+    "nvmlDeviceGetGraphicsRunningProcesses": partial(_process_list_v1, "nvmlDeviceGetGraphicsRunningProcesses"),
+    "nvmlDeviceGetMPSComputeRunningProcesses": partial(_process_list_v1, "nvmlDeviceGetMPSComputeRunningProcesses"),
+    "nvmlDeviceGetMemoryInfo_v2": _memory_info_v2,
     "nvmlDeviceGetGpuFabricInfo": _fabric_info,
     "nvmlDeviceGetFieldValues": _field_value,
 }

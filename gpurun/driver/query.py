@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import combinations
 from typing import Any, TypeVar
 
+from gpurun import log
 from gpurun.driver import nodes, nvml
 from gpurun.driver.health import with_health
 from gpurun.driver.nvml import Device
@@ -16,108 +16,138 @@ from gpurun.host import cgroups, processes, system
 from gpurun.model.gpu import CLOSEST, FARTHEST, PROHIBITED, Gpu, GpuProcess, Reading
 
 T = TypeVar("T")
+_Card = list[Gpu]  # A whole GPU, followed by its MIG instances.
 
-_COMPUTE_MODE_DEFAULT, _COMPUTE_MODE_PROHIBITED = 0, 2
-_P2P_NVLINK, _P2P_OK = 2, 0
-_CORE_TEMPERATURE = 0
-_CPU_WORDS = 32
-_QUICK = 0.02
-_AT_INIT = {
+# From nvml.h.
+_COMPUTE_MODE_DEFAULT = 0
+_COMPUTE_MODE_PROHIBITED = 2
+_P2P_CAPS_INDEX_NVLINK = 2
+_P2P_STATUS_OK = 0
+_TEMPERATURE_GPU = 0
+
+_CPU_MASK_WORDS = 32  # Of 64 bits each.
+_TOPOLOGY_OFFSET = 5  # Added to NVML's topology levels, so that NVLink is closer than any of them.
+_SINGLE_THREAD_SECONDS = 0.02
+_START_ERRORS = {
     nvml.LIBRARY_NOT_FOUND: "no NVIDIA driver is installed here: libnvidia-ml.so.1 was not found.\n"
     "In a container, start it with --gpus. To try gpurun without a GPU: gpuctl sandbox",
     nvml.DRIVER_NOT_LOADED: "the NVIDIA driver is installed but not loaded.\n"
     "An administrator can load it: sudo modprobe nvidia",
     nvml.VERSION_MISMATCH: "the NVIDIA library does not match the running driver.\n"
     "The driver was probably upgraded, and the machine needs a reboot.",
-    nvml.NO_PERMISSION: "you may not open the NVIDIA devices.\nSee which group may: ls -l /dev/nvidiactl",
+    nvml.NO_PERMISSION: "you may not open the NVIDIA devices.\nTo see which group has access: ls -l /dev/nvidiactl",
     nvml.UNKNOWN: "the NVIDIA driver failed with an unknown error.\n"
     "A container that has lost its devices must be restarted. Otherwise see what nvidia-smi says.",
 }
 
 
 class Driver:
-    """NVML, started at the first reading."""
+    """NVML, which is started at the first reading."""
 
     def __init__(self) -> None:
-        self.start_took: float | None = None
-        self._versions: tuple[str | None, str | None] = (None, None)
+        self.start_took: float | None = None  # Seconds. None until NVML has started.
+        self._version: str | None = None
+        self._cuda_version: str | None = None
 
     def read(self, timeout: float, earlier: Reading | None, detailed: bool) -> Reading:
-        """Every GPU. One that hangs costs only itself. `earlier` supplies what cannot change."""
+        """Read every GPU. One that hangs is marked as unreadable, and the others are still read.
+
+        Facts that cannot change, such as names and topology, are taken from the `earlier` reading.
+        """
         begun = system.now()
-        patience = timeout * DRIVER_START_FACTOR if self.start_took is None else timeout
-        (count,) = _within(patience, [self._count])
+        count = self._count_within(timeout)
+        known = {gpu.uuid: gpu for gpu in earlier.gpus} if earlier else {}
+        cards = _read_cards(count, known, detailed, timeout / 4)
+        _restore_lost_identities(cards, known)
+        distances = _distances([card[0] for card in cards], known, timeout / 4)
+        gpus = []
+        for card, row in zip(cards, distances, strict=True):
+            gpus += [gpu._replace(distances=row) for gpu in card]
+        return Reading(
+            nodes.view(), begun, system.now(), tuple(gpus), self._version, self._cuda_version, detailed, has_health=True
+        )
+
+    def _count_within(self, timeout: float) -> int:
+        """The number of GPUs, which is at least 1. The time limit is longer if NVML has yet to start."""
+        if self.start_took is None:
+            timeout *= DRIVER_START_FACTOR
+        (count,) = _run_within(timeout, [self._count])
         if count is None:
-            raise DriverError.hung(patience)
+            raise DriverError.hung(timeout)
         if count == 0:
             raise DriverError("the NVIDIA driver reports no GPU.\nIn a container or batch job, ask for one.")
-        known = {gpu.uuid: gpu for gpu in earlier.gpus} if earlier else {}
-        answers = _within(timeout / 4, [partial(_read_card, index, known, detailed) for index in range(count)])
-        if not any(answers):
-            raise DriverError.hung(timeout / 4)
-        cards = [
-            answer or [_unreadable(_unidentified(index), "does not answer")] for index, answer in enumerate(answers)
-        ]
-        before = [gpu for gpu in known.values() if gpu.instance is None]
-        for card, old in zip(cards, before if len(before) == count else (), strict=False):
-            if not card[0].identified:  # A lost GPU keeps its slot, and must still be named to be drained.
-                card[0] = card[0]._replace(uuid=old.uuid, name=old.name)
-        wholes = [card[0] for card in cards]
-        if all(gpu.uuid in known and len(known[gpu.uuid].distances) == count for gpu in wholes):
-            distances = [known[gpu.uuid].distances for gpu in wholes]
-        else:
-            distances = _within(timeout / 4, [partial(_distances, wholes)])[0] or [()] * count
-        gpus = tuple(gpu._replace(distances=row) for card, row in zip(cards, distances, strict=True) for gpu in card)
-        return Reading(nodes.view(), begun, system.now(), gpus, *self._versions, detailed, has_health=True)
+        return count
 
     def _count(self) -> int:
         try:
             if self.start_took is None:
-                began = system.now()
-                nvml.init()
-                self.start_took = system.now() - began
-                cuda = nvml.try_call("nvmlSystemGetCudaDriverVersion")
-                self._versions = (
-                    nvml.try_call("nvmlSystemGetDriverVersion"),
-                    cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",
-                )
+                self._start()
             return int(nvml.call("nvmlDeviceGetCount"))
         except nvml.Error as error:
             fallback = f"the NVIDIA driver failed: {error}.\nSee what nvidia-smi says."
-            raise DriverError(_AT_INIT.get(error.value, fallback)) from None
+            raise DriverError(_START_ERRORS.get(error.value, fallback)) from None
+
+    def _start(self) -> None:
+        begun = system.now()
+        nvml.init()
+        self.start_took = system.now() - begun
+        if cuda := nvml.try_call("nvmlSystemGetCudaDriverVersion"):  # 12040 stands for 12.4.
+            self._cuda_version = f"{cuda // 1000}.{cuda % 1000 // 10}"
+        self._version = nvml.try_call("nvmlSystemGetDriverVersion")
 
 
-def _within(timeout: float, tasks: Sequence[Callable[[], T]]) -> list[T | None]:
-    """Each task's result, or None for one that is not done in time. Its thread is abandoned.
+def _run_within(timeout: float, tasks: Sequence[Callable[[], T]]) -> list[T | None]:
+    """Each task's result, or None for a task that does not finish in time. The thread of such a task is abandoned.
 
-    One thread is fastest while the driver is quick. Once it is not, each remaining task gets a thread of its own.
+    One thread is fastest while the driver answers quickly. If it does not, each remaining task gets its own thread.
     """
     results: list[T | None] = [None] * len(tasks)
     errors: list[Exception] = []
-    todo = iter(range(len(tasks)))
+    unstarted = iter(range(len(tasks)))  # All the threads take from this one iterator.
 
     def work() -> None:
         try:
-            for at in todo:
-                results[at] = tasks[at]()
+            for index in unstarted:
+                results[index] = tasks[index]()
         except Exception as error:
             errors.append(error)
 
-    def start() -> threading.Thread:
+    def start_thread() -> threading.Thread:
         thread = threading.Thread(target=work, daemon=True)
         thread.start()
         return thread
 
     deadline = system.now() + timeout
-    threads = [start()]
-    threads[0].join(min(_QUICK, timeout))
+    threads = [start_thread()]
+    threads[0].join(min(_SINGLE_THREAD_SECONDS, timeout))
     if threads[0].is_alive():
-        threads += [start() for _ in tasks[1:]]
+        threads += [start_thread() for _ in tasks[1:]]
     for thread in threads:
         thread.join(max(deadline - system.now(), 0))
     if errors:
         raise errors[0]
-    return list(results)
+    return list(results)  # A copy, because an abandoned thread may still write its result.
+
+
+def _read_cards(count: int, known: Mapping[str, Gpu], detailed: bool, timeout: float) -> list[_Card]:
+    """Every card, by index. It is an error only if none answers in time."""
+    answers = _run_within(timeout, [partial(_read_card, index, known, detailed) for index in range(count)])
+    if not any(answers):
+        raise DriverError.hung(timeout)
+    return [answer or [_unreadable(_unidentified(index), "does not answer")] for index, answer in enumerate(answers)]
+
+
+def _restore_lost_identities(cards: Sequence[_Card], known: Mapping[str, Gpu]) -> None:
+    """Give each card that did not report its UUID the one that it had before, so that it can still be drained.
+
+    A lost GPU keeps its index, so this is safe as long as the number of GPUs has not changed.
+    """
+    earlier_gpus = [gpu for gpu in known.values() if gpu.instance is None]
+    if len(earlier_gpus) != len(cards):
+        return
+    for card, earlier in zip(cards, earlier_gpus, strict=True):
+        if not card[0].identified:
+            card[0] = card[0]._replace(uuid=earlier.uuid, name=earlier.name)
 
 
 def _unidentified(index: int) -> Gpu:
@@ -128,128 +158,167 @@ def _unreadable(gpu: Gpu, fault: str) -> Gpu:
     return gpu._replace(fault=fault, health=(fault, *gpu.health))
 
 
-def _fault(error: Any) -> str:
+def _describe_fault(error: Any) -> str:
     return "has fallen off the bus" if error.value == nvml.GPU_IS_LOST else f"cannot be read ({error})"
 
 
-def _read_card(index: int, known: Mapping[str, Gpu], detailed: bool) -> list[Gpu]:
-    """The GPU, followed by its MIG instances."""
+def _read_card(index: int, known: Mapping[str, Gpu], detailed: bool) -> _Card:
+    """Read one card. If a call fails, the GPU is marked as unreadable and keeps what was read until then."""
     gpu = _unidentified(index)
     try:
         device = nvml.device(index)
-        uuid = device.get("UUID")
-        old = known.get(uuid)
-        if old and old.name and old.near_cpus and old.minor is not None:
-            gpu = Gpu(index, uuid, old.name, near_cpus=old.near_cpus, minor=old.minor)
-        else:
-            words = device.try_get("CpuAffinity", _CPU_WORDS) or ()
-            near = sum(word << 64 * at for at, word in enumerate(words))
-            name, minor = device.try_get("Name"), device.try_get("MinorNumber")
-            gpu = Gpu(index, uuid, name or "", near_cpus=f"{near:x}", minor=minor)
+        gpu = _read_identity(index, device, known)
         gpu = with_health(gpu, device, detailed)
         mode = device.get_if_supported("ComputeMode")
         if mode not in (None, _COMPUTE_MODE_DEFAULT):
-            prohibited = mode == _COMPUTE_MODE_PROHIBITED
-            gpu = gpu._replace(one_context=True, fault=PROHIBITED if prohibited else None)
+            gpu = gpu._replace(one_context=True, fault=PROHIBITED if mode == _COMPUTE_MODE_PROHIBITED else None)
         if detailed:
             gpu = _with_details(gpu, device)
-        if (device.get_if_supported("MigMode") or [0])[0]:
+        if _is_in_mig_mode(device):
             return [gpu._replace(partitioned=True), *_read_instances(gpu, device)]
         return [_with_use(gpu, device, detailed)]
     except nvml.Error as error:
-        return [_unreadable(gpu, _fault(error))]
+        return [_unreadable(gpu, _describe_fault(error))]
+
+
+def _read_identity(index: int, device: Device, known: Mapping[str, Gpu]) -> Gpu:
+    """The GPU with only the facts that cannot change. They are asked for unless an earlier reading has them all."""
+    uuid = device.get("UUID")
+    earlier = known.get(uuid)
+    if earlier and earlier.name and earlier.near_cpus and earlier.minor is not None:
+        return Gpu(index, uuid, earlier.name, near_cpus=earlier.near_cpus, minor=earlier.minor)
+    words = device.try_get("CpuAffinity", _CPU_MASK_WORDS) or ()
+    near_cpus = sum(word << (64 * position) for position, word in enumerate(words))
+    name = device.try_get("Name") or ""
+    return Gpu(index, uuid, name, near_cpus=f"{near_cpus:x}", minor=device.try_get("MinorNumber"))
+
+
+def _is_in_mig_mode(device: Device) -> bool:
+    modes = device.get_if_supported("MigMode")  # The current mode, and the one after the next reset.
+    return bool(modes and modes[0])
 
 
 def _with_details(gpu: Gpu, device: Device) -> Gpu:
-    """What people like to see, and no grant waits for."""
+    """Add the facts that are only for display. No grant depends on them."""
     milliwatts = device.try_get("PowerUsage")
     persistent = device.try_get("PersistenceMode")
     return gpu._replace(
-        temperature=device.try_get("Temperature", _CORE_TEMPERATURE),
+        temperature=device.try_get("Temperature", _TEMPERATURE_GPU),
         power=None if milliwatts is None else milliwatts // 1000,
         persistent=None if persistent is None else bool(persistent),
     )
 
 
 def _read_instances(parent: Gpu, parent_device: Device) -> list[Gpu]:
+    """The MIG instances of a GPU."""
     instances = []
     for slot in range(parent_device.get("MaxMigDeviceCount")):
-        device = Device(f"{parent.index}:{slot}", parent_device.try_get("MigDeviceHandleByIndex", slot))
-        if device.handle is not None and (uuid := device.try_get("UUID")):  # Slots may have gaps.
-            gpu = parent._replace(uuid=uuid, name=device.try_get("Name") or "", instance=slot)
-            try:
-                instances.append(_with_use(gpu, device, detailed=False))
-            except nvml.Error as error:
-                instances.append(_unreadable(gpu, _fault(error)))
+        handle = parent_device.try_get("MigDeviceHandleByIndex", slot)
+        if handle is None:  # Any slot may be empty.
+            continue
+        device = Device(f"{parent.index}:{slot}", handle)
+        uuid = device.try_get("UUID")
+        if not uuid:
+            continue
+        gpu = parent._replace(uuid=uuid, name=device.try_get("Name") or "", instance=slot)
+        try:
+            instances.append(_with_use(gpu, device, detailed=False))
+        except nvml.Error as error:
+            instances.append(_unreadable(gpu, _describe_fault(error)))
     return instances
 
 
 def _with_use(gpu: Gpu, device: Device, detailed: bool) -> Gpu:
-    drawing = _process_list(device.try_get, "Graphics") or {}
-    mps_clients = _process_list(device.try_get, "MPSCompute") or {}
-    listed = _process_list(device.get_if_supported, "Compute")
-    computing = mps_clients | (listed or {})
-    # Version 1 counts the driver's own reserve as used, so it is only for drivers older than 510.
-    exact_memory = device.get_if_supported("MemoryInfo_v2")
-    memory = exact_memory or device.get_if_supported("MemoryInfo")
-    unified = memory is None or memory.total == 0
-    rates = device.try_get("UtilizationRates")
-    # Some drivers name a node for ordinary cards too. Only a node without CPUs is the GPU's own memory.
+    """Add the signs that the GPU is in use. A GPU that can show none of them is unfit, since it may be busy."""
+    gpu = _with_processes(gpu, device)
+    gpu = _with_memory(gpu, device)
+    if (rates := device.try_get("UtilizationRates")) is not None:
+        gpu = gpu._replace(utilization=rates.gpu)
+    # Some drivers name a NUMA node for ordinary cards too. Only a node without CPUs is the GPU's own memory.
     node = device.try_get("NumaNodeId")
-    display_matters = detailed or bool(drawing) or listed is None
-    gpu = gpu._replace(
-        capacity=system.memory() if unified else memory.total,
-        memory_total=None if unified else memory.total,
-        memory_used=None if unified else memory.used,
-        memory_tells=not unified and not (node is not None and system.is_memory_only_node(node)),
-        counts_reserve=exact_memory is None and not unified,
-        utilization=None if rates is None else rates.gpu,
-        processes=tuple(
-            _describe(GpuProcess(pid, size, compute=pid in computing, graphics=pid in drawing))
-            for pid, size in (drawing | computing).items()
-        ),
-        lists_processes=listed is not None,
-        display=display_matters and bool(device.try_get("DisplayActive")),
-    )
-    if listed is None and not gpu.memory_tells and rates is None:
-        blind = "does not report whether it is in use"
-        return gpu._replace(unfit=gpu.unfit or blind, health=(*gpu.health, blind))
+    if node is not None and gpu.memory_tells and system.is_memory_only_node(node):
+        gpu = gpu._replace(memory_tells=False)
+    if detailed or not gpu.lists_processes or any(process.graphics for process in gpu.processes):
+        gpu = gpu._replace(display=bool(device.try_get("DisplayActive")))
+    if not gpu.lists_processes and not gpu.memory_tells and rates is None:
+        problem = "does not report whether it is in use"
+        return gpu._replace(unfit=gpu.unfit or problem, health=(*gpu.health, problem))
     return gpu
 
 
-def _process_list(get: Callable[[str], Any], kind: str) -> dict[int, int | None] | None:
-    """Each process's memory by pid, from the newest call that the driver has. None if it has none."""
+def _with_memory(gpu: Gpu, device: Device) -> Gpu:
+    # Version 1 counts the driver's own reserve as used, so it is only for drivers older than 510.
+    exact_memory = device.get_if_supported("MemoryInfo_v2")
+    memory = exact_memory or device.get_if_supported("MemoryInfo")
+    if memory is None or memory.total == 0:  # The GPU has no memory of its own, and uses the host's.
+        return gpu._replace(capacity=system.memory(), memory_tells=False)
+    return gpu._replace(
+        capacity=memory.total, memory_total=memory.total, memory_used=memory.used, counts_reserve=exact_memory is None
+    )
+
+
+def _with_processes(gpu: Gpu, device: Device) -> Gpu:
+    graphics = _memory_by_pid(device.try_get, "Graphics") or {}
+    mps_clients = _memory_by_pid(device.try_get, "MPSCompute") or {}
+    compute_list = _memory_by_pid(device.get_if_supported, "Compute")
+    compute = mps_clients | (compute_list or {})
+    listed = tuple(
+        _with_host_facts(GpuProcess(pid, memory, compute=pid in compute, graphics=pid in graphics))
+        for pid, memory in (graphics | compute).items()
+    )
+    return gpu._replace(processes=listed, lists_processes=compute_list is not None)
+
+
+def _memory_by_pid(get: Callable[[str], Any], kind: str) -> dict[int, int | None] | None:
+    """One of the process lists, from the newest call that the driver has for it. None if the driver has none."""
     for version in ("_v3", "_v2", ""):
         if (entries := get(f"{kind}RunningProcesses{version}")) is not None:
-            return {entry.pid: _plausible(entry.usedGpuMemory) for entry in entries}
+            return {entry.pid: _plausible_memory(entry.usedGpuMemory) for entry in entries}
     return None
 
 
-def _plausible(memory: int | None) -> int | None:
-    """All ones means unknown, and early 535 drivers return garbage."""
+def _plausible_memory(memory: int | None) -> int | None:
+    """`memory`, or None if it is absurd. NVML sets every bit to mean unknown, and early 535 drivers return garbage."""
     return memory if memory is not None and memory < 1 << 50 else None
 
 
-def _describe(listed: GpuProcess) -> GpuProcess:
+def _with_host_facts(listed: GpuProcess) -> GpuProcess:
+    """Add what /proc shows about a process that NVML listed."""
     pid = listed.pid
-    found = processes.process(pid)
-    if found is None:
+    process = processes.process(pid)
+    if process is None:
         return listed
-    name, uid, mark = processes.program(pid), processes.owner(pid), processes.mark_of(pid)
-    return listed._replace(name=name, uid=uid, mark=mark, group=found.group, cgroup=cgroups.of(pid))
+    return listed._replace(
+        name=processes.program(pid),
+        uid=processes.owner(pid),
+        mark=processes.mark_of(pid),
+        group=process.group,
+        cgroup=cgroups.of(pid),
+    )
 
 
-def _distances(gpus: Sequence[Gpu]) -> list[tuple[int, ...]]:
+def _distances(gpus: Sequence[Gpu], known: Mapping[str, Gpu], timeout: float) -> list[tuple[int, ...]]:
+    """Each whole GPU's distances to the others. The rows are empty if the driver does not answer in time."""
+    if all(gpu.uuid in known and len(known[gpu.uuid].distances) == len(gpus) for gpu in gpus):
+        return [known[gpu.uuid].distances for gpu in gpus]
+    (table,) = _run_within(timeout, [partial(_read_distances, gpus)])
+    return table or [() for _ in gpus]
+
+
+def _read_distances(gpus: Sequence[Gpu]) -> list[tuple[int, ...]]:
     devices: dict[int, Device] = {}
-    for at, gpu in enumerate(gpus):
+    for position, gpu in enumerate(gpus):
         if gpu.capacity:
-            with suppress(nvml.Error):
-                devices[at] = nvml.device(gpu.index)
+            with log.on_failure(f"cannot read the topology of GPU {gpu.index}", nvml.Error):
+                devices[position] = nvml.device(gpu.index)
     table = [[FARTHEST] * len(gpus) for _ in gpus]
     for column, row in combinations(devices, 2):
-        one, other = devices[row], devices[column]
-        if one.try_get("P2PStatus", other, _P2P_NVLINK) == _P2P_OK:
-            table[row][column] = table[column][row] = CLOSEST
-        elif (level := one.try_get("TopologyCommonAncestor", other)) is not None:
-            table[row][column] = table[column][row] = level + 5
+        table[row][column] = table[column][row] = _read_distance(devices[row], devices[column])
     return [tuple(row) for row in table]
+
+
+def _read_distance(device: Device, peer: Device) -> int:
+    if device.try_get("P2PStatus", peer, _P2P_CAPS_INDEX_NVLINK) == _P2P_STATUS_OK:
+        return CLOSEST
+    level = device.try_get("TopologyCommonAncestor", peer)
+    return FARTHEST if level is None else int(level) + _TOPOLOGY_OFFSET

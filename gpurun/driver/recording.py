@@ -16,12 +16,13 @@ from gpurun.errors import DriverError
 from gpurun.host import interpreter
 from gpurun.model.gpu import Reading
 
-Call = dict[str, Any]  # "call", "gpu" and "arguments", with "answer" or "error". One that never returned has neither.
-_FIELDS = ("pid", "usedGpuMemory", "total", "reserved", "free", "used", "gpu", "state", "status")
+# The keys are "call", "gpu" and "arguments", and either "answer" or "error" unless the call never returned.
+Call = dict[str, Any]
+_RECORDED_FIELDS = ("pid", "usedGpuMemory", "total", "reserved", "free", "used", "gpu", "state", "status")
 
 
 class Recording(NamedTuple):
-    """What one reading of the driver asked, and what came of it."""
+    """The calls that one reading of the driver made, and its result."""
 
     calls: list[Call]
     crashed: bool
@@ -30,7 +31,22 @@ class Recording(NamedTuple):
 
 
 def record(timeout: float) -> Recording:
-    """`timeout` is the policy's `driver_timeout`."""
+    """Read the driver in a child process, and return all that it asked. `timeout` is the policy's `driver_timeout`."""
+    lines, crashed = _run_child(timeout)
+    calls: dict[str, Call] = {}
+    reading = nvml_starts_cuda = None
+    for line in lines:
+        if "call" in line:
+            # Each call is printed before it is made and again with its result, which replaces the first line.
+            calls[json.dumps([line["call"], line["gpu"], line["arguments"]])] = line
+        elif "reading" in line:
+            reading = codec.build(Reading, line["reading"])
+            nvml_starts_cuda = line.get("nvml_starts_cuda")
+    return Recording(sorted(calls.values(), key=_gpu_order), crashed, reading, nvml_starts_cuda)
+
+
+def _run_child(timeout: float) -> tuple[list[dict[str, Any]], bool]:
+    """The complete lines of JSON that the child printed, and whether it crashed."""
     with tempfile.TemporaryFile() as output:
         words = [*interpreter.calling(__name__, "read_and_print"), str(timeout)]
         child = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=output)
@@ -40,13 +56,7 @@ def record(timeout: float) -> Recording:
                 child.kill()  # It is not waited for: in a hung driver it may never die.
         output.seek(0)
         lines = [json.loads(line) for line in output if line.endswith(b"\n")]
-    # Each call is printed before it is made and again with its result, which replaces the first line.
-    calls = {json.dumps([line["call"], line["gpu"], line["arguments"]]): line for line in lines if "call" in line}
-    result: dict[str, Any] = next((line for line in lines if "reading" in line), {})
-    reading = codec.build(Reading, result["reading"]) if result else None
-    return Recording(
-        sorted(calls.values(), key=_gpu_order), bool(child.returncode), reading, result.get("nvml_starts_cuda")
-    )
+    return lines, bool(child.returncode)
 
 
 def _ends_within(child: "subprocess.Popen[bytes]", seconds: float) -> bool:
@@ -58,31 +68,33 @@ def _ends_within(child: "subprocess.Popen[bytes]", seconds: float) -> bool:
 
 
 def _gpu_order(call: Call) -> tuple[list[int], list[Any]]:
-    """Threads read the GPUs side by side, so the order in which calls were made differs from run to run."""
+    """A key that sorts calls by GPU. Threads read the GPUs in parallel, so the original order differs between runs."""
     if call["gpu"] is None:
         return [], call["arguments"]
     return [int(part) for part in call["gpu"].split(":")], []
 
 
 def read_and_print() -> None:
-    """The child. It prints as it goes, so that a hang or a crash loses nothing."""
+    """The child's entry point. It prints each call as it goes, so that a hang or a crash loses nothing."""
     from gpurun.driver import nvml
     from gpurun.driver.query import Driver
 
     def observe(name: str, arguments: tuple[Any, ...], call: Callable[[], Any]) -> Any:
-        plain = [each.label if isinstance(each, nvml.Device) else each for each in arguments]
-        gpu = plain.pop(0) if arguments and isinstance(arguments[0], nvml.Device) else None
-        line = {"call": name, "gpu": gpu, "arguments": plain}
-        _print(line)
+        gpu = None
+        if arguments and isinstance(arguments[0], nvml.Device):
+            gpu, arguments = arguments[0].label, arguments[1:]
+        values = [argument.label if isinstance(argument, nvml.Device) else argument for argument in arguments]
+        line = {"call": name, "gpu": gpu, "arguments": values}
+        _print_line(line)
         try:
             answer = call()
         except nvml.Error as error:
-            _print(line | {"error": error.value})
+            _print_line(line | {"error": error.value})
             raise
         except UnicodeDecodeError:
-            _print(line | {"error": nvml.UNKNOWN})
+            _print_line(line | {"error": nvml.UNKNOWN})
             raise
-        _print(line | {"answer": "handle" if "Handle" in name else _plain(answer)})
+        _print_line(line | {"answer": "handle" if "Handle" in name else _as_json(answer)})
         return answer
 
     nvml.observer = observe
@@ -90,17 +102,17 @@ def read_and_print() -> None:
         reading = Driver().read(float(sys.argv[1]), None, detailed=True)
     except DriverError:
         return  # The calls show what went wrong.
-    _print({"reading": codec.plain(reading), "nvml_starts_cuda": cuda.visible() is not None})
+    _print_line({"reading": codec.plain(reading), "nvml_starts_cuda": cuda.visible() is not None})
 
 
-def _print(line: dict[str, Any]) -> None:
+def _print_line(line: dict[str, Any]) -> None:
     os.write(1, json.dumps(line).encode() + b"\n")  # One write, so that threads do not mix their lines.
 
 
-def _plain(answer: Any) -> Any:
-    """The answer as JSON can hold it. Of a structure, only the fields that gpurun reads are kept."""
+def _as_json(answer: Any) -> Any:
+    """The answer in a form that JSON can hold. Of a structure, only the fields that gpurun reads are kept."""
     if answer is None or isinstance(answer, int | str):
         return answer
     if isinstance(answer, list | tuple | ctypes.Array):
-        return [_plain(each) for each in answer]
-    return {name: getattr(answer, name) for name in _FIELDS if hasattr(answer, name)}
+        return [_as_json(item) for item in answer]
+    return {name: getattr(answer, name) for name in _RECORDED_FIELDS if hasattr(answer, name)}

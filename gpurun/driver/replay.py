@@ -7,10 +7,11 @@ from gpurun.driver import report_file, standin
 from gpurun.driver.recording import Call
 from gpurun.driver.standin import Device, Hardware, Process
 
-_PID_OFFSET = 1 << 22  # Linux's largest pid, so that no process on this machine is taken for a recorded one.
+_PID_OFFSET = 1 << 22  # Linux's largest pid. Adding it keeps a recorded pid from matching a process on this machine.
 _LIST_KINDS = {"Compute": standin.COMPUTE, "Graphics": standin.GRAPHICS, "MPSCompute": standin.MPS}
-_TEXTS = {"GetUUID": "uuid", "GetName": "name"}
-_NUMBERS = {
+# The calls whose answer is stored as it is, each with the field of `Device` that holds it.
+_TEXT_FIELDS = {"GetUUID": "uuid", "GetName": "name"}
+_NUMBER_FIELDS = {
     "GetMinorNumber": "minor",
     "GetComputeMode": "compute_mode",
     "GetPowerUsage": "power",
@@ -31,7 +32,7 @@ def load(path: str, hardware: Hardware) -> None:
     report = report_file.read(path)
     hardware.nvml_starts_cuda = report.get("nvml_starts_cuda") is True
     hardware.crash = report.get("crashed") is True
-    devices: dict[str, Device] = {}
+    devices: dict[str, Device] = {}  # By label, such as `0` or `0:1`.
     for number, call in enumerate(report["calls"], 1):
         try:
             if call["gpu"] is None:
@@ -45,19 +46,22 @@ def load(path: str, hardware: Hardware) -> None:
 
 
 def _replay_driver_call(call: Call, hardware: Hardware, devices: dict[str, Device]) -> None:
-    name, error = call["call"], int(call.get("error", 0))
+    """Set up the answer to a call that takes no device."""
+    name = call["call"]
+    error = int(call.get("error", 0))
     if name == "nvmlDeviceGetHandleByIndex":
         device = devices[str(call["arguments"][0])]
-        device.hang = _hung(call)
+        device.hang = _never_returned(call)
         device.errors["GetHandleByIndex_v2"] = error
-    elif _hung(call):
+    elif _never_returned(call):
         hardware.hang = not hardware.crash
     elif name == "nvmlInit":
         hardware.init_error = error
     elif name == "nvmlDeviceGetCount":
-        hardware.count_error, count = error, int(call.get("answer", 0))
+        hardware.count_error = error
+        count = int(call.get("answer", 0))
         if count > standin.MAX_GPUS:
-            raise ValueError
+            raise ValueError("too many GPUs")
         hardware.gpus = standin.ordinary_gpus(count)
         devices.update((str(index), gpu) for index, gpu in enumerate(hardware.gpus))
     elif name == "nvmlSystemGetDriverVersion":
@@ -67,37 +71,42 @@ def _replay_driver_call(call: Call, hardware: Hardware, devices: dict[str, Devic
 
 
 def _replay_device_call(call: Call, devices: dict[str, Device]) -> None:
-    device, name = devices[call["gpu"]], call["call"].removeprefix("nvmlDevice")
-    if _hung(call):
+    """Set up the answer to a call about one GPU or MIG instance."""
+    device = devices[call["gpu"]]
+    name = call["call"].removeprefix("nvmlDevice")
+    if _never_returned(call):
         device.hang = True
     elif name in ("GetP2PStatus", "GetTopologyCommonAncestor"):
         answers = device.links if name == "GetP2PStatus" else device.levels
-        answers[str(int(call["arguments"][0]))] = -int(call["error"]) if "error" in call else int(call["answer"])
+        peer = str(int(call["arguments"][0]))
+        answers[peer] = -int(call["error"]) if "error" in call else int(call["answer"])
     elif name == "GetMigDeviceHandleByIndex":
         if "answer" in call:  # The stand-in answers "not found" for the other slots.
             slot = int(call["arguments"][0])
-            device.instances.append(Device("", reserved=0, instance=slot))
-            devices[f"{call['gpu']}:{slot}"] = device.instances[-1]
+            instance = Device("", reserved=0, instance=slot)
+            device.instances.append(instance)
+            devices[f"{call['gpu']}:{slot}"] = instance
     elif "error" in call:
         device.errors[name] = int(call["error"])
     else:
         _set_answer(device, name, call["answer"])
 
 
-def _hung(call: Call) -> bool:
+def _never_returned(call: Call) -> bool:
     return "answer" not in call and "error" not in call
 
 
 def _set_answer(device: Device, name: str, answer: Any) -> None:
-    """A call that this version of gpurun does not make is skipped."""
-    if name in _TEXTS:
-        setattr(device, _TEXTS[name], str(answer))
-    elif name in _NUMBERS:
-        setattr(device, _NUMBERS[name], int(answer))
+    """Make `device` give this answer to the call. A call that this version of gpurun does not make is skipped."""
+    if name in _TEXT_FIELDS:
+        setattr(device, _TEXT_FIELDS[name], str(answer))
+    elif name in _NUMBER_FIELDS:
+        setattr(device, _NUMBER_FIELDS[name], int(answer))
     elif name == "GetCpuAffinity":
-        device.near_cpus = sum(int(word) << 64 * at for at, word in enumerate(answer[:32]))
+        device.near_cpus = sum(int(word) << (64 * position) for position, word in enumerate(answer[:32]))
     elif name == "GetMigMode":
-        device.mig, device.mig_slots = bool(answer[0]), 7
+        device.mig = bool(answer[0])
+        device.mig_slots = standin.MIG_SLOTS
     elif name == "GetRemappedRows":
         device.rows_corrected, device.rows_uncorrected = int(answer[0]), int(answer[1])
         device.remap_pending, device.remap_failed = bool(answer[2]), bool(answer[3])
@@ -115,9 +124,12 @@ def _set_answer(device: Device, name: str, answer: Any) -> None:
 
 
 def _add_process(device: Device, entry: Mapping[str, Any], kind: int) -> None:
-    pid, memory = int(entry["pid"]) + _PID_OFFSET, entry["usedGpuMemory"]
-    process = next((each for each in device.processes if each.pid == pid), None)
-    if process is None:
-        device.processes.append(Process(pid, -1 if memory is None or memory >= 1 << 50 else int(memory), kind))
-    else:
-        process.kinds |= kind
+    """Add one entry of a process list. The same process may be in several lists."""
+    pid = int(entry["pid"]) + _PID_OFFSET
+    memory = entry["usedGpuMemory"]
+    for process in device.processes:
+        if process.pid == pid:
+            process.kinds |= kind
+            return
+    is_unknown = memory is None or memory >= 1 << 50
+    device.processes.append(Process(pid, -1 if is_unknown else int(memory), kind))

@@ -10,15 +10,16 @@ from gpurun.native.compiler import build_libraries
 from gpurun.text import printable
 from gpurun.units import GIB, MIB
 
-COMPUTE, GRAPHICS, MPS = 1, 2, 4
+COMPUTE, GRAPHICS, MPS = 1, 2, 4  # Bits for the process lists that a process is in.
 MAX_GPUS = 64
+MIG_SLOTS = 7
 
 
 @dataclass
 class Process:
-    """One that NVML lists without its having called the stand-in CUDA."""
+    """A made-up process that NVML lists, besides the real ones that have called the stand-in CUDA."""
 
-    pid: int  # 0 for one in another PID namespace: only its memory shows.
+    pid: int  # 0 for a process in another PID namespace, of which only the memory shows.
     memory: int = 0  # -1 for unknown.
     kinds: int = COMPUTE
 
@@ -42,13 +43,15 @@ class Device:
     nvlink: int = 0  # Devices with the same positive number are joined.
     pcie_switch: int = 0
     numa: int = 0
-    levels: dict[str, int] = field(default_factory=dict)  # Recorded topology levels and NVLink statuses, by the peer's
-    links: dict[str, int] = field(default_factory=dict)  # index. They override those three. Error codes are negative.
+    # Recorded topology levels and NVLink statuses, by the peer's index. They override `nvlink`, `pcie_switch` and
+    # `numa`. A negative value is an error code.
+    levels: dict[str, int] = field(default_factory=dict)
+    links: dict[str, int] = field(default_factory=dict)
     numa_memory: int = -1  # The NUMA node that NVML names for the GPU's memory, if any.
     near_cpus: int = 2**64 - 1  # A bit mask.
     display: bool = False
-    temperature: int = -1  # With -1, these two follow the utilization.
-    power: int = -1  # Milliwatts.
+    temperature: int = -1  # With -1, it follows the utilization.
+    power: int = -1  # Milliwatts. With -1, it follows the utilization.
     persistence: int = -1  # With -1, it is on unless the driver is slow to start.
 
     recovery_action: int = 0  # -1 where the driver has no such field.
@@ -64,17 +67,19 @@ class Device:
 
     mig_slots: int = 0  # 0 for a card that has no MIG mode.
     mig: bool = False
-    instance: int = -1
+    instance: int = -1  # A MIG instance's slot. -1 for a whole GPU.
     processes: list[Process] = field(default_factory=list)
     instances: list["Device"] = field(default_factory=list)
 
     def partition(self, profiles: dict[int, str]) -> None:
         """Enter MIG mode, with an instance such as `1g.10gb` in each of these slots."""
-        self.mig, self.mig_slots = True, 7
+        self.mig = True
+        self.mig_slots = MIG_SLOTS
         for slot, profile in profiles.items():
             memory = int(profile.partition(".")[2].removesuffix("gb")) * GIB
             name = f"{self.name} MIG {profile}"
-            self.instances.append(Device(_uuid("MIG", f"{self.uuid}/{slot}"), name, memory, 0, instance=slot))
+            instance_uuid = _uuid("MIG", f"{self.uuid}/{slot}")
+            self.instances.append(Device(instance_uuid, name, memory, reserved=0, instance=slot))
 
 
 @dataclass
@@ -90,13 +95,14 @@ class Hardware:
     init_delay_ms: int = 0
     hang: bool = False
     crash: bool = False
-    cuda_reversed: bool = False  # CUDA counts the GPUs from the other end, as no real driver should.
-    nvml_starts_cuda: bool = False  # nvmlInit calls cuInit, and so the guard.
+    cuda_reversed: bool = False  # CUDA numbers the GPUs in reverse order, as no real driver should.
+    nvml_starts_cuda: bool = False  # nvmlInit calls cuInit, which calls the guard.
     nodes: bool = False  # A process sees only the GPUs whose /dev/nvidiaN it may open, and counts them from 0.
     old_driver: bool = False  # Before 510: no version 2 memory call, and no version 3 process lists.
 
     @classmethod
     def create(cls, folder: Path, count: int) -> "Hardware":
+        """Set up `count` ordinary GPUs in `folder`."""
         (folder / "contexts").mkdir()
         (folder / "contexts").chmod(0o777)
         hardware = cls(folder, ordinary_gpus(count))
@@ -104,25 +110,32 @@ class Hardware:
         return hardware
 
     def save(self) -> None:
+        """Replace, in one step, the file that the stand-in libraries read."""
         lines = [_line("driver", self)]
-        for device in (device for gpu in self.gpus for device in (gpu, *gpu.instances)):
-            lines += [_line("device", device), *(_line("process", process) for process in device.processes)]
+        for gpu in self.gpus:
+            for device in (gpu, *gpu.instances):
+                lines.append(_line("device", device))
+                lines += [_line("process", process) for process in device.processes]
         draft = self.folder / "machine.new"
         draft.write_text("".join(lines))
         draft.chmod(0o644)
         draft.replace(self.folder / "machine")
 
     def environment(self, libraries: Path) -> dict[str, str]:
-        """What puts a process on this hardware."""
-        path = ":".join(filter(None, (str(libraries), os.environ.get("LD_LIBRARY_PATH"))))
+        """The variables that make a process use this hardware, through the stand-in libraries in `libraries`."""
+        path = str(libraries)
+        if inherited := os.environ.get("LD_LIBRARY_PATH"):
+            path += f":{inherited}"
         return {"GPURUN_SANDBOX": str(self.folder), "LD_LIBRARY_PATH": path}
 
 
 def ordinary_gpus(count: int) -> list[Device]:
+    """Idle, healthy GPUs, whose UUIDs are the same every time."""
     return [Device(_uuid("GPU", str(index)), minor=index) for index in range(count)]
 
 
 def build(folder: Path) -> None:
+    """Compile the stand-in NVML and CUDA libraries into `folder`."""
     libraries = {
         folder / "libnvidia-ml.so.1": ["standin/nvml.c", "standin/machine.c"],
         folder / "libcuda.so.1": ["standin/cuda.c", "standin/machine.c"],
@@ -137,7 +150,7 @@ def _uuid(kind: str, seed: str) -> str:
 
 
 def _line(kind: str, source: Any) -> str:
-    """Tab-separated key=value pairs, as machine.c reads them."""
+    """A line for machine.c: `kind`, then the fields of `source` as key=value pairs, all separated by tabs."""
     pairs = [kind]
     for name, value in vars(source).items():
         if name == "near_cpus":
