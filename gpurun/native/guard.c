@@ -1,8 +1,14 @@
 /* The guard. libcuda loads the library named in CUDA_INJECTION64_PATH, and calls it inside cuInit, before it reads the
- * mask. This one runs the script `ask` beside it, and does what that says. Only calls from NVML are not passed on.
+ * mask. This library runs the script `ask` in its own folder, and follows the script's answer. It does nothing if it
+ * was NVML that called cuInit.
  *
- * The answer is records that end in NUL: "ENAME=value" to set, "Pcode" for Python's copy of the environment, and last
- * "Xstatus", to go on if that is 0 and otherwise to exit. The lease's lock may come with it.
+ * The answer is a series of records, each of which ends in NUL:
+ *
+ *     ENAME=value    Set this variable.
+ *     Pcode          Run this Python code, which updates Python's own copy of the environment.
+ *     Xstatus        The last record. Continue if the status is 0, and otherwise exit with it.
+ *
+ * The descriptor of the lease's lock may be sent along with the answer.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -32,8 +38,8 @@ static void note(int number)
     interrupted = number;
 }
 
-/* A program's own handler may only set a flag that nothing looks at until cuInit returns. So we take those signals
- * while we wait, and pass them on afterwards. Others, such as SIGCHLD, must not end the wait. */
+/* Catch SIGINT and SIGTERM during the wait, to raise them again afterwards. The program's own handler might only set
+ * a flag that nothing checks until cuInit returns. Other signals, such as SIGCHLD, must not end the wait. */
 static void borrow_interrupts(struct sigaction *saved)
 {
     struct sigaction ours = {.sa_handler = note};
@@ -42,6 +48,7 @@ static void borrow_interrupts(struct sigaction *saved)
             sigaction(interrupts[at], &ours, NULL);
 }
 
+/* Start the script with its standard output on `channel`. Returns its pid, or -1. */
 static pid_t start(int channel, bool too_late)
 {
     Dl_info self;
@@ -60,7 +67,8 @@ static pid_t start(int channel, bool too_late)
     return pid;
 }
 
-/* The answer's length. Another thread may get the signal, so the flag is looked at by the clock too. */
+/* Read the answer, and return its length. A signal may go to another thread without interrupting poll, so the timeout
+ * makes sure that `interrupted` is checked regularly. */
 static size_t receive(int channel)
 {
     size_t length = 0;
@@ -92,7 +100,8 @@ static int run_python(void *code)
     return 0;
 }
 
-/* Taking the interpreter's lock here could deadlock with a thread that holds it and waits for cuInit. */
+/* If this is a Python process, run `code` in it: now if this thread holds the interpreter's lock, and otherwise later.
+ * Taking the lock here could deadlock with a thread that holds it and waits for cuInit. */
 static void tell_python(char *code)
 {
     int (*running)(void) = (int (*)(void))dlsym(RTLD_DEFAULT, "Py_IsInitialized");
@@ -102,7 +111,7 @@ static void tell_python(char *code)
         (void)(locked() ? run_python(code) : later(run_python, code));
 }
 
-/* The exit status that the answer ends with, or -1 if it is cut short. */
+/* Carry out the answer's records. Returns the status in the last one, or -1 if the answer was cut short. */
 static int obey(size_t length)
 {
     for (char *record = answer; record < answer + length; record += strlen(record) + 1) {
@@ -120,7 +129,7 @@ static int obey(size_t length)
     return -1;
 }
 
-/* Whether it is NVML that starts CUDA, as it may do on behalf of nvidia-smi and other programs that only look. */
+/* Whether NVML is starting CUDA, as it may do for nvidia-smi and other programs that only monitor the GPUs. */
 static bool called_by_nvml(void)
 {
     void *frames[64];
@@ -167,7 +176,7 @@ __attribute__((visibility("default"))) int InitializeInjection(void)
 
     int status = obey(length);
     if (interrupted) {
-        if (status != 0) /* With no lease, it gets no GPU, whatever it makes of the signal. */
+        if (status != 0) /* Without a lease the program gets no GPU, even if it survives the signal. */
             setenv("CUDA_VISIBLE_DEVICES", "", 1);
         kill(getpid(), interrupted);
     } else if (status < 0) {

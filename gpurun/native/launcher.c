@@ -63,7 +63,8 @@ static int is_unix_stream(int fd)
            getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &size) == 0 && type == SOCK_STREAM;
 }
 
-/* All three uids, or the caller could stop and kill the keeper. */
+/* Save the caller's ids as the keeper's arguments, then become root. All three uids must be root's, or the caller
+ * could stop and kill the keeper. */
 static void become_root(void)
 {
     uid_t real, effective, saved;
@@ -84,7 +85,7 @@ static void become_root(void)
         fail("the launcher did not become root", 0);
 }
 
-/* Ignoring a signal discards it if it is pending. The C library refuses only those that cannot be changed. */
+/* Ignoring a signal discards it if it is pending. EINVAL comes only from signals that cannot be changed. */
 static void reset_signals(void)
 {
     sigset_t none;
@@ -145,11 +146,11 @@ int main(void)
     CHECK(null = open("/dev/null", O_RDWR | O_CLOEXEC));
     CHECK(dup2(null, 1));
 
-    /* The keeper is no child of the caller's, and has no terminal, since Ctrl-Z stops even root. */
+    /* The keeper must not be the caller's child or share its terminal, since Ctrl-Z stops even a root process. */
     CHECK(pipe2(started, O_CLOEXEC));
     pid_t keeper = fork();
     CHECK(keeper);
-    if (keeper > 0) { /* The pipe ends at the exec or with a failure, which has then been written. */
+    if (keeper > 0) { /* The pipe closes when the child execs, or after it has reported a failure. */
         CHECK(close(started[1]));
         CHECK(read(started[0], &(char){0}, 1));
         return 0;

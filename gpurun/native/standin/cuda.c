@@ -1,5 +1,5 @@
 /* A stand-in libcuda.so.1: enough of the driver API to pick a device, hold a context, allocate, and look busy.
- * It computes nothing. One thread at a time. */
+ * It computes nothing, and is not thread-safe. */
 #define _GNU_SOURCE
 #include "machine.h"
 
@@ -175,7 +175,7 @@ static bool admits_context(int at)
     return device->compute_mode != PROHIBITED && !device->lost && !device->mig;
 }
 
-/* The file gets its name only once it is locked, or a reader would sweep it away as dead. */
+/* The context's file gets its final name only once it is locked, or a reader would delete it as stale. */
 static int open_context(struct context *context)
 {
     char draft[PATH_MAX], path[PATH_MAX];
@@ -249,7 +249,7 @@ EXPORT int cuMemGetInfo_v2(size_t *available, size_t *total)
     return OK;
 }
 
-/* A device pointer here is the address of a note of the allocation's size. */
+/* A device pointer here is the address of a host variable that holds the allocation's size. */
 EXPORT int cuMemAlloc_v2(uintptr_t *pointer, size_t size)
 {
     size_t available, total, *note;
@@ -274,7 +274,7 @@ EXPORT int cuMemFree_v2(uintptr_t pointer)
     return save(current);
 }
 
-/* The one kind of work there is: the GPU reports full utilization for a second after it. */
+/* This is the only call that counts as work. The GPU reports full utilization for a second after it. */
 EXPORT int cuMemsetD8_v2(uintptr_t pointer, unsigned char value, size_t count)
 {
     (void)pointer, (void)value, (void)count;

@@ -1,3 +1,4 @@
+/* Reading the stand-in driver's state from the sandbox's folder. machine.h describes the files. */
 #define _GNU_SOURCE
 #include "machine.h"
 
@@ -17,7 +18,7 @@
 
 struct field {
     const char *key;
-    size_t offset, text_size; /* A size of 0 is a number. */
+    size_t offset, text_size; /* A text_size of 0 means that the field is a number. */
 };
 
 #define NUMBER(type, member) {#member, offsetof(struct type, member), 0}
@@ -61,7 +62,7 @@ int64_t now_ms(void)
     return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
-/* The rest of a line is tab-separated key=value pairs. */
+/* Set the fields of `target` from tab-separated key=value pairs. */
 static void fill(void *target, const struct field *fields, char *pairs)
 {
     for (char *pair; (pair = strsep(&pairs, "\t\n"));) {
@@ -78,7 +79,7 @@ static void fill(void *target, const struct field *fields, char *pairs)
     }
 }
 
-/* With no kernel driver behind it, a node that may be opened answers ENXIO. */
+/* Whether access to the GPU's node is allowed. With no kernel driver behind it, an allowed open fails with ENXIO. */
 static bool may_open(const struct device *device)
 {
     char path[32];
@@ -87,7 +88,7 @@ static bool may_open(const struct device *device)
     return fd >= 0 ? close(fd) == 0 : errno != EPERM && errno != EACCES;
 }
 
-/* A MIG instance follows its parent, and a process its device. */
+/* Parse the file `machine`. The line of a MIG instance follows its parent's, and a process's follows its device's. */
 static void read_description(struct machine *machine, FILE *file)
 {
     char line[4096];
@@ -118,7 +119,7 @@ static void read_description(struct machine *machine, FILE *file)
 static void read_context(struct machine *machine, int folder, const char *name)
 {
     struct context_record record;
-    /* Asking as an open file description also finds a lock of this very process. The kernel gives the holder's pid
+    /* Unlike F_GETLK, F_OFD_GETLK also finds a lock that this process holds. The kernel gives the holder's pid
      * in our PID namespace, or 0 if it is outside, as the real driver does. */
     struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
     int fd = openat(folder, name, O_RDONLY | O_CLOEXEC);
@@ -132,7 +133,7 @@ static void read_context(struct machine *machine, int folder, const char *name)
                 machine->process[machine->processes++] =
                     (struct process){at, COMPUTE, lock.l_pid, record.memory, record.busy_until_ms > now_ms()};
     }
-    /* Closing any descriptor of a file drops the process's own lock on it, so one of our own is kept open. */
+    /* Closing any descriptor of a file drops the process's own lock on it, so our own files are kept open. */
     if (lock.l_type == F_UNLCK || lock.l_pid != getpid())
         close(fd);
 }

@@ -1,8 +1,8 @@
 /* The state behind the stand-in driver, shared by its libnvidia-ml.so.1 and libcuda.so.1.
  *
  * $GPURUN_SANDBOX/machine describes the hardware and its faults; gpurun.driver.standin writes it.
- * $GPURUN_SANDBOX/contexts holds one file for each CUDA context, locked by its process for as long as that lives.
- * A process with no such variable, as root's keeper is, takes the folder that the library itself is in.
+ * $GPURUN_SANDBOX/contexts holds one file for each CUDA context, which its process keeps locked while it lives.
+ * A process without that variable, such as root's keeper, uses the folder that the library itself is in.
  */
 #ifndef STANDIN_MACHINE_H
 #define STANDIN_MACHINE_H
@@ -19,7 +19,7 @@ enum { COMPUTE = 1, GRAPHICS = 2, MPS = 4 };
 /* The fields of these three structures are explained in gpurun.driver.standin. */
 struct device {
     char uuid[48], name[96], unsupported[128], errors[1024], near_cpus[520], levels[320], links[320];
-    int index;          /* As NVML counts. A MIG instance has its parent's. */
+    int index;          /* NVML's index. A MIG instance has its parent's. */
     long long instance; /* -1 for a whole GPU. */
     long long memory, reserved, used, utilization, compute_mode, minor, mig, mig_slots;
     long long nvlink, pcie_switch, numa, numa_memory;

@@ -186,7 +186,7 @@ EXPORT int nvmlSystemGetNVMLVersion(char *text, unsigned size) { return copy_tex
 EXPORT int nvmlSystemGetCudaDriverVersion(int *version) { return *version = (int)machine.cuda_version, OK; }
 EXPORT int nvmlSystemGetCudaDriverVersion_v2(int *version) { return *version = (int)machine.cuda_version, OK; }
 
-/* The device with this index and instance, or with this UUID. `count` gets the number of whole GPUs. */
+/* Find the device with this index and instance, or with this UUID. `count` gets the number of whole GPUs. */
 static int find(long long index, long long instance, const char *uuid, handle *found, unsigned *count)
 {
     pthread_mutex_lock(&mutex);
@@ -469,7 +469,8 @@ static bool joined(long long one, long long other)
     return one > 0 && one == other;
 }
 
-/* A recorded answer about the GPU with the index `peer`, if `list` has one, or else `modelled`. A negative one is an error code. */
+/* Answer with what `list` recorded about the GPU with the index `peer`, or else with `modelled`.
+ * A negative answer is an error code. */
 static int about_peer(const char *list, int peer, int modelled, unsigned *answer)
 {
     char key[16];
