@@ -1,15 +1,21 @@
 """The keys of a configuration file, and what each may hold."""
 
-import re
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from typing import Any
 
 from gpurun import units
+from gpurun.driver import devices
 from gpurun.errors import BadValue, ConfigError
 from gpurun.model.request import EXCLUSIVE, SHARED
 from gpurun.model.settings import Pool
 from gpurun.text import did_you_mean, printable
+
+# A parser takes a value as TOML gave it. It returns the value as gpurun uses it, or raises BadValue.
+_Parser = Callable[[Any], Any]
+
+_MAX_COUNT = 1_000_000
+_MIN_SHARE, _MAX_SHARE = 1e-6, 1e6
+_MAX_SHOWN = 60  # How many characters of a wrong value an error repeats.
 
 
 def size(value: Any) -> int:
@@ -25,12 +31,12 @@ def period(value: Any) -> float:
 
 
 def _count(value: Any) -> int:
-    if type(value) is not int or not 1 <= value <= 1_000_000:
+    if type(value) is not int or not 1 <= value <= _MAX_COUNT:
         raise BadValue("is not a whole number from 1 up", "4")
     return value
 
 
-def _switch(value: Any) -> bool:
+def _boolean(value: Any) -> bool:
     if not isinstance(value, bool):
         raise BadValue("is neither true nor false", "true")
     return value
@@ -49,13 +55,12 @@ def _arguments(value: Any) -> tuple[str, ...]:
 
 
 def _gpus(value: Any) -> tuple[str, ...]:
-    word = r"[0-9]{1,3}([-:][0-9]{1,3})?|(GPU|MIG)-[0-9a-fA-F-]+"
-    if not isinstance(value, list) or not value or not all(re.fullmatch(word, str(gpu)) for gpu in value):
+    if not isinstance(value, list) or not value or not all(devices.is_gpu_name(str(gpu)) for gpu in value):
         raise BadValue("is not a list of GPU indices or UUIDs", "[0, 1]")
     return tuple(map(str, value))
 
 
-def _gpus_or_none(value: Any) -> tuple[str, ...]:
+def _gpus_or_empty(value: Any) -> tuple[str, ...]:
     return () if value == [] else _gpus(value)
 
 
@@ -72,34 +77,45 @@ def _action(value: Any) -> str:
 
 
 def _cgroup(value: Any) -> str:
-    names = [name for name in value.split("/") if name] if isinstance(value, str) else [".."]
-    if not all(name.isprintable() and name not in (".", "..") for name in names) or names[:3] == [
-        "sys",
-        "fs",
-        "cgroup",
-    ]:
+    path = _normalized_cgroup(value)
+    if path is None:
         raise BadValue("is not a path from the root of the cgroup tree", "/user.slice")
-    return "/" + "/".join(names)
+    return path
 
 
 def _cgroups(value: Any) -> tuple[str, ...]:
-    with suppress(BadValue):
-        if isinstance(value, list) and "/" not in (found := tuple(map(_cgroup, value))):
-            return found
-    raise BadValue("is not a list of paths beneath the root of the cgroup tree", '["/machine.slice"]')
+    if not isinstance(value, list) or any(_normalized_cgroup(path) in (None, "/") for path in value):
+        raise BadValue("is not a list of paths beneath the root of the cgroup tree", '["/machine.slice"]')
+    return tuple(map(_cgroup, value))
+
+
+def _normalized_cgroup(value: Any) -> str | None:
+    """`value` as `/a/b`, or None if it is not a path from the root of the cgroup tree."""
+    if not isinstance(value, str):
+        return None
+    names = [name for name in value.split("/") if name]
+    if names[:3] == ["sys", "fs", "cgroup"]:  # The path must not include the tree's mount point.
+        return None
+    if any(name in (".", "..") or not name.isprintable() for name in names):
+        return None
+    return "/" + "/".join(names)
 
 
 def _shares(value: Any) -> tuple[tuple[str, float], ...]:
-    if not isinstance(value, dict) or not all(type(n) in (int, float) and 1e-6 <= n <= 1e6 for n in value.values()):
+    if not isinstance(value, dict) or not all(map(_is_share, value.values())):
         raise BadValue("does not give each name a number above 0", '{ "@vision" = 2, "@nlp" = 1 }')
     return tuple((name, float(share)) for name, share in value.items())
 
 
-POLICY_KEYS: dict[str, Callable[[Any], Any]] = {
+def _is_share(value: Any) -> bool:
+    return type(value) in (int, float) and _MIN_SHARE <= value <= _MAX_SHARE
+
+
+POLICY_KEYS: dict[str, _Parser] = {
     "idle_memory": size,
     "min_free_memory": size,
     "ignore_processes": _names,
-    "ignore_health": _gpus_or_none,
+    "ignore_health": _gpus_or_empty,
     "max_shared": _count,
     "half_life": period,
     "max_wait": duration,
@@ -117,50 +133,52 @@ POLICY_KEYS: dict[str, Callable[[Any], Any]] = {
     "operators": _names,
     "shares": _shares,
 }
-POOL_KEYS: dict[str, Callable[[Any], Any]] = {
+POOL_KEYS: dict[str, _Parser] = {
     "gpus": _gpus,
     "mode": _mode,
     "max_time": period,
     "allow": _names,
-    "default": _switch,
+    "default": _boolean,
 }
-GUARD_KEYS: dict[str, Callable[[Any], Any]] = {"action": _action, "mode": _mode}
-ENFORCE_KEYS: dict[str, Callable[[Any], Any]] = {"scope": _cgroup, "exempt": _cgroups, "max_requests": _count}
-_KEYS: dict[str, Mapping[str, Callable[[Any], Any]]] = {
+GUARD_KEYS: dict[str, _Parser] = {"action": _action, "mode": _mode}
+ENFORCE_KEYS: dict[str, _Parser] = {"scope": _cgroup, "exempt": _cgroups, "max_requests": _count}
+_KEYS_BY_TABLE: dict[str, Mapping[str, _Parser]] = {
     "policy": POLICY_KEYS,
     "guard": GUARD_KEYS,
     "enforce": ENFORCE_KEYS,
     "slurm": {"args": _arguments},
-    "batch": {"cpu_slots": _switch},
+    "batch": {"cpu_slots": _boolean},
 }
-_OPTIONAL = ("idle_reclaim", "max_gpus_per_user", "max_jobs_per_user", "max_time")
-_TABLES = ("defaults", "pools", *_KEYS)
+_CAN_BE_OFF = ("idle_reclaim", "max_gpus_per_user", "max_jobs_per_user", "max_time")
+_TABLES = ("defaults", "pools", *_KEYS_BY_TABLE)
 # Version 0.1.0 refuses to run if config.toml has one of these. It does not read config.d.
 NEWER_KEYS = ("policy.ignore_health", "defaults.prefer", "defaults.no_port")
 
 
 def checked(path: str, tables: Mapping[str, Any], *, personal: bool) -> dict[str, dict[str, Any]]:
-    """One file's values, by heading. [defaults] is left to the command line, whose options its keys are."""
+    """One file's parsed values, by heading. Raises ConfigError for the first mistake.
+
+    The keys of [defaults] are command-line options, so the command line's parser checks them, and they are left out.
+    """
     for name, table in tables.items():
-        if name in POLICY_KEYS:
-            raise ConfigError(f"{path}: {name} belongs under the heading [policy].")
-        if not isinstance(table, dict) and name not in _TABLES:
-            raise ConfigError(f"{path}: {printable(name)} has no heading. Put [defaults] or [policy] above it.")
-        check_key(path, "", name, _TABLES)
-        _check_table(path, name, table)
-        if personal and name != "defaults":
-            raise ConfigError(f"{path} may set only [defaults], so that everyone plans alike. Remove [{name}].")
-    found = {name: _values(path, name, tables[name], keys) for name, keys in _KEYS.items() if name in tables}
+        _check_heading(path, name, table, personal=personal)
+    parsed = {}
+    for name, parsers in _KEYS_BY_TABLE.items():
+        if name in tables:
+            parsed[name] = _parse_table(path, name, tables[name], parsers)
     for name, table in tables.get("pools", {}).items():
         heading = f"pools.{printable(name)}"
         _check_table(path, heading, table)
-        found[f"pools.{name}"] = _values(path, heading, table, POOL_KEYS)
-    return found
+        parsed[f"pools.{name}"] = _parse_table(path, heading, table, POOL_KEYS)
+    return parsed
 
 
 def pools(tables: Mapping[str, Mapping[str, Any]], sources: Mapping[str, str]) -> tuple[Pool, ...]:
-    """The pools of all files together, since one file may change a single key of another's pool."""
-    found = []
+    """The pools in the merged tables of all files. `sources` says which file each heading came from.
+
+    A pool is checked only after merging, because one file may change a single key of a pool in another file.
+    """
+    configured = []
     for heading, values in tables.items():
         if heading.startswith("pools."):
             pool = Pool(heading.removeprefix("pools."), **values)
@@ -169,30 +187,49 @@ def pools(tables: Mapping[str, Mapping[str, Any]], sources: Mapping[str, str]) -
                     f"{sources[heading]}: [{printable(heading)}] needs a plain name and a list of GPUs, "
                     "such as gpus = [0, 1]."
                 )
-            found.append(pool)
-    return tuple(found)
+            configured.append(pool)
+    return tuple(configured)
 
 
-def _values(path: str, heading: str, table: Mapping[str, Any], keys: Mapping[str, Callable[[Any], Any]]) -> Any:
-    values = {}
+def wrong_value(path: str, heading: str, key: str, value: Any, bad: BadValue) -> ConfigError:
+    """The error for a value that cannot be parsed, with an example of a good one in TOML's syntax."""
+    is_string = not (bad.example.startswith(("[", "{")) or bad.example.isdigit() or bad.example == "true")
+    example = f'"{bad.example}"' if is_string else bad.example
+    if bad.other:
+        example += f' or {key} = "{bad.other}"'
+    shown = printable(str(value))[:_MAX_SHOWN]
+    return ConfigError(f"{path}: [{heading}] {key} = {shown} {bad.problem}.\nWrite it like {key} = {example}")
+
+
+def _parse_table(path: str, heading: str, table: Mapping[str, Any], parsers: Mapping[str, _Parser]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
     for key, value in table.items():
-        check_key(path, heading, key, keys)
+        check_key(path, heading, key, parsers)
+        if value == "off" and key in _CAN_BE_OFF:
+            values[key] = None
+            continue
         try:
-            values[key] = None if value == "off" and key in _OPTIONAL else keys[key](value)
+            values[key] = parsers[key](value)
         except BadValue as bad:
-            if key == "grace" and type(value) is int:  # Unlike the other durations, it is usually seconds.
+            if key == "grace" and type(value) is int:  # Unlike the other durations, grace is usually meant in seconds.
                 bad.example = f"{value}s"
             raise wrong_value(path, heading, key, value, bad) from None
     return values
 
 
-def wrong_value(path: str, heading: str, key: str, value: Any, bad: BadValue) -> ConfigError:
-    bare = bad.example[0] in "[{" or bad.example.isdigit() or bad.example == "true"
-    example = bad.example if bare else f'"{bad.example}"'
-    if bad.other:
-        example += f' or {key} = "{bad.other}"'
-    shown = printable(str(value))[:60]
-    return ConfigError(f"{path}: [{heading}] {key} = {shown} {bad.problem}.\nWrite it like {key} = {example}")
+def _check_heading(path: str, name: str, table: Any, *, personal: bool) -> None:
+    """Check that a top-level name is a known table, and one that this kind of file may have."""
+    if name in POLICY_KEYS:
+        raise ConfigError(f"{path}: {name} belongs under the heading [policy].")
+    if not isinstance(table, dict) and name not in _TABLES:
+        raise ConfigError(f"{path}: {printable(name)} has no heading. Put [defaults] or [policy] above it.")
+    check_key(path, "", name, _TABLES)
+    _check_table(path, name, table)
+    if personal and name != "defaults":
+        raise ConfigError(
+            f"{path} may set only [defaults], because the other settings must be the same for every user. "
+            f"Remove [{name}]."
+        )
 
 
 def _check_table(path: str, heading: str, table: Any) -> None:
@@ -201,6 +238,7 @@ def _check_table(path: str, heading: str, table: Any) -> None:
 
 
 def check_key(path: str, heading: str, key: str, known: Collection[str]) -> None:
+    """Raise ConfigError if `key` is not one of `known`. With an empty `heading`, the key is the name of a table."""
     if key not in known:
         what = f"[{heading}] has no key {printable(key)}" if heading else f"there is no table [{printable(key)}]"
         raise ConfigError(f"{path}: {what}. {did_you_mean(key, known)}")
