@@ -10,17 +10,25 @@ GIB = 1 << 30
 _SIZE_UNITS = {"k": 1 << 10, "m": MIB, "g": GIB, "t": 1 << 40}
 _TIME_UNITS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
 _UNIT_NAMES = ("w|wks?|weeks?", "d|days?", "h|hrs?|hours?", "m|mins?|minutes?", "s|secs?|seconds?")
-_LONGEST = 3650 * 86400
+_MAX_DURATION = 3650 * 86400
+_MAX_SIZE = 1 << 50
 _NUMBER = r"(?:[0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})"
+
+# The forms of a duration. The groups of each are consecutive units of _TIME_UNITS, and the last group is the seconds.
+_DURATION_FORMS = (
+    r"([0-9]{1,3})-([0-9]{1,2})(?::([0-5][0-9]))?(?::([0-5][0-9]))?",  # 1-12:00:00
+    r"([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])",  # 1:30:00
+    "".join(rf"(?:({_NUMBER}) ?(?:{names}),? ?)?" for names in _UNIT_NAMES),  # 1h30m
+)
 
 
 def whole(text: str, digits: int = 9) -> int | None:
-    """`text` as a number, if it is nothing but a few plain digits. Nine are what a job's id may have."""
+    """`text` as a number, or None unless it is at most `digits` ASCII digits. A job id has at most nine."""
     return int(text) if text.isascii() and text.isdigit() and len(text) <= digits else None
 
 
 def parse_size(text: str) -> int:
-    """Bytes. `10G`, `10GB` and `10GiB` are all binary, as GPU memory is."""
+    """A size in bytes. `10G`, `10GB` and `10GiB` all use binary units, as the sizes of GPU memory do."""
     text = text.strip()
     if re.fullmatch(_NUMBER, text):
         example = f"{text}M" if float(text) >= 256 else f"{text}G"
@@ -29,7 +37,7 @@ def parse_size(text: str) -> int:
     if not match:
         raise BadValue("is not a size", "10G")
     size = int(float(match[1]) * _SIZE_UNITS[match[2]])
-    if size >= 1 << 50:
+    if size >= _MAX_SIZE:
         raise BadValue("is too large", "10G")
     return size
 
@@ -40,34 +48,38 @@ def parse_duration(text: str) -> float:
     if re.fullmatch(_NUMBER, text):
         raise BadValue("has no unit, so it could mean seconds, minutes or hours", f"{text}m")
     if match := re.fullmatch(r"([0-9]{1,6}):([0-5][0-9])", text):
-        in_seconds = int(match[1]) * 60 + int(match[2])
-        if in_seconds == 0:
+        slurm_seconds = int(match[1]) * 60 + int(match[2])
+        if slurm_seconds == 0:
             return 0.0
-        short, long = _exact_duration(in_seconds), _exact_duration(in_seconds * 60)
+        short, long = _exact_duration(slurm_seconds), _exact_duration(slurm_seconds * 60)
         raise BadValue(f"could mean {short}, as in Slurm, or {long}", short, long)
-    match = re.fullmatch(r"([0-9]{1,3})-([0-9]{1,2})(?::([0-5][0-9]))?(?::([0-5][0-9]))?", text)
-    match = match or re.fullmatch(r"()([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])", text)
-    match = match or re.fullmatch("".join(rf"(?:({_NUMBER}) ?(?:{names}),? ?)?" for names in _UNIT_NAMES), text)
-    if not (text and match):
-        raise BadValue("is not a duration", "1h30m")
-    # Every form ends with seconds, so its parts line up with the units from that end.
-    parts = zip(reversed(match.groups()), reversed(_TIME_UNITS.values()), strict=False)
+    parts = zip(reversed(_duration_parts(text)), reversed(_TIME_UNITS.values()), strict=False)
     seconds = sum(float(part or 0) * unit for part, unit in parts)
-    if seconds > _LONGEST:
+    if seconds > _MAX_DURATION:
         raise BadValue("is more than ten years", "30d")
     return seconds
 
 
+def _duration_parts(text: str) -> tuple[str | None, ...]:
+    """The number that `text` gives for each unit, with the seconds last. A unit that it leaves out is None."""
+    if text:  # The last form would match an empty string.
+        for form in _DURATION_FORMS:
+            if match := re.fullmatch(form, text):
+                return match.groups()
+    raise BadValue("is not a duration", "1h30m")
+
+
 def _exact_duration(seconds: int) -> str:
-    """`30h`, `1m30s` or `1h30m15s`."""
+    """A duration with no rounding, such as `30h`, `1m30s` or `1h30m15s`."""
     parts = {"h": seconds // 3600, "m": seconds // 60 % 60, "s": seconds % 60}
     return "".join(f"{number}{unit}" for unit, number in parts.items() if number) or "0s"
 
 
 def parse_period(text: str) -> float:
     """A duration that may not be zero."""
-    if (seconds := parse_duration(text)) <= 0:
-        raise BadValue("must be longer than nothing", "30m")
+    seconds = parse_duration(text)
+    if seconds <= 0:
+        raise BadValue("must be longer than 0", "30m")
     return seconds
 
 
@@ -75,22 +87,27 @@ def parse_fraction(text: str) -> tuple[int, int]:
     """An exact (numerator, denominator), from `1/3`, `0.25` or `25%`."""
     text = text.strip()
     if match := re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text):
-        top, bottom = int(match[1]), int(match[2])
+        numerator, denominator = int(match[1]), int(match[2])
     elif match := re.fullmatch(rf"({_NUMBER}) ?(%?)", text):
-        whole, _, decimals = match[1].partition(".")
-        top, bottom = int(whole + decimals), 10 ** len(decimals) * (100 if match[2] else 1)
+        integer, _, decimals = match[1].partition(".")
+        numerator, denominator = int(integer + decimals), 10 ** len(decimals)
+        if match[2] == "%":
+            denominator *= 100
     else:
         raise BadValue("is not a fraction", "1/3")
-    if not 0 < top <= bottom:
-        as_percent = text.isdigit() and 1 < top <= 100
-        raise BadValue("must be more than 0 and at most 1", f"{text}%" if as_percent else "1/3")
-    common = math.gcd(top, bottom)
-    return top // common, bottom // common
+    if not 0 < numerator <= denominator:
+        may_be_percent = text.isdigit() and 1 < numerator <= 100
+        raise BadValue("must be more than 0 and at most 1", f"{text}%" if may_be_percent else "1/3")
+    divisor = math.gcd(numerator, denominator)
+    return numerator // divisor, denominator // divisor
 
 
 def parse_when(text: str, now: float, *, past: bool = False) -> float:
-    """Seconds since the epoch, from a duration, a time of day or ISO 8601. The first two look ahead unless `past`."""
-    from datetime import datetime, timedelta
+    """Seconds since the epoch, from a duration, a time of day or an ISO 8601 date.
+
+    A duration or a time of day is taken to lie after `now`, or before it if `past` is true.
+    """
+    from datetime import datetime, timedelta  # Imported here because most launches do not need it.
 
     text = text.strip()
     direction = -1 if past else 1
@@ -109,6 +126,7 @@ def parse_when(text: str, now: float, *, past: bool = False) -> float:
 
 
 def format_size(size: float) -> str:
+    """A number of bytes as `512M`, `1.5G` or `24G`."""
     if size < GIB:
         return f"{size / MIB:.0f}M"
     return f"{size / GIB:.1f}".removesuffix(".0") + "G"
@@ -118,10 +136,12 @@ def format_duration(seconds: float) -> str:
     """The two largest units, rounded down, in a form that `parse_duration` reads."""
     if 0 < seconds < 1:
         return f"{math.floor(seconds * 10) / 10:g}s"
-    left = max(int(seconds), 0)
-    for large, small in ("dh", "hm", "ms"):
-        if left >= _TIME_UNITS[large]:
-            whole, rest = divmod(left, _TIME_UNITS[large])
-            rest //= _TIME_UNITS[small]
-            return f"{whole}{large}{rest:02}{small}" if rest else f"{whole}{large}"
-    return f"{left}s"
+    total = max(int(seconds), 0)
+    for large, small in (("d", "h"), ("h", "m"), ("m", "s")):
+        if total >= _TIME_UNITS[large]:
+            large_count, remainder = divmod(total, _TIME_UNITS[large])
+            small_count = remainder // _TIME_UNITS[small]
+            if small_count:
+                return f"{large_count}{large}{small_count:02}{small}"
+            return f"{large_count}{large}"
+    return f"{total}s"
