@@ -1,4 +1,4 @@
-"""gpurun's real plan() beside first-fit and strict arrival order, and what one plan() costs.
+"""Compare gpurun's real plan() with first-fit and strict arrival order, and time one call of plan().
 
 Run it with: .venv/bin/python benchmarks/policy.py [--picture docs/timeline.svg]
 """
@@ -8,13 +8,12 @@ import statistics
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from itertools import product
 from pathlib import Path
 from random import Random
 
 import timeline
 from simulation import SCHEDULERS, Job, machine, replay
-from workloads import HOUR, LIMITS, WORKLOADS
+from workloads import HOUR, LIMITS, WORKLOADS, Workload
 
 from gpurun.model.request import SHARED, Request
 from gpurun.model.settings import Policy
@@ -24,6 +23,7 @@ from gpurun.units import format_duration
 
 
 def run(name: str, limits: str, scheduler: str, seed: int) -> list[Job]:
+    """Replay the workload `name` through a scheduler, and return its jobs with their start times."""
     workload = WORKLOADS[name]
     jobs = workload.jobs(seed, limits)
     replay(jobs, machine(workload.gpus), SCHEDULERS[scheduler], Policy())
@@ -31,55 +31,66 @@ def run(name: str, limits: str, scheduler: str, seed: int) -> list[Job]:
 
 
 def row(case: tuple[str, str, str], seeds: int) -> str:
+    """The table's row for one workload, kind of time limit and scheduler."""
     name, limits, scheduler = case
     workload = WORKLOADS[name]
     jobs = [job for seed in range(seeds) for job in run(*case, seed)]
-    held = sum(
-        job.weight * max(min(job.started + job.duration, workload.length) - job.started, 0)
-        for job in jobs
-        if job.started is not None
-    )
-    kinds = defaultdict(list)
+    jobs_by_kind = defaultdict(list)
     for job in jobs:
-        kinds[job.kind].append(None if job.started is None else job.started - job.submitted)
-    kinds.pop("server", None)
-    others = "; ".join(f"{kind} {_waits(waits)}" for kind, waits in sorted(kinds.items()) if kind != workload.wide)
-    due = [job.started is None or job.started + job.duration > job.due for job in jobs if job.due is not None]
+        jobs_by_kind[job.kind].append(job)
+    other_kinds = sorted(jobs_by_kind.keys() - {workload.wide, "server"})
     cells = (
         name,
         limits if scheduler == "gpurun" else "any",
         scheduler,
-        f"{held / (seeds * workload.gpus * workload.length):.1%}",
-        f"{workload.wide} {_waits(kinds[workload.wide])}",
-        others,
-        f"{sum(due)} of {len(due)}" if due else "",
+        f"{_utilization(jobs, workload, seeds):.1%}",
+        f"{workload.wide} {_waits(jobs_by_kind[workload.wide])}",
+        "; ".join(f"{kind} {_waits(jobs_by_kind[kind])}" for kind in other_kinds),
+        _missed_deadlines(jobs),
     )
     return f"| {' | '.join(cells)} |"
 
 
-def _waits(waits: list[float | None]) -> str:
-    known = [wait for wait in waits if wait is not None]
-    if len(known) < len(waits):
-        return f"{1 - len(known) / len(waits):.0%} never start"
-    return " / ".join(format_duration(round(wait / 60) * 60) for wait in (statistics.mean(known), max(known)))
+def _utilization(jobs: list[Job], workload: Workload, seeds: int) -> float:
+    """The part of the GPUs that was held while jobs were arriving."""
+    gpu_seconds = 0.0
+    for job in jobs:
+        if job.started is not None:
+            end = min(job.started + job.duration, workload.length)
+            gpu_seconds += job.weight * max(end - job.started, 0)
+    return gpu_seconds / (seeds * workload.gpus * workload.length)
+
+
+def _waits(jobs: list[Job]) -> str:
+    """The mean and the longest wait, or the part of the jobs that never start."""
+    waits = [job.started - job.submitted for job in jobs if job.started is not None]
+    if len(waits) < len(jobs):
+        return f"{1 - len(waits) / len(jobs):.0%} never start"
+    return " / ".join(format_duration(round(wait / 60) * 60) for wait in (statistics.mean(waits), max(waits)))
+
+
+def _missed_deadlines(jobs: list[Job]) -> str:
+    missed = [job.started is None or job.started + job.duration > job.due for job in jobs if job.due is not None]
+    return f"{sum(missed)} of {len(missed)}" if missed else ""
 
 
 def plan_cost(waiters: int) -> float:
-    """The hard case: every request differs, and time limits let every start be estimated."""
-    random, gpus = Random(0), machine(16)
+    """The seconds that one plan() takes in the hard case: every request differs, and every start can be estimated."""
+    random = Random(0)
+    gpus = machine(16)
     uuids = tuple(gpu.uuid for gpu in gpus)
-    tickets = [
-        Ticket(
-            n + 1, n, Request(time=HOUR), state=RUNNING, gpus=(uuid,), weight=1, started=0, ends=random.uniform(1, HOUR)
+    tickets = []
+    for uid, uuid in enumerate(uuids[:14]):
+        ends = random.uniform(1, HOUR)
+        tickets.append(
+            Ticket(uid + 1, uid, Request(time=HOUR), state=RUNNING, gpus=(uuid,), weight=1, started=0, ends=ends)
         )
-        for n, uuid in enumerate(uuids[:14])
-    ]
-    for number in range(100, 100 + waiters):
+    for job_id in range(100, 100 + waiters):
         request = random.choice((Request(), Request(4), Request(8), Request(1, SHARED, fraction=(1, 3))))
         request = request._replace(time=random.uniform(0.1, 8) * HOUR)
-        tickets.append(
-            Ticket(number, random.randrange(40), request, -random.uniform(0, HOUR), eligible=uuids, weight=1)
-        )
+        uid = random.randrange(40)
+        arrived = -random.uniform(0, HOUR)
+        tickets.append(Ticket(job_id, uid, request, arrived, eligible=uuids, weight=1))
     times = []
     for _ in range(9):
         began = time.perf_counter()
@@ -95,9 +106,11 @@ def main() -> None:
     parser.add_argument("--picture", type=Path, help="draw the lab's timeline to this SVG file")
     options = parser.parse_args()
 
-    rivals = [("absent", "first-fit"), ("absent", "strict")]  # Neither looks at time limits.
-    cases = [(name, *each) for name in WORKLOADS for each in (*rivals, *product(LIMITS, ["gpurun"]))]
-    cases = [case for case in cases if options.only in (None, case[0])]
+    names = [options.only] if options.only else list(WORKLOADS)
+    cases = []
+    for name in names:
+        cases += [(name, "absent", "first-fit"), (name, "absent", "strict")]  # Neither looks at time limits.
+        cases += [(name, limits, "gpurun") for limits in LIMITS]
     print("| Workload | Limits | Scheduler | Utilization | Wide jobs wait | Other jobs wait | Deadlines missed |")
     print("| --- " * 7 + "|")
     with ProcessPoolExecutor() as pool:

@@ -12,52 +12,59 @@ from gpurun.model.plan import Grant, Plan
 from gpurun.model.request import Request
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import RUNNING, WAITING, Ticket
-from gpurun.scheduler import backfill, order, placement
+from gpurun.scheduler import claims, order, placement
 from gpurun.scheduler.gpu_state import gpu_states_of_machine
 from gpurun.scheduler.plan import plan
 from gpurun.units import GIB
 
-SWEEP_IN_QUEUE = 3
+SWEEP_IN_QUEUE = 3  # How many of its jobs a sweep keeps waiting at a time.
 
 
 @dataclass(eq=False)
 class Job:
+    """A job of a workload. A replay sets `started` and `gpus`."""
+
     kind: str
     uid: int
     submitted: float
     duration: float
     request: Request
-    due: float | None = None
+    due: float | None = None  # The deadline, which the request states only if it has a time limit.
     sweep: int | None = None
     started: float | None = None
     gpus: tuple[str, ...] = ()
 
     @property
     def weight(self) -> float:
-        top, bottom = self.request.fraction or (1, 1)
-        return (self.request.gpus or 0) * top / bottom
+        numerator, denominator = self.request.fraction or (1, 1)
+        return (self.request.gpus or 0) * numerator / denominator
 
 
 def machine(count: int) -> list[Gpu]:
+    """`count` identical, empty GPUs."""
     return [Gpu(index, f"GPU-{index}", "GPU", capacity=24 * GIB) for index in range(count)]
 
 
 def _by_arrival(
-    strict: bool, gpus: Sequence[Gpu], tickets: Iterable[Ticket], _: object, policy: Policy, now: float
+    gpus: Sequence[Gpu], tickets: Iterable[Ticket], _usage: object, policy: Policy, now: float, *, strict: bool
 ) -> Plan:
-    """The rivals get gpurun's placement, so that only the order differs."""
-    result, tickets = Plan({}, {}, {}, {}, {}), list(tickets)
-    gpu_states = gpu_states_of_machine(gpus, tickets, policy, now)
-    for ticket in (ticket for ticket in tickets if ticket.state == WAITING):
-        roomy, count = (
-            [gpu_state for gpu_state in gpu_states.values() if gpu_state.admits(ticket.request)],
-            ticket.request.gpus or 0,
-        )
-        if len(roomy) >= count:
-            chosen = placement.place(ticket.request, count, roomy)
-            result.grants[ticket.id] = Grant(tuple(gpu_state.gpu.uuid for gpu_state in chosen), ticket.weight)
-            for gpu_state in chosen:
-                gpu_state.occupants.append(gpu_state.newcomer(ticket, now))
+    """Grant in order of arrival. A waiter that does not fit is skipped or, if `strict`, blocks those behind it.
+
+    GPUs are chosen as gpurun chooses them, so that only the order differs.
+    """
+    result = Plan({}, {}, {}, {}, {})
+    tickets = list(tickets)
+    states = gpu_states_of_machine(gpus, tickets, policy, now)
+    for ticket in tickets:
+        if ticket.state != WAITING:
+            continue
+        count = ticket.request.gpus or 0
+        with_room = [state for state in states.values() if state.admits(ticket.request)]
+        if len(with_room) >= count:
+            chosen = placement.place(ticket.request, count, with_room)
+            result.grants[ticket.id] = Grant(tuple(state.gpu.uuid for state in chosen), ticket.weight)
+            for state in chosen:
+                state.occupants.append(state.newcomer(ticket, now))
         elif strict:
             break
     return result
@@ -65,9 +72,77 @@ def _by_arrival(
 
 SCHEDULERS: dict[str, Callable[..., Plan]] = {
     "gpurun": plan,
-    "first-fit": partial(_by_arrival, False),
-    "strict": partial(_by_arrival, True),
+    "first-fit": partial(_by_arrival, strict=False),
+    "strict": partial(_by_arrival, strict=True),
 }
+
+
+class _Simulation:
+    """The queue, the users' usage and the virtual clock of one replay."""
+
+    def __init__(self, jobs: Sequence[Job], gpus: Sequence[Gpu], policy: Policy) -> None:
+        self.policy = policy
+        self.uuids = tuple(gpu.uuid for gpu in gpus)
+        self.now = 0.0
+        self.arrivals = deque(sorted(jobs, key=lambda job: job.submitted))
+        self.backlogs: defaultdict[int, deque[Job]] = defaultdict(deque)  # By sweep: its jobs that are not yet queued.
+        self.jobs: dict[int, Job] = {}  # By job id: every job that has been queued.
+        self.tickets: dict[int, Ticket] = {}
+        self.ends: list[tuple[float, int]] = []  # A heap of (time, job id).
+        self.usage: dict[int, float] = {}
+
+    def end_finished_jobs(self) -> None:
+        while self.ends and self.ends[0][0] <= self.now:
+            _, job_id = heapq.heappop(self.ends)
+            ticket = self.tickets.pop(job_id)
+            used = order.accrued(ticket.weight, self.now - (ticket.started or 0), self.policy)
+            self.usage[ticket.uid] = self.usage.get(ticket.uid, 0) + used
+
+    def queue_arrivals(self) -> None:
+        """Queue the jobs that have been submitted by now, but only a few of each sweep at a time."""
+        while self.arrivals and self.arrivals[0].submitted <= self.now:
+            job = self.arrivals.popleft()
+            if job.sweep is None:
+                self._queue(job)
+            else:
+                self.backlogs[job.sweep].append(job)
+        for sweep, backlog in self.backlogs.items():
+            while backlog and self._count_waiting(sweep) < SWEEP_IN_QUEUE:
+                self._queue(backlog.popleft())
+
+    def carry_out(self, planned: Plan) -> None:
+        """Record the claims and start the granted jobs, as their keepers would."""
+        for job_id, claim in planned.claims.items():
+            self.tickets[job_id] = self.tickets[job_id]._replace(claim=claim)
+        for job_id, grant in planned.grants.items():
+            job = self.jobs[job_id]
+            job.started, job.gpus = self.now, grant.gpus
+            ends = None if job.request.time is None else self.now + job.request.time + self.policy.grace
+            ticket = self.tickets[job_id]
+            self.tickets[job_id] = ticket._replace(state=RUNNING, started=self.now, ends=ends, **grant._asdict())
+            if job.duration < math.inf:
+                heapq.heappush(self.ends, (self.now + job.duration, job_id))
+
+    def next_event(self, planned: Plan) -> float:
+        """When a job next ends or arrives, or a claim must rest. It is infinite if none of these will happen."""
+        times = [claims.rests_at(claim, self.policy) + 1 for claim in planned.claims.values() if claim]
+        if self.ends:
+            times.append(self.ends[0][0])
+        if self.arrivals:
+            times.append(self.arrivals[0].submitted)
+        return min(times, default=math.inf)
+
+    def advance_to(self, later: float) -> None:
+        self.usage = {uid: order.decayed(used, later - self.now, self.policy) for uid, used in self.usage.items()}
+        self.now = later
+
+    def _queue(self, job: Job) -> None:
+        job_id = len(self.jobs) + 1
+        self.jobs[job_id] = job
+        self.tickets[job_id] = Ticket(job_id, job.uid, job.request, self.now, eligible=self.uuids, weight=job.weight)
+
+    def _count_waiting(self, sweep: int) -> int:
+        return sum(ticket.state == WAITING and self.jobs[ticket.id].sweep == sweep for ticket in self.tickets.values())
 
 
 def replay(
@@ -77,52 +152,20 @@ def replay(
     policy: Policy,
     observe: Callable[[float, dict[int, Ticket], Plan], None] = lambda *_: None,
 ) -> None:
-    """Sets `started` and `gpus` on each job that starts. Ends when nothing more can happen."""
-    arrivals = deque(sorted(jobs, key=lambda job: job.submitted))
-    backlogs: defaultdict[int, deque[Job]] = defaultdict(deque)
-    tickets: dict[int, Ticket] = {}
-    entered: list[Job] = []
-    ends: list[tuple[float, int]] = []
-    usage: dict[int, float] = {}
-    now = 0.0
+    """Run `jobs` until nothing more can happen, and set `started` and `gpus` on each job that starts.
 
-    def enter(job: Job) -> None:
-        entered.append(job)
-        eligible = tuple(gpu.uuid for gpu in gpus)
-        tickets[len(entered)] = Ticket(len(entered), job.uid, job.request, now, eligible=eligible, weight=job.weight)
-
+    `observe` is called after each scheduling pass with the time, the tickets and the plan.
+    """
+    simulation = _Simulation(jobs, gpus, policy)
     while True:
-        while ends and ends[0][0] <= now:
-            ended = tickets.pop(heapq.heappop(ends)[1])
-            usage[ended.uid] = usage.get(ended.uid, 0) + order.accrued(ended.weight, now - (ended.started or 0), policy)
-        while arrivals and arrivals[0].submitted <= now:
-            job = arrivals.popleft()
-            enter(job) if job.sweep is None else backlogs[job.sweep].append(job)
-        for sweep, backlog in backlogs.items():
-            queued = (
-                sum(t.state == WAITING and entered[t.id - 1].sweep == sweep for t in tickets.values()) if backlog else 0
-            )
-            for _ in range(min(SWEEP_IN_QUEUE - queued, len(backlog))):
-                enter(backlog.popleft())
-
-        planned = scheduler(gpus, tickets.values(), usage, policy, now)
-        observe(now, tickets, planned)
-        for number, claim in planned.claims.items():
-            tickets[number] = tickets[number]._replace(claim=claim)
-        for number, grant in planned.grants.items():
-            job = entered[number - 1]
-            job.started, job.gpus = now, grant.gpus
-            limit = None if job.request.time is None else now + job.request.time + policy.grace
-            tickets[number] = tickets[number]._replace(state=RUNNING, started=now, ends=limit, **grant._asdict())
-            if job.duration < math.inf:
-                heapq.heappush(ends, (now + job.duration, number))
-        if planned.grants and any(backlogs.values()):
+        simulation.end_finished_jobs()
+        simulation.queue_arrivals()
+        planned = scheduler(gpus, simulation.tickets.values(), simulation.usage, policy, simulation.now)
+        observe(simulation.now, simulation.tickets, planned)
+        simulation.carry_out(planned)
+        if planned.grants and any(simulation.backlogs.values()):  # A sweep may queue more jobs at once.
             continue
-
-        events = [ends[0][0] if ends else math.inf, arrivals[0].submitted if arrivals else math.inf]
-        claims = (claim for claim in planned.claims.values() if claim and claim.idle_since is not None)
-        later = min(*events, *(backfill.rests_at(claim, policy) + 1 for claim in claims))
+        later = simulation.next_event(planned)
         if later == math.inf:
             return
-        usage = {uid: order.decayed(spent, later - now, policy) for uid, spent in usage.items()}
-        now = later
+        simulation.advance_to(later)

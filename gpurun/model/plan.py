@@ -1,47 +1,53 @@
-"""What the scheduler answers."""
+"""What the scheduler decides."""
 
 from typing import NamedTuple
 
 from gpurun.model.ticket import Claim
 
 # Why a request waits.
-BUSY = "busy"
-CLAIMED = "claimed"  # There is room, but it is draining for the waiter `behind`.
+BUSY = "busy"  # Too few of its GPUs have room.
+CLAIMED = "claimed"  # There is room, but the waiter `behind` has claimed it.
 RESERVED = "reserved"  # There is room, but the reservation `behind` has it, or soon will.
-EVICTING = "evicting"
-RESTING = "resting"
-OUT_OF_REACH = "out-of-reach"  # Too many of its GPUs are unmanaged or unavailable for waiting on jobs to be enough.
+EVICTING = "evicting"  # Jobs are being ended to make room for it.
+RESTING = "resting"  # It claims nothing for now, because jobs with no known end have blocked it for too long.
+OUT_OF_REACH = "out-of-reach"  # Too many of its GPUs are unmanaged or unavailable, so it would not fit if jobs ended.
 GPU_QUOTA = "gpu-quota"
 JOB_QUOTA = "job-quota"
-PAUSED = "paused"
+PAUSED = "paused"  # It is passed over, for the reason in `Ticket.paused`.
 
 
 class Grant(NamedTuple):
+    """The GPUs on which a waiter may start now."""
+
     gpus: tuple[str, ...]
-    weight: float
-    urgent: bool = False
+    weight: float  # How many GPUs the job is accounted as.
+    urgent: bool = False  # It went ahead of others for its deadline.
 
 
 class Eviction(NamedTuple):
+    """An order to end a running job, so that the waiter `for_job` can start."""
+
     cause: str
     for_job: int
 
 
 class Wait(NamedTuple):
+    """Why a request does not start yet, and where it is in the queue."""
+
     cause: str
-    place: int = 0
-    behind: int | None = None
+    place: int = 0  # Counted from 1.
+    behind: int | None = None  # The id of the waiter or the reservation that is in its way.
     fits_within: float | None = None  # The longest time limit with which it would start now.
-    start: float | None = None  # An estimate.
+    start: float | None = None  # An estimate of when it will start.
     ahead: int | None = None  # The waiter just before it.
-    front: bool = False  # First in line for some GPU, so its keeper must watch the holders.
+    front: bool = False  # It is first in line for some GPU, so its keeper must watch the running jobs.
 
 
 class Plan(NamedTuple):
-    """By ticket id. Every waiter is in either `grants` or `waits`."""
+    """The decisions of one scheduling pass, by job id. Every waiter is in either `grants` or `waits`."""
 
     grants: dict[int, Grant]
     evictions: dict[int, Eviction]
     waits: dict[int, Wait]
-    claims: dict[int, Claim | None]  # What each waiter's ticket should say.
-    claimed: dict[str, tuple[int, float]]  # By GPU: the waiter that it is kept for, and when that can start.
+    claims: dict[int, Claim | None]  # The claim that each waiter's ticket should record.
+    claimed: dict[str, tuple[int, float]]  # By GPU UUID: the waiter that has claimed it, and when the waiter can start.

@@ -3,7 +3,7 @@
 from gpurun.model.gpu import Gpu, GpuProcess
 from gpurun.model.settings import Policy
 
-_BUSY_UTILIZATION = 25  # Percent. A desktop at rest stays below it.
+_BUSY_UTILIZATION = 25  # Percent. An idle desktop stays below this.
 
 
 def is_work(process: GpuProcess, gpu: Gpu, policy: Policy) -> bool:
@@ -18,21 +18,27 @@ def is_work(process: GpuProcess, gpu: Gpu, policy: Policy) -> bool:
 
 
 def is_small(process: GpuProcess, gpu: Gpu, policy: Policy) -> bool:
-    return process.memory is not None and process.memory < _desktop_memory(gpu, policy)
+    """Whether the process is known to use less memory than a desktop program may."""
+    return process.memory is not None and process.memory < _max_desktop_memory(gpu, policy)
 
 
 def unlisted_memory(gpu: Gpu, policy: Policy) -> int:
-    """Memory in use that no listed process accounts for, if it is enough to be a sign of work. Otherwise 0."""
+    """The bytes in use that no listed process accounts for, or 0 if they are too few to be a sign of work."""
+    if not gpu.memory_tells:
+        return 0
     unlisted = (gpu.memory_used or 0) - sum(process.memory or 0 for process in gpu.processes)
-    threshold = policy.idle_memory if gpu.lists_processes or gpu.counts_reserve else _desktop_memory(gpu, policy)
-    return unlisted if gpu.memory_tells and unlisted >= max(threshold, 1) else 0
+    threshold = policy.idle_memory if gpu.lists_processes or gpu.counts_reserve else _max_desktop_memory(gpu, policy)
+    return unlisted if unlisted >= max(threshold, 1) else 0
 
 
 def has_unlisted_load(gpu: Gpu) -> bool:
-    """Utilization lags behind a job's end, so it counts only where the driver lists no processes."""
+    """Whether the GPU's utilization shows work that the driver cannot list.
+
+    Utilization stays high for a while after a job ends, so it counts only where the driver lists no processes.
+    """
     return not gpu.lists_processes and (gpu.utilization or 0) >= _BUSY_UTILIZATION
 
 
-def _desktop_memory(gpu: Gpu, policy: Policy) -> int:
-    """The most that a desktop program is taken to use. Without a display, large ones are unlikely."""
+def _max_desktop_memory(gpu: Gpu, policy: Policy) -> int:
+    """The most memory that a desktop program is assumed to use. Without a display, large ones are unlikely."""
     return policy.idle_memory if gpu.display else policy.idle_memory // 4

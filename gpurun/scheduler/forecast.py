@@ -1,4 +1,4 @@
-"""When each waiter will start, if every job runs to its time limit and nobody else arrives."""
+"""When each waiter will start, if every job runs to its time limit and no other request arrives."""
 
 from collections.abc import Iterable, Mapping
 
@@ -6,47 +6,64 @@ from gpurun.model.ticket import Ticket
 from gpurun.scheduler.gpu_state import UNKNOWN, GpuState
 
 
-def forecast(queue: Iterable[Ticket], gpu_states: Mapping[str, GpuState], now: float) -> dict[int, float]:
-    """Start times in strict order, for those that do not depend on a job with no limit."""
-    occupants = {gpu_state: list(gpu_state.occupants) for gpu_state in gpu_states.values()}
-    opens = dict.fromkeys(occupants, now)
-    foreseeable = set(gpu_states)
-    starts = {}
+class _Timeline:
+    """One GPU's future, as the waiters are placed on it one after another."""
 
-    def earliest(ticket: Ticket, gpu_state: GpuState) -> float | None:
-        staying = (
-            occupant
-            for occupant in occupants[gpu_state]
-            if occupant.leaving or not occupant.gives_way_to(ticket.request)
-        )
-        ready = gpu_state.ready(ticket.request, staying, opens[gpu_state])
-        if ready is None:
+    def __init__(self, state: GpuState, now: float) -> None:
+        self._state = state
+        self._occupants = state.occupants
+        self._last_start = now  # No waiter starts on this GPU before one that is ahead of it.
+
+    def earliest_start(self, ticket: Ticket) -> float | None:
+        """When `ticket` can start on this GPU, or None if it never fits."""
+        fits = self._state.ready(ticket.request, self._occupants, self._last_start)
+        if fits is None:
             return None
-        start = ready[0]
-        while held := gpu_state.closed_by(ticket, start):
-            start = held.end
+        start, _ = fits
+        while reservation := self._state.closed_by(ticket, start):
+            start = reservation.end
         return start
 
+    def place(self, ticket: Ticket, start: float) -> None:
+        self._last_start = start
+        self._occupants = [occupant for occupant in self._occupants if occupant.end > start]
+        self._occupants.append(self._state.newcomer(ticket, start))
+
+
+def forecast(queue: Iterable[Ticket], states: Mapping[str, GpuState], now: float) -> dict[int, float]:
+    """The start times, by job id, if the queue is served strictly in order.
+
+    A waiter whose start depends on a job with no time limit is left out.
+    """
+    timelines = {uuid: _Timeline(state, now) for uuid, state in states.items()}
+    predictable = set(states)  # The GPUs on which every waiter so far has a known start.
+    starts = {}
     for ticket in queue:
-        if not foreseeable:
+        if not predictable:
             break
         count = ticket.request.gpus
-        if ticket.paused or not count or foreseeable.isdisjoint(ticket.eligible):
+        if ticket.paused or not count or predictable.isdisjoint(ticket.eligible):
             continue
-        eligible = (gpu_state for uuid, gpu_state in gpu_states.items() if uuid in ticket.eligible)
-        options = {gpu_state: when for gpu_state in eligible if (when := earliest(ticket, gpu_state)) is not None}
-        if len(options) < count:
+        earliest = _earliest_starts(ticket, timelines)
+        if len(earliest) < count:
             continue
-        chosen = sorted(options, key=options.__getitem__)[:count]
-        start = options[chosen[-1]]
-        if start != UNKNOWN:
-            starts[ticket.id] = start
+        chosen = sorted(earliest, key=lambda uuid: earliest[uuid])[:count]
+        start = earliest[chosen[-1]]
+        if start == UNKNOWN:
+            predictable.difference_update(chosen)
         else:
-            foreseeable.difference_update(gpu_state.gpu.uuid for gpu_state in chosen)
-        for gpu_state in chosen:
-            opens[gpu_state] = start
-            occupants[gpu_state] = [
-                *(occupant for occupant in occupants[gpu_state] if occupant.end > start),
-                gpu_state.newcomer(ticket, start),
-            ]
+            starts[ticket.id] = start
+        for uuid in chosen:
+            timelines[uuid].place(ticket, start)
     return starts
+
+
+def _earliest_starts(ticket: Ticket, timelines: Mapping[str, _Timeline]) -> dict[str, float]:
+    """By UUID, when `ticket` can start on each of its eligible GPUs that will ever have room for it."""
+    earliest = {}
+    for uuid, timeline in timelines.items():
+        if uuid in ticket.eligible:
+            start = timeline.earliest_start(ticket)
+            if start is not None:
+                earliest[uuid] = start
+    return earliest

@@ -1,4 +1,4 @@
-"""Who is on each GPU, and whether one more fits."""
+"""What is on each GPU, and whether one more job fits."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,63 +10,75 @@ from gpurun.model.settings import Policy
 from gpurun.model.ticket import LINGER, ORPHANED, PREEMPTED, Reservation, Ticket
 from gpurun.scheduler.activity import has_unlisted_load, is_small, is_work, unlisted_memory
 
-UNKNOWN = math.inf
-_OVERDUE = 60.0  # A job still there this long after its KILL was due has a stopped keeper, or is stuck in the kernel.
+UNKNOWN = math.inf  # A time or a duration that has no known bound.
+# A job that is still there this many seconds after its KILL was due has a stopped keeper, or is stuck in the kernel.
+_OVERDUE = 60.0
 
 
 class Occupant(NamedTuple):
+    """A job, as it counts on one GPU."""
+
     id: int
-    size: int  # The larger of what it booked and what it uses.
+    size: int  # Bytes: the larger of what it booked and what it uses.
     exclusive: bool = False
-    end: float = UNKNOWN
-    yields: str | None = None  # The cause under which it can be evicted.
-    leaving: bool = False
+    end: float = UNKNOWN  # When it will be gone at the latest.
+    yields: str | None = None  # The cause under which it can be evicted, if it can be.
+    leaving: bool = False  # It is being ended already.
     started: float = 0.0
-    width: int = 1
+    width: int = 1  # How many GPUs the job holds.
 
     def gives_way_to(self, request: Request) -> bool:
-        return self.leaving or self.yields == LINGER or (self.yields is not None and not request.preemptible)
+        """Whether this job is ending anyway, or can be evicted for `request`."""
+        if self.leaving or self.yields == LINGER:
+            return True
+        return self.yields is not None and not request.preemptible
 
 
 class GpuState:
-    """One GPU during one run of the scheduler, which adds its own grants and claims as it goes."""
+    """One GPU during one scheduling pass, which adds its own grants and claims as it goes."""
 
     def __init__(self, gpu: Gpu, policy: Policy) -> None:
         self.gpu = gpu
         self.policy = policy
-        self.capacity = gpu.capacity
+        self.capacity = gpu.capacity  # For nested jobs, this is lowered to what their parent booked.
         self.occupants: list[Occupant] = []
         self.unmanaged_processes: list[GpuProcess] = []  # Compute processes outside any lease.
         self.foreign = 0  # Bytes used outside any lease.
-        self.unmanaged = False
-        self.reservations: list[Reservation] = []
+        self.unmanaged = False  # There is work on the GPU outside any lease.
+        self.reservations: list[Reservation] = []  # Current and future ones, the earliest first.
         self.claimant: Ticket | None = None
         self.claimed_for = UNKNOWN  # When the claimant can start.
-        self.incoming: list[Occupant] = []  # Waiters for whom jobs are being evicted from here.
+        self.incoming: list[Occupant] = []  # Waiters for which jobs are being evicted from this GPU.
 
     @property
     def idle(self) -> bool:
+        """Whether the GPU works and has nothing on it."""
         return not (self.occupants or self.unmanaged or self.gpu.fault)
 
     @property
     def room(self) -> int:
+        """The bytes that are neither booked nor in use."""
         return self.capacity - self.foreign - sum(occupant.size for occupant in self.occupants)
 
     @property
     def load(self) -> float:
-        """Each job counts 1 whether or not it has touched the GPU; utilization and memory add up to 1 each."""
-        memory = (self.gpu.memory_used or 0) / self.gpu.capacity if self.gpu.memory_tells and self.gpu.capacity else 0
-        jobs = len(self.occupants) + max(len(self.unmanaged_processes), self.unmanaged)
-        return jobs + (self.gpu.utilization or 0) / 100 + memory
+        """How busy the GPU is. Each job adds 1 even before it uses the GPU. Utilization and memory add up to 1 each."""
+        memory = 0.0
+        if self.gpu.memory_tells and self.gpu.capacity:
+            memory = (self.gpu.memory_used or 0) / self.gpu.capacity
+        # Unmanaged work whose processes are not listed counts as one job.
+        unmanaged_jobs = max(len(self.unmanaged_processes), 1 if self.unmanaged else 0)
+        return len(self.occupants) + unmanaged_jobs + (self.gpu.utilization or 0) / 100 + memory
 
     def size_of(self, request: Request) -> int:
+        """The bytes that `request` would take on this GPU."""
         if request.exclusive:
             return self.capacity
         booking = request.booking(self.gpu.capacity)
         return min(self.policy.min_free_memory, self.capacity) if booking is None else booking
 
     def admits(self, request: Request, occupants: Sequence[Occupant] | None = None) -> bool:
-        """Whether `request` fits beside `occupants`, by default the present ones."""
+        """Whether `request` fits beside `occupants`, which by default are the present ones."""
         if occupants is None:
             occupants = self.occupants
         if self.gpu.fault:
@@ -80,126 +92,174 @@ class GpuState:
         return self.foreign + sum(occupant.size for occupant in occupants) + self.size_of(request) <= self.capacity
 
     def ready(self, request: Request, occupants: Iterable[Occupant], now: float) -> tuple[float, list[Occupant]] | None:
-        """When `request` will fit, and who must end first. None if their ending is not enough."""
-        staying = sorted(occupants, key=lambda occupant: (occupant.end, occupant.started, occupant.id))
-        gone: list[Occupant] = []
+        """When `request` will fit beside `occupants`, and which of them must end first. None if it never will.
+
+        Occupants that could be evicted for the request are not waited for, unless they are ending already.
+        """
+        staying = [occupant for occupant in occupants if occupant.leaving or not occupant.gives_way_to(request)]
+        staying.sort(key=lambda occupant: (occupant.end, occupant.started, occupant.id))
+        ready = now
+        must_end = []
         while not self.admits(request, staying):
             if not staying:
                 return None
-            gone.append(staying.pop(0))
-        return max(now, gone[-1].end) if gone else now, gone
+            first_to_end = staying.pop(0)
+            must_end.append(first_to_end)
+            ready = max(now, first_to_end.end)
+        return ready, must_end
 
     def closed_by(self, ticket: Ticket, start: float) -> Reservation | None:
-        """The first reservation of others that `ticket` would run into if it began at `start`."""
+        """The first reservation of another user that `ticket` would overlap if it started at `start`."""
         if ticket.request.preemptible:
             return None
-        end = start + span(ticket.request, self.policy)
-        others = (held for held in self.reservations if held.id not in ticket.reservations)
-        return next((held for held in others if held.start < end and start < held.end), None)
+        end = start + max_hold_time(ticket.request, self.policy)
+        for reservation in self.reservations:
+            if reservation.id not in ticket.reservations and reservation.start < end and start < reservation.end:
+                return reservation
+        return None
 
     def reserved_for(self, ticket: Ticket, now: float) -> bool:
-        return any(held.id in ticket.reservations and held.start <= now for held in self.reservations)
+        """Whether a reservation that `ticket` may use has begun on this GPU."""
+        return any(
+            reservation.id in ticket.reservations and reservation.start <= now for reservation in self.reservations
+        )
 
     def newcomer(self, ticket: Ticket, start: float) -> Occupant:
+        """The occupant that the waiter `ticket` would be if it started on this GPU at `start`."""
         request = ticket.request
-        end = start + span(request, self.policy)
+        end = start + max_hold_time(request, self.policy)
         return Occupant(ticket.id, self.size_of(request), request.exclusive, end, started=start)
 
 
-def span(request: Request, policy: Policy) -> float:
-    """How long a job can hold its GPUs. Grace counts, because one that ignores TERM stays until the KILL."""
+def max_hold_time(request: Request, policy: Policy) -> float:
+    """How long a job can hold its GPUs. Grace counts, because a job that ignores TERM stays until the KILL."""
     return UNKNOWN if request.time is None else request.time + policy.grace
 
 
-def top_level(tickets: Iterable[Ticket]) -> dict[int, int]:
-    """For each ticket, the outermost one that it is nested in. One whose parent is gone stands for itself."""
-    roots: dict[int, int] = {}
+def outermost_jobs(tickets: Iterable[Ticket]) -> dict[int, int]:
+    """For each job id, the outermost job that it is nested in. A job with no live parent maps to itself."""
+    outermost: dict[int, int] = {}
     for ticket in sorted(tickets, key=lambda ticket: ticket.id):
-        roots[ticket.id] = ticket.id if ticket.parent is None else roots.get(ticket.parent, ticket.id)
-    return roots
+        outermost[ticket.id] = ticket.id if ticket.parent is None else outermost.get(ticket.parent, ticket.id)
+    return outermost
 
 
 def gpu_states_of_machine(
     gpus: Iterable[Gpu], tickets: Sequence[Ticket], policy: Policy, now: float, reservations: Sequence[Reservation] = ()
 ) -> dict[str, GpuState]:
     """The machine's GPUs, by UUID, with the top-level leases and everything else that is on them."""
-    roots = top_level(tickets)
-    leases = {ticket.id: ticket for ticket in tickets if ticket.gpus and roots[ticket.id] == ticket.id}
-    gpu_states = {}
+    outermost = outermost_jobs(tickets)
+    leases = {ticket.id: ticket for ticket in tickets if ticket.gpus and outermost[ticket.id] == ticket.id}
+    unexpired = [reservation for reservation in reservations if reservation.end > now]
+    unexpired.sort(key=lambda reservation: (reservation.start, reservation.id))
+    states = {}
     for gpu in sorted(gpus, key=lambda gpu: (gpu.index, gpu.instance or 0)):
         if not gpu.partitioned:
-            gpu_state = gpu_states[gpu.uuid] = GpuState(gpu, policy)
-            _fill(gpu_state, leases, roots, now)
-            coming = (held for held in reservations if gpu.uuid in held.gpus and held.end > now)
-            gpu_state.reservations = sorted(coming, key=lambda held: (held.start, held.id))
-    return gpu_states
+            state = _state_of(gpu, leases, outermost, policy, now)
+            state.reservations = [reservation for reservation in unexpired if gpu.uuid in reservation.gpus]
+            states[gpu.uuid] = state
+    return states
 
 
 def gpu_states_within_job(
     parent: Ticket, outer: Mapping[str, GpuState], children: Iterable[Ticket], policy: Policy, now: float
 ) -> dict[str, GpuState]:
-    """The parent's GPUs as its nested calls see them: empty but for each other, or they would wait for the parent."""
-    gpu_states = {uuid: GpuState(gpu_state.gpu, policy) for uuid, gpu_state in outer.items() if uuid in parent.gpus}
-    for uuid, gpu_state in gpu_states.items():
-        gpu_state.capacity = parent.request.booking(gpu_state.gpu.capacity) or gpu_state.capacity
-        # A drain or a health fault lets running jobs finish, and their nested calls are part of them.
-        if gpu_state.gpu.drained or gpu_state.gpu.fault == gpu_state.gpu.unfit:
-            gpu_state.gpu = gpu_state.gpu._replace(fault=None)
-        for child in children:
-            if uuid in child.gpus:
-                used = sum(process.memory or 0 for process in gpu_state.gpu.processes if process.job == child.id)
-                gpu_state.occupants.append(_occupant(child, gpu_state, used, now))
-    return gpu_states
+    """The parent's GPUs as its nested jobs see them, by UUID.
+
+    Only the nested jobs occupy them. If the parent counted too, they would wait for it while it waits for them.
+    """
+    return {
+        uuid: _state_within_job(state.gpu, parent, children, policy, now)
+        for uuid, state in outer.items()
+        if uuid in parent.gpus
+    }
 
 
-def _fill(gpu_state: GpuState, leases: Mapping[int, Ticket], roots: Mapping[int, int], now: float) -> None:
-    gpu, policy = gpu_state.gpu, gpu_state.policy
-    holders = [ticket for ticket in leases.values() if gpu.uuid in ticket.gpus]
-    used = {ticket.id: 0 for ticket in holders}
-    desktop = 0
-    for process in gpu.processes:
-        owner = roots.get(process.job or 0, 0)
-        # Merely listing EGL's devices leaves a few megabytes on each, which should not take a GPU from others.
-        if owner in leases and (process.compute or owner in used or not is_small(process, gpu, policy)):
-            used[owner] = used.get(owner, 0) + (process.memory or 0)
-        elif is_work(process, gpu, policy):
-            gpu_state.unmanaged_processes.append(process)
-        else:
-            desktop += process.memory or 0
-    gpu_state.occupants = [_occupant(leases[owner], gpu_state, size, now) for owner, size in sorted(used.items())]
+def _state_within_job(gpu: Gpu, parent: Ticket, children: Iterable[Ticket], policy: Policy, now: float) -> GpuState:
+    # A drain or a health fault lets running jobs finish, and their nested jobs are part of them.
+    if gpu.drained or gpu.fault == gpu.unfit:
+        gpu = gpu._replace(fault=None)
+    state = GpuState(gpu, policy)
+    state.capacity = parent.request.booking(gpu.capacity) or gpu.capacity
+    for child in children:
+        if gpu.uuid in child.gpus:
+            used = _total_memory(process for process in gpu.processes if process.job == child.id)
+            state.occupants.append(_occupant(child, state, used, now))
+    return state
+
+
+class _Attribution(NamedTuple):
+    """The processes on one GPU, divided among leases, unmanaged work and the desktop."""
+
+    memory_by_job: dict[int, int]  # For each top-level job that holds the GPU or has strayed onto it.
+    unmanaged: list[GpuProcess]
+    desktop_memory: int
+
+
+def _state_of(
+    gpu: Gpu, leases: Mapping[int, Ticket], outermost: Mapping[int, int], policy: Policy, now: float
+) -> GpuState:
+    """One of the machine's GPUs, with its occupants and its unmanaged work."""
+    state = GpuState(gpu, policy)
+    memory_by_job, unmanaged, desktop_memory = _attribute_processes(gpu, leases, outermost, policy)
+    state.occupants = [_occupant(leases[job_id], state, used, now) for job_id, used in sorted(memory_by_job.items())]
 
     unexplained = unlisted_memory(gpu, policy)
-    if hidden := [ticket for ticket in holders if ticket.hidden]:
-        # What we cannot attribute is most likely theirs, and their bookings already count.
-        unexplained += sum(process.memory or 0 for process in gpu_state.unmanaged_processes if process.uid is None)
-        unexplained = max(0, unexplained - sum(gpu_state.size_of(ticket.request) for ticket in hidden))
-        gpu_state.unmanaged_processes = [
-            process for process in gpu_state.unmanaged_processes if process.uid is not None
-        ]
-    gpu_state.foreign = unexplained + sum(process.memory or 0 for process in gpu_state.unmanaged_processes)
-    if desktop >= policy.idle_memory:  # A small one is overlooked, or three thirds would never fit.
-        gpu_state.foreign += desktop
-    if gpu_state.occupants:  # Only what is visibly somebody else's: the rest may well go when the occupants do.
-        gpu_state.unmanaged = any(process.uid is not None for process in gpu_state.unmanaged_processes)
+    visible = [process for process in unmanaged if process.uid is not None]
+    hidden_jobs = [ticket for ticket in leases.values() if ticket.hidden and gpu.uuid in ticket.gpus]
+    if hidden_jobs:
+        # Memory with no visible owner most likely belongs to the hidden jobs, whose bookings are counted already.
+        unexplained += _total_memory(unmanaged) - _total_memory(visible)
+        unexplained = max(0, unexplained - sum(state.size_of(ticket.request) for ticket in hidden_jobs))
+        unmanaged = visible
+
+    state.unmanaged_processes = unmanaged
+    state.foreign = unexplained + _total_memory(unmanaged)
+    if desktop_memory >= policy.idle_memory:  # A small desktop is ignored, or three thirds would never fit.
+        state.foreign += desktop_memory
+    if state.occupants:  # Work with no visible owner may well end when the occupants do.
+        state.unmanaged = bool(visible)
     else:
-        gpu_state.unmanaged = bool(gpu_state.unmanaged_processes or unexplained) or has_unlisted_load(gpu)
+        state.unmanaged = bool(unmanaged or unexplained) or has_unlisted_load(gpu)
+    return state
 
 
-def _occupant(ticket: Ticket, gpu_state: GpuState, used: int, now: float) -> Occupant:
-    at_home = gpu_state.gpu.uuid in ticket.gpus  # Otherwise it has strayed here, and counts at its real size.
-    occupant = Occupant(
-        ticket.id,
-        max(used, gpu_state.size_of(ticket.request)) if at_home else used,
-        at_home and ticket.request.exclusive,
-        started=ticket.started or 0.0,
-        width=len(ticket.gpus),
-    )
-    if ticket.state == ORPHANED:  # Nobody is left to enforce its limit or to evict it.
+def _attribute_processes(
+    gpu: Gpu, leases: Mapping[int, Ticket], outermost: Mapping[int, int], policy: Policy
+) -> _Attribution:
+    memory_by_job = {ticket.id: 0 for ticket in leases.values() if gpu.uuid in ticket.gpus}
+    unmanaged = []
+    desktop_memory = 0
+    for process in gpu.processes:
+        owner = outermost.get(process.job or 0, 0)
+        memory = process.memory or 0
+        # Merely listing EGL's devices leaves a few megabytes on each, which should not take a GPU from others.
+        if owner in leases and (process.compute or owner in memory_by_job or not is_small(process, gpu, policy)):
+            memory_by_job[owner] = memory_by_job.get(owner, 0) + memory
+        elif is_work(process, gpu, policy):
+            unmanaged.append(process)
+        else:
+            desktop_memory += memory
+    return _Attribution(memory_by_job, unmanaged, desktop_memory)
+
+
+def _total_memory(processes: Iterable[GpuProcess]) -> int:
+    return sum(process.memory or 0 for process in processes)
+
+
+def _occupant(ticket: Ticket, state: GpuState, used: int, now: float) -> Occupant:
+    """The running job `ticket`, as it counts on a GPU where it uses `used` bytes."""
+    if state.gpu.uuid in ticket.gpus:
+        size, exclusive = max(used, state.size_of(ticket.request)), ticket.request.exclusive
+    else:  # The job has strayed outside its lease, so it has booked nothing here.
+        size, exclusive = used, False
+    occupant = Occupant(ticket.id, size, exclusive, started=ticket.started or 0.0, width=len(ticket.gpus))
+
+    overdue = ticket.ends is not None and ticket.ends < now - _OVERDUE
+    if ticket.state == ORPHANED or overdue:  # No keeper can be relied on to enforce its limit or to evict it.
         return occupant
-    if ticket.ends is not None and ticket.ends < now - _OVERDUE:
-        return occupant
-    return occupant._replace(
-        end=UNKNOWN if ticket.ends is None else ticket.ends,
-        yields=ticket.yields or (PREEMPTED if ticket.request.preemptible else None),
-        leaving=ticket.ending is not None,
-    )
+    yields = ticket.yields
+    if not yields:
+        yields = PREEMPTED if ticket.request.preemptible else None
+    end = UNKNOWN if ticket.ends is None else ticket.ends
+    return occupant._replace(end=end, yields=yields, leaving=ticket.ending is not None)

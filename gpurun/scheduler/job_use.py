@@ -1,46 +1,61 @@
-"""What a running job really uses, against what it was granted."""
+"""What a running job really uses, compared with what it was granted."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gpurun.model.gpu import Gpu
+from gpurun.model.gpu import Gpu, GpuProcess
 from gpurun.model.ticket import Ticket
 
 
 class Use(NamedTuple):
+    """What a job and the jobs nested in it are using, according to one reading of the driver."""
+
     pids: set[int]  # Its processes on its own GPUs.
-    memory: int | None  # On the GPU where it uses most.
-    booked: int | None
-    outgrown: bool
-    strayed: list[Gpu]  # GPUs outside the lease that it computes or renders on.
+    memory: int | None  # Bytes, on the GPU where it uses most.
+    booked: int | None  # Bytes, on the GPU where it has booked most.
+    outgrown: bool  # It uses more than it booked on some GPU.
+    strayed: list[Gpu]  # GPUs outside the lease on which it computes or renders.
 
 
 def family(ticket: Ticket, tickets: Iterable[Ticket]) -> list[Ticket]:
-    """`ticket` and all that is nested in it."""
-    found = {ticket.id: ticket}
-    for other in sorted(tickets, key=lambda other: other.id):
-        if other.parent in found:
-            found[other.id] = other
-    return list(found.values())
+    """`ticket` and every ticket that is nested in it, at any depth."""
+    members = {ticket.id: ticket}
+    for other in sorted(tickets, key=lambda other: other.id):  # A parent has a lower id than its children.
+        if other.parent in members:
+            members[other.id] = other
+    return list(members.values())
 
 
 def use_of(ticket: Ticket, gpus: Sequence[Gpu], tickets: Iterable[Ticket]) -> Use:
-    ids = {member.id for member in family(ticket, tickets)}
+    """What the job `ticket` uses on `gpus`. Its nested jobs are looked up in `tickets`."""
+    job_ids = {member.id for member in family(ticket, tickets)}
     pids: set[int] = set()
     sizes, bookings, strayed = [], [], []
     outgrown = False
     for gpu in gpus:
-        own = [process for process in gpu.processes if process.job in ids]
+        processes = [process for process in gpu.processes if process.job in job_ids]
         if gpu.uuid not in ticket.gpus:
-            if own:
+            if processes:
                 strayed.append(gpu)
             continue
-        pids.update(process.pid for process in own)
-        size: int | None = sum(process.memory or 0 for process in own)
-        if ticket.hidden or any(process.memory is None for process in own):
-            size = gpu.memory_used if ticket.request.exclusive and gpu.memory_tells else None
-        booking = ticket.request.booking(gpu.capacity) if gpu.capacity else None
-        sizes += [] if size is None or not gpu.capacity else [size]
-        bookings += [] if booking is None else [booking]
-        outgrown |= booking is not None and size is not None and size > booking
+        pids.update(process.pid for process in processes)
+        if not gpu.capacity:  # The GPU is unreadable, so nothing is known about its memory.
+            continue
+        size = _memory_used(ticket, gpu, processes)
+        booking = ticket.request.booking(gpu.capacity)
+        if size is not None:
+            sizes.append(size)
+        if booking is not None:
+            bookings.append(booking)
+            if size is not None and size > booking:
+                outgrown = True
     return Use(pids, max(sizes, default=None), max(bookings, default=None), outgrown, strayed)
+
+
+def _memory_used(ticket: Ticket, gpu: Gpu, processes: Sequence[GpuProcess]) -> int | None:
+    """The bytes that the job uses on one of its GPUs, or None if that is unknown."""
+    if not ticket.hidden and all(process.memory is not None for process in processes):
+        return sum(process.memory or 0 for process in processes)
+    if ticket.request.exclusive and gpu.memory_tells:  # No other job is on the GPU.
+        return gpu.memory_used
+    return None

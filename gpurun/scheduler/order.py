@@ -1,4 +1,4 @@
-"""Who goes first."""
+"""The order of the queue, and the decayed usage that it is based on."""
 
 import math
 from collections import defaultdict
@@ -7,15 +7,20 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import Ticket
 
-# Each GPU that a user holds, or is ahead in line for, counts as this many seconds of use to come. Without it, the user
-# with the least past use would take every free GPU at once.
+# Each GPU that a user holds, or is ahead in line for, counts as this many seconds of future use. Without that, the
+# user with the least past use would take every free GPU at once.
 _COMMITMENT = 1800.0
-# A request that needs several jobs to end at once never slips into a gap, as narrow ones do. So for each job that it
-# needs beyond the first, every this many seconds of waiting add 1 to what its user's usage is divided by.
+# A wide request needs several jobs to end at once, so it never fits into a gap as a narrow one does. To make up for
+# that, its user's usage is divided by a factor. For each job that must end beyond the first, the factor grows by 1
+# in this many seconds of waiting.
 _WIDTH_AGEING = 1800.0
+
+# The tiers of the queue, from front to back.
+_ALLOCATED, _CLAIMING, _OVERDUE, _NORMAL, _PREEMPTIBLE = range(5)
 
 
 def decayed(usage: float, age: float, policy: Policy) -> float:
+    """What `usage` still counts for after `age` seconds."""
     return usage * math.pow(0.5, max(age, 0.0) / policy.half_life)
 
 
@@ -32,46 +37,67 @@ def in_order(
     now: float,
     urgent: Collection[int] = (),
 ) -> list[Ticket]:
-    spent = defaultdict(float, usage)
+    """The waiters in the order in which they are served: by rank, then by usage for each share, then by arrival.
+
+    `usage` is by uid, and covers the jobs that have ended. `urgent` are the waiters that go ahead for a deadline.
+    """
+    usage_by_uid = defaultdict(float, usage)
     for ticket in running:
-        held = now - (now if ticket.started is None else ticket.started)
-        spent[ticket.uid] += accrued(ticket.weight, held, policy) + ticket.weight * _COMMITMENT
+        run_time = 0.0 if ticket.started is None else now - ticket.started
+        usage_by_uid[ticket.uid] += accrued(ticket.weight, run_time, policy) + ticket.weight * _COMMITMENT
 
-    def standing(ticket: Ticket) -> tuple[float, ...]:
-        request = ticket.request
-        if request.preemptible:  # Ahead of a normal request, it would only start in order to be evicted.
-            return 3, -request.priority, 0
-        if request.allocation:  # A batch system has given it these GPUs, and it has queued there already.
-            return -1, -request.priority, 0
-        if ticket.claim and ticket.claim.since is not None:
-            return 0, 0, ticket.claim.since
-        if now - ticket.arrived >= policy.max_wait:
-            return 1, 0, ticket.arrived
-        return 2, -request.priority, (request.deadline or 0.0) if ticket.id in urgent else math.inf
-
-    usual = (sum(ticket.weight for ticket in running) / len(running) if running else 0) or 1.0
-    keyed = []
-    for rank, arrived, number, ticket in sorted((standing(t), t.arrived, t.id, t) for t in waiting):
-        aged = 1 + max(ticket.weight / usual - 1, 0) * max(now - arrived, 0) / _WIDTH_AGEING
-        keyed.append((rank, spent[ticket.uid] / (ticket.share * aged), arrived, number, ticket))
+    typical_weight = _typical_weight(running)
+    ranked = [(_rank(ticket, policy, now, urgent), ticket.arrived, ticket.id, ticket) for ticket in waiting]
+    scored = []
+    # Each waiter adds to the usage that its user's later waiters are scored by, so they are scored in order of rank.
+    for rank, arrived, job_id, ticket in sorted(ranked):
+        extra_jobs = max(ticket.weight / typical_weight - 1, 0)
+        ageing = 1 + extra_jobs * max(now - arrived, 0) / _WIDTH_AGEING
+        score = usage_by_uid[ticket.uid] / (ticket.share * ageing)
+        scored.append((rank, score, arrived, job_id, ticket))
         if not ticket.paused:
-            spent[ticket.uid] += ticket.weight * _COMMITMENT
-    return [entry[-1] for entry in sorted(keyed)]
+            usage_by_uid[ticket.uid] += ticket.weight * _COMMITMENT
+    return [ticket for *_, ticket in sorted(scored)]
 
 
 def at_risk(
     queue: Sequence[Ticket], running: Iterable[Ticket], starts: Mapping[int, float], policy: Policy, now: float
 ) -> set[int]:
-    """Waiters that would miss their deadlines in this order but can still meet them: one for each user at a time."""
-    served = {ticket.uid for ticket in running if ticket.urgent}
+    """The waiters that would miss their deadlines at the estimated `starts`, but could still meet them.
+
+    Each user has at most one urgent job at a time, whether it is waiting or running.
+    """
+    uids_with_urgent_job = {ticket.uid for ticket in running if ticket.urgent}
     urgent = set()
     for ticket in sorted(queue, key=lambda ticket: (ticket.request.deadline or 0.0, ticket.arrived, ticket.id)):
-        deadline, time = ticket.request.deadline, ticket.request.time
-        if deadline is None or time is None or ticket.paused or ticket.uid in served:
+        deadline, time_limit = ticket.request.deadline, ticket.request.time
+        if deadline is None or time_limit is None or ticket.paused or ticket.uid in uids_with_urgent_job:
             continue
-        # With no estimate, all that the queue promises is that it will go first after max_wait.
-        expected = starts.get(ticket.id, ticket.arrived + policy.max_wait)
-        if now + time <= deadline < expected + time:
-            served.add(ticket.uid)
+        # A waiter with no estimate is promised only that it moves to the front after max_wait.
+        start = starts.get(ticket.id, ticket.arrived + policy.max_wait)
+        if now + time_limit <= deadline < start + time_limit:
+            uids_with_urgent_job.add(ticket.uid)
             urgent.add(ticket.id)
     return urgent
+
+
+def _rank(ticket: Ticket, policy: Policy, now: float, urgent: Collection[int]) -> tuple[int, int, float]:
+    """The part of the sort key that comes before usage: a tier, the negated priority, and a time. Lower goes first."""
+    request = ticket.request
+    if request.preemptible:  # If it went before a normal request, it would start only to be evicted.
+        return _PREEMPTIBLE, -request.priority, 0
+    if request.allocation:  # A batch system has given it these GPUs, and it has queued there already.
+        return _ALLOCATED, -request.priority, 0
+    if ticket.claim and ticket.claim.since is not None:
+        return _CLAIMING, 0, ticket.claim.since
+    if now - ticket.arrived >= policy.max_wait:
+        return _OVERDUE, 0, ticket.arrived
+    if ticket.id in urgent:
+        return _NORMAL, -request.priority, request.deadline or 0.0
+    return _NORMAL, -request.priority, math.inf
+
+
+def _typical_weight(running: Sequence[Ticket]) -> float:
+    """The mean weight of the running jobs, or 1 if they weigh nothing."""
+    total = sum(ticket.weight for ticket in running)
+    return total / len(running) if total else 1.0

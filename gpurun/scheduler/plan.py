@@ -1,4 +1,4 @@
-"""The scheduler. Keepers, `--dry-run`, `gpuctl` and the policy benchmark all call `plan`."""
+"""The scheduler's entry point. Keepers, `--dry-run`, `gpuctl` and the policy benchmark all call `plan`."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,10 +8,19 @@ from gpurun.model.gpu import Gpu
 from gpurun.model.plan import Eviction, Grant, Plan, Wait
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import PREEMPTED, WAITING, Reservation, Ticket
-from gpurun.scheduler import backfill, order, placement, preemption
+from gpurun.scheduler import backfill, claims, order, placement, preemption
 from gpurun.scheduler.forecast import forecast
-from gpurun.scheduler.gpu_state import UNKNOWN, GpuState, gpu_states_of_machine, gpu_states_within_job, top_level
+from gpurun.scheduler.gpu_state import (
+    UNKNOWN,
+    GpuState,
+    Occupant,
+    gpu_states_of_machine,
+    gpu_states_within_job,
+    outermost_jobs,
+)
 from gpurun.scheduler.quotas import Quotas
+
+_OVER_QUOTA = (why.GPU_QUOTA, why.JOB_QUOTA)
 
 
 def plan(
@@ -22,70 +31,82 @@ def plan(
     now: float,
     reservations: Sequence[Reservation] = (),
 ) -> Plan:
-    """Who starts where, who is evicted, and why the others wait.
+    """Decide which waiters start and where, which jobs are evicted, and why the other waiters wait.
 
     `usage` is each user's decayed GPU-seconds from jobs that have ended. Any subset of the grants may be carried out.
     """
     live = sorted(tickets, key=lambda ticket: ticket.id)
-    roots = top_level(live)
-    families: defaultdict[int | None, list[Ticket]] = defaultdict(list)
-    for ticket in live:
-        families[None if roots[ticket.id] == ticket.id else ticket.parent].append(ticket)
-
+    queues = _by_parent(live)
     result = Plan({}, {}, {}, {}, {})
-    gpu_states = gpu_states_of_machine(gpus, live, policy, now, reservations)
-    inner_policy = policy._replace(max_gpus_per_user=None, max_jobs_per_user=None)  # The parent has been charged.
+    states = gpu_states_of_machine(gpus, live, policy, now, reservations)
+
+    # Quotas do not apply to nested jobs, because their parent has been charged already.
+    nested_policy = policy._replace(max_gpus_per_user=None, max_jobs_per_user=None)
     for parent in live:
-        if children := families.get(parent.id):
-            _Round(
-                result, gpu_states_within_job(parent, gpu_states, children, policy, now), children, inner_policy, now
-            ).run({})
-    current = [held for held in reservations if held.start <= now < held.end]
-    _Round(result, gpu_states, families[None], policy, now, current).run(usage)
-    result.claimed.update(
-        (uuid, (gpu_state.claimant.id, gpu_state.claimed_for))
-        for uuid, gpu_state in gpu_states.items()
-        if gpu_state.claimant
-    )
+        if children := queues.get(parent.id):
+            nested_states = gpu_states_within_job(parent, states, children, policy, now)
+            _Pass(result, nested_states, children, nested_policy, now).run(usage={})
+
+    current = [reservation for reservation in reservations if reservation.start <= now < reservation.end]
+    _Pass(result, states, queues[None], policy, now, current).run(usage)
+    for uuid, state in states.items():
+        if state.claimant:
+            result.claimed[uuid] = (state.claimant.id, state.claimed_for)
     return result
 
 
-class _Round:
-    """One pass down one queue: the machine's, or that of the calls nested in one job."""
+def _by_parent(tickets: Sequence[Ticket]) -> defaultdict[int | None, list[Ticket]]:
+    """The tickets by the id of the job that they are nested in. Those with no live parent are under None."""
+    outermost = outermost_jobs(tickets)
+    queues: defaultdict[int | None, list[Ticket]] = defaultdict(list)
+    for ticket in tickets:
+        parent_id = None if outermost[ticket.id] == ticket.id else ticket.parent
+        queues[parent_id].append(ticket)
+    return queues
+
+
+class _Pass:
+    """One scheduling pass over one queue: the machine's, or that of the jobs nested in one job."""
 
     def __init__(
         self,
         result: Plan,
-        gpu_states: dict[str, GpuState],
+        states: dict[str, GpuState],
         tickets: Sequence[Ticket],
         policy: Policy,
         now: float,
         reservations: Sequence[Reservation] = (),
     ) -> None:
         self.result = result
-        self.gpu_states = gpu_states
+        self.states = states
         self.policy = policy
         self.now = now
         self.waiting = [ticket for ticket in tickets if ticket.state == WAITING and not ticket.gpus]
         self.running = [ticket for ticket in tickets if ticket.gpus]
-        self.present = {ticket.id for ticket in tickets}
+        self.live_ids = {ticket.id for ticket in tickets}
         self.quotas = Quotas(policy, self.running, reservations)
-        self.urgent: set[int] = set()
-        self.long_running: set[int] = set()
-        self.saving_up: dict[int, int] = {}  # By uid: the overdue waiter that the user's quota is kept for.
-        # Long queues are mostly alike requests, which get alike answers until the gpu_states change.
-        self.answers: dict[tuple[object, ...], Wait] = {}
+        self.urgent: set[int] = set()  # The waiters that go ahead for a deadline.
+        self.long_running: set[int] = set()  # The jobs that have made some waiter's claim rest.
+        self.quota_kept_for: dict[int, int] = {}  # By uid: the overdue waiter that the user's quota is kept for.
+        # A long queue consists mostly of similar requests, which wait for the same reason until a GPU's state changes.
+        self.cached_waits: dict[tuple[object, ...], Wait] = {}
 
     def run(self, usage: Mapping[int, float]) -> None:
+        """Serve the waiters in order, and add the decisions to `result`."""
         queue = order.in_order(self.waiting, self.running, usage, self.policy, self.now)
         if any(ticket.request.deadline is not None for ticket in queue):
-            starts = forecast(queue, self.gpu_states, self.now)
+            starts = forecast(queue, self.states, self.now)
             self.urgent = order.at_risk(queue, self.running, starts, self.policy, self.now)
             queue = order.in_order(self.waiting, self.running, usage, self.policy, self.now, self.urgent)
-        self._line_up([(ticket, wait) for ticket in queue if (wait := self._serve(ticket))])
+        still_waiting = []
+        for ticket in queue:
+            wait = self._serve(ticket)
+            if wait is not None:
+                still_waiting.append((ticket, wait))
+        self._record_waits(still_waiting)
 
     def _serve(self, ticket: Ticket) -> Wait | None:
-        """Grant `ticket`, or say why not."""
+        """Grant `ticket` and return None, or return why it waits."""
         request = ticket.request
         if ticket.paused:
             self.result.claims[ticket.id] = ticket.claim
@@ -94,122 +115,145 @@ class _Round:
             self.result.grants[ticket.id] = Grant((), 0.0)
             return None
         self.result.claims[ticket.id] = None
-        quota = self.quotas.holds_back(ticket)
-        if quota is None and ticket.uid in self.saving_up and not request.allocation:
-            return Wait(why.GPU_QUOTA, behind=self.saving_up[ticket.uid])
+        quota = self.quotas.exceeded_by(ticket)
+        if quota is None and ticket.uid in self.quota_kept_for and not request.allocation:
+            return Wait(why.GPU_QUOTA, behind=self.quota_kept_for[ticket.uid])
         if quota == why.GPU_QUOTA and self.now - ticket.arrived >= self.policy.max_wait:
-            self.saving_up.setdefault(ticket.uid, ticket.id)  # Or the user's own small jobs would refill it for ever.
-        shape = (
-            (request.gpus, request.mode, request.fraction, request.memory, request.time, request.preemptible),
-            (ticket.eligible, ticket.reservations, quota),
-        )
-        if ticket.claim is None and shape in self.answers:
-            return self.answers[shape]
-        wait = self._decide(ticket, request.gpus, quota)
-        claimed = ticket.claim is not None or any(
-            gpu_state.claimant is ticket for gpu_state in self.gpu_states.values()
-        )
-        if wait is None or wait.cause == why.EVICTING or claimed:
-            self.answers.clear()
+            # Hold back the user's later jobs. Otherwise their small jobs could keep the quota full for ever.
+            self.quota_kept_for.setdefault(ticket.uid, ticket.id)
+        return self._decide_cached(ticket, request.gpus, quota)
+
+    def _decide_cached(self, ticket: Ticket, count: int, quota: str | None) -> Wait | None:
+        """Like `_decide`, but reuse the answer for a similar request if no GPU's state has changed since."""
+        request = ticket.request
+        shape = (count, request.mode, request.fraction, request.memory, request.time, request.preemptible)
+        key = (shape, ticket.eligible, ticket.reservations, quota)
+        if ticket.claim is None and key in self.cached_waits:
+            return self.cached_waits[key]
+        wait = self._decide(ticket, count, quota)
+        has_claim = ticket.claim is not None or any(state.claimant is ticket for state in self.states.values())
+        if wait is None or wait.cause == why.EVICTING or has_claim:
+            self.cached_waits.clear()
         else:
-            self.answers[shape] = wait
+            self.cached_waits[key] = wait
         return wait
 
     def _decide(self, ticket: Ticket, count: int, quota: str | None) -> Wait | None:
+        """Grant GPUs to `ticket`, or else evict jobs for it, or else let it claim GPUs. Returns None for a grant.
+
+        `quota` is the quota that the ticket would exceed, if any.
+        """
         eligible = set(ticket.eligible)
-        gpu_states = [gpu_state for uuid, gpu_state in self.gpu_states.items() if uuid in eligible]
-        reserved = [gpu_state for gpu_state in gpu_states if gpu_state.reserved_for(ticket, self.now)]
-        if quota == why.GPU_QUOTA and len(reserved) >= count:  # What is reserved has been counted already.
-            gpu_states = reserved
+        states = [state for uuid, state in self.states.items() if uuid in eligible]
+        reserved = [state for state in states if state.reserved_for(ticket, self.now)]
+        if quota == why.GPU_QUOTA and len(reserved) >= count:  # Reserved GPUs count towards the quota already.
+            states = reserved
         elif quota:
             return Wait(quota)
 
-        roomy = [gpu_state for gpu_state in gpu_states if gpu_state.admits(ticket.request)]
-        usable = [gpu_state for gpu_state in roomy if backfill.may_use(gpu_state, ticket, self.now)]
-        for options in ([gpu_state for gpu_state in usable if gpu_state in reserved], usable):
-            if len(options) >= count:
-                self._grant(ticket, placement.place(ticket.request, count, options))
-                return None
-        if self._evict_for(ticket, count, gpu_states):
+        with_room = [state for state in states if state.admits(ticket.request)]
+        if self._try_grant(ticket, count, with_room, reserved):
+            return None
+        if self._try_evict(ticket, count, states):
             return Wait(why.EVICTING)
-        obstacle = self._obstacle(ticket, count, roomy)
-        cause = self._claim_for(ticket, count, gpu_states)
+        obstacle = self._obstacle(ticket, count, with_room)  # This must not see the ticket's own claim, made below.
+        cause = self._claim(ticket, count, states)
         return obstacle or Wait(cause)
 
-    def _grant(self, ticket: Ticket, gpu_states: list[GpuState]) -> None:
-        gpus = tuple(gpu_state.gpu.uuid for gpu_state in gpu_states)
-        self.result.grants[ticket.id] = Grant(
-            gpus, placement.weight(ticket.request, gpu_states), ticket.id in self.urgent
-        )
-        self.quotas.charge(ticket, gpus)
-        for gpu_state in gpu_states:
-            gpu_state.occupants.append(gpu_state.newcomer(ticket, self.now))
-
-    def _evict_for(self, ticket: Ticket, count: int, gpu_states: list[GpuState]) -> bool:
-        cleared = self.now + self.policy.grace
-        options = [
-            gpu_state
-            for gpu_state in gpu_states
-            if backfill.may_use(gpu_state, ticket, cleared)
-            or (gpu_state.incoming and not gpu_state.closed_by(ticket, cleared))
-        ]
-        clearing = preemption.clear_for(ticket.request, count, options)
-        if clearing is None:
+    def _try_grant(self, ticket: Ticket, count: int, with_room: list[GpuState], reserved: list[GpuState]) -> bool:
+        """Grant `ticket` if it may use enough of the GPUs with room. Those that are reserved for it go first."""
+        usable = [state for state in with_room if backfill.may_use(state, ticket, self.now)]
+        if len(usable) < count:
             return False
-        for victim in clearing.victims.values():
-            self.result.evictions[victim.id] = Eviction(victim.yields or PREEMPTED, ticket.id)
-        for gpu_state in self.gpu_states.values():
-            gpu_state.occupants = [
-                occupant._replace(leaving=True, end=cleared) if occupant.id in clearing.victims else occupant
-                for occupant in gpu_state.occupants
-            ]
-        for gpu_state in clearing.gpu_states:
-            gpu_state.incoming.append(gpu_state.newcomer(ticket, cleared))
-            if gpu_state.claimant is None:
-                gpu_state.claimant, gpu_state.claimed_for = ticket, cleared
-        self.quotas.charge(ticket, (gpu_state.gpu.uuid for gpu_state in clearing.gpu_states))
+        usable_reserved = [state for state in usable if state in reserved]
+        options = usable_reserved if len(usable_reserved) >= count else usable
+        chosen = placement.place(ticket.request, count, options)
+
+        uuids = tuple(state.gpu.uuid for state in chosen)
+        weight = placement.weight(ticket.request, chosen)
+        self.result.grants[ticket.id] = Grant(uuids, weight, urgent=ticket.id in self.urgent)
+        self.quotas.charge(ticket, uuids)
+        for state in chosen:
+            state.occupants.append(state.newcomer(ticket, self.now))
+        return True
+
+    def _try_evict(self, ticket: Ticket, count: int, states: list[GpuState]) -> bool:
+        """Evict jobs and keep their GPUs for `ticket`, if that makes enough room for it."""
+        freed_at = self.now + self.policy.grace
+        options = [state for state in states if _may_take_over(state, ticket, freed_at)]
+        room = preemption.make_room(ticket.request, count, options)
+        if room is None:
+            return False
+        self._evict(room.victims, ticket, freed_at)
+        for state in room.states:
+            state.incoming.append(state.newcomer(ticket, freed_at))
+            if state.claimant is None:
+                state.claimant, state.claimed_for = ticket, freed_at
+        self.quotas.charge(ticket, (state.gpu.uuid for state in room.states))
         self.result.claims[ticket.id] = ticket.claim
         return True
 
-    def _claim_for(self, ticket: Ticket, count: int, gpu_states: list[GpuState]) -> str:
+    def _evict(self, victims: Mapping[int, Occupant], waiter: Ticket, freed_at: float) -> None:
+        """Record the evictions, and mark the victims as leaving on every GPU that they occupy."""
+        for victim in victims.values():
+            self.result.evictions[victim.id] = Eviction(victim.yields or PREEMPTED, waiter.id)
+        for state in self.states.values():
+            state.occupants = [
+                occupant._replace(leaving=True, end=freed_at) if occupant.id in victims else occupant
+                for occupant in state.occupants
+            ]
+
+    def _claim(self, ticket: Ticket, count: int, states: list[GpuState]) -> str:
+        """Let `ticket` claim GPUs, and return why it waits."""
         if ticket.request.preemptible:
             return why.BUSY
-        if ticket.claim and any(uuid not in self.gpu_states for uuid in ticket.eligible):
-            # Its keeper sees GPUs that we cannot, so its own word on what it needs is better than ours.
-            for gpu_state in gpu_states:
-                if gpu_state.gpu.uuid in ticket.claim.gpus and gpu_state.claimant is None:
-                    gpu_state.claimant = ticket
+        if ticket.claim and any(uuid not in self.states for uuid in ticket.eligible):
+            # The ticket's keeper sees GPUs that this process cannot, so the claim that it recorded is taken as it is.
+            for state in states:
+                if state.gpu.uuid in ticket.claim.gpus and state.claimant is None:
+                    state.claimant = ticket
             self.result.claims[ticket.id] = ticket.claim
             return why.BUSY
-        cause, claim = backfill.claim_for(ticket, count, gpu_states, self.long_running, self.present, self.now)
+        cause, claim = claims.claim_for(ticket, count, states, self.long_running, self.live_ids, self.now)
         self.result.claims[ticket.id] = claim
-        self.long_running.update(claim.resting_on if claim else ())
+        if claim:
+            self.long_running.update(claim.resting_on)
         return cause
 
-    def _obstacle(self, ticket: Ticket, count: int, roomy: list[GpuState]) -> Wait | None:
-        """If there is room for `ticket`, what keeps it off, and which time limit would get round that."""
-        if len(roomy) < count:
+    def _obstacle(self, ticket: Ticket, count: int, with_room: list[GpuState]) -> Wait | None:
+        """The claim or reservation that keeps `ticket` off the GPUs with room, or None if too few have room."""
+        if len(with_room) < count:
             return None
-        runs = {gpu_state: backfill.longest_run(gpu_state, ticket, self.now) for gpu_state in roomy}
-        tightest = sorted(roomy, key=lambda gpu_state: -runs[gpu_state])[count - 1]
-        fits_within = runs[tightest] if 1 <= runs[tightest] < UNKNOWN else None
-        if held := tightest.closed_by(ticket, self.now):
-            return Wait(why.RESERVED, behind=held.id, fits_within=fits_within)
-        return Wait(why.CLAIMED, behind=tightest.claimant.id if tightest.claimant else None, fits_within=fits_within)
+        longest_runs = {state: backfill.longest_run(state, ticket, self.now) for state in with_room}
+        # Of the `count` GPUs that allow the longest runs, the last one decides which time limit would start the job.
+        tightest = sorted(with_room, key=lambda state: -longest_runs[state])[count - 1]
+        fits_within = longest_runs[tightest] if 1 <= longest_runs[tightest] < UNKNOWN else None
+        if reservation := tightest.closed_by(ticket, self.now):
+            return Wait(why.RESERVED, behind=reservation.id, fits_within=fits_within)
+        claimant_id = tightest.claimant.id if tightest.claimant else None
+        return Wait(why.CLAIMED, behind=claimant_id, fits_within=fits_within)
 
-    def _line_up(self, left: list[tuple[Ticket, Wait]]) -> None:
-        """Give those who were not granted their places and estimates, and pick the ones that keep watch."""
-        over_quota = (why.GPU_QUOTA, why.JOB_QUOTA)
-        starts = forecast((ticket for ticket, wait in left if wait.cause not in over_quota), self.gpu_states, self.now)
-        claimants = {gpu_state.claimant.id for gpu_state in self.gpu_states.values() if gpu_state.claimant}
-        watched: set[object] = set()  # GPUs, and users at their quota.
+    def _record_waits(self, waiters: list[tuple[Ticket, Wait]]) -> None:
+        """Record each waiter's place in line and estimated start, and whether it is at the front for something."""
+        within_quota = (ticket for ticket, wait in waiters if wait.cause not in _OVER_QUOTA)
+        starts = forecast(within_quota, self.states, self.now)
+        claimants = {state.claimant.id for state in self.states.values() if state.claimant}
+        awaited: set[int | str] = set()  # What earlier waiters wait for: GPUs by UUID, and users' quotas by uid.
         ahead = None
-        for place, (ticket, wait) in enumerate(left, 1):
-            wanted = (ticket.uid,) if wait.cause in over_quota else ticket.eligible
-            front = not ticket.paused and (ticket.id in claimants or not watched.issuperset(wanted))
+        for place, (ticket, wait) in enumerate(waiters, 1):
+            needs = (ticket.uid,) if wait.cause in _OVER_QUOTA else ticket.eligible
+            front = not ticket.paused and (ticket.id in claimants or not awaited.issuperset(needs))
             self.result.waits[ticket.id] = Wait(
                 wait.cause, place, wait.behind, wait.fits_within, starts.get(ticket.id), ahead, front
             )
             if not ticket.paused:
-                watched.update(wanted)
+                awaited.update(needs)
                 ahead = ticket.id
+
+
+def _may_take_over(state: GpuState, ticket: Ticket, start: float) -> bool:
+    """Whether `ticket` may have this GPU at `start`, if evictions make room for it by then."""
+    # Where jobs are being evicted for another waiter, backfill is refused, but `ticket` may fit beside that waiter.
+    if state.incoming and not state.closed_by(ticket, start):
+        return True
+    return backfill.may_use(state, ticket, start)

@@ -1,4 +1,4 @@
-"""How much each user holds, against the per-user limits."""
+"""The limits on how many jobs and GPUs each user may hold."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -7,40 +7,47 @@ from gpurun.model import plan as why
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import Reservation, Ticket
 
-_ROUNDING = 1e-9
+_ROUNDING = 1e-9  # Fractions that add up to the limit must not exceed it through floating-point error.
 
 
 class Quotas:
+    """What each user holds during one scheduling pass. Jobs in a batch system's allocation are exempt."""
+
     def __init__(self, policy: Policy, running: Iterable[Ticket], reservations: Iterable[Reservation]) -> None:
         self._policy = policy
         self._jobs: Counter[int] = Counter()
-        self._gpus: defaultdict[int, float] = defaultdict(float)
+        self._gpus: defaultdict[int, float] = defaultdict(float)  # Those outside the user's own reservations.
         self._reserved: defaultdict[int, set[str]] = defaultdict(set)
-        for held in reservations:
-            if held.holder is None:
-                self._reserved[held.uid].update(held.gpus)
+        for reservation in reservations:
+            if reservation.holder is None:
+                self._reserved[reservation.uid].update(reservation.gpus)
         for ticket in running:
             self.charge(ticket, ticket.gpus)
 
-    def charge(self, ticket: Ticket, gpus: Iterable[str]) -> None:
+    def charge(self, ticket: Ticket, uuids: Iterable[str]) -> None:
+        """Count `ticket` as running on these GPUs."""
         if ticket.request.allocation:
             return
         self._jobs[ticket.uid] += 1
-        self._gpus[ticket.uid] += per_gpu(ticket) * len(set(gpus) - self._reserved[ticket.uid])
+        self._gpus[ticket.uid] += _charge_per_gpu(ticket) * len(set(uuids) - self._reserved[ticket.uid])
 
-    def holds_back(self, ticket: Ticket) -> str | None:
+    def exceeded_by(self, ticket: Ticket) -> str | None:
+        """The quota that starting `ticket` would exceed, as a cause of waiting, or None."""
         if ticket.request.allocation:
             return None
-        jobs, gpus, uid = self._policy.max_jobs_per_user, self._policy.max_gpus_per_user, ticket.uid
-        if jobs is not None and self._jobs[uid] >= jobs:
+        max_jobs, max_gpus = self._policy.max_jobs_per_user, self._policy.max_gpus_per_user
+        if max_jobs is not None and self._jobs[ticket.uid] >= max_jobs:
             return why.JOB_QUOTA
-        if gpus is not None:
-            wanted = per_gpu(ticket) * (ticket.request.gpus or 0)
-            if self._gpus[uid] + len(self._reserved[uid]) + wanted > gpus + _ROUNDING:
+        if max_gpus is not None:
+            in_use = self._gpus[ticket.uid] + len(self._reserved[ticket.uid])
+            requested = _charge_per_gpu(ticket) * (ticket.request.gpus or 0)
+            if in_use + requested > max_gpus + _ROUNDING:
                 return why.GPU_QUOTA
         return None
 
 
-def per_gpu(ticket: Ticket) -> float:
-    """A booked job counts as its part of each GPU. One that booked nothing may use all of it, so it counts whole."""
-    return ticket.weight / (ticket.request.gpus or 1) if ticket.request.booked else 1.0
+def _charge_per_gpu(ticket: Ticket) -> float:
+    """The part of each GPU that a job is charged for. A job that booked nothing may use it all, so it is charged 1."""
+    if ticket.request.booked:
+        return ticket.weight / (ticket.request.gpus or 1)
+    return 1.0

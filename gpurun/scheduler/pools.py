@@ -1,0 +1,130 @@
+"""Choosing the pool for a request, and applying that pool's rules."""
+
+from collections.abc import Sequence
+
+from gpurun.driver import devices
+from gpurun.errors import UsageError
+from gpurun.model.gpu import Gpu
+from gpurun.model.request import Request
+from gpurun.model.settings import Policy, Pool, User
+from gpurun.model.ticket import Reservation
+from gpurun.scheduler.fit import Admission, fit
+from gpurun.text import did_you_mean, printable
+from gpurun.units import format_duration
+
+_NO_POOL = Pool("")  # Stands for the GPUs that are in no pool, which have no rules.
+
+
+class _Membership:
+    """Which GPUs are in which pool, as it applies to a user with these reservations."""
+
+    def __init__(self, pools: Sequence[Pool], gpus: Sequence[Gpu], reservations: Sequence[Reservation]) -> None:
+        self._members = {pool: {gpu.uuid for gpu in devices.named(pool.gpus, gpus, strict=False)} for pool in pools}
+        self._pooled: set[str] = set().union(*self._members.values())
+        self._reserved: set[str] = set()
+        for reservation in reservations:
+            self._reserved.update(reservation.gpus)
+            if reservation.holder:  # What an administrator has reserved for a user is open to them, whatever its pool.
+                self._pooled.difference_update(reservation.gpus)
+
+    def includes(self, pool: Pool, gpu: Gpu) -> bool:
+        if pool is _NO_POOL:
+            return gpu.uuid not in self._pooled
+        return gpu.uuid in self._members[pool]
+
+    def has_reserved_gpu(self, pool: Pool) -> bool:
+        if pool is _NO_POOL:
+            return bool(self._reserved - self._pooled)
+        return bool(self._reserved & self._pooled & self._members[pool])
+
+    def describe(self, pool: Pool) -> str:
+        """How a message refers to the GPUs of `pool`."""
+        if pool is not _NO_POOL:
+            return f"pool {pool.name}"
+        return "the part of this machine outside the pools" if self._pooled else "this machine"
+
+
+def admit_to_pool(
+    request: Request,
+    candidates: Sequence[Gpu],
+    gpus: Sequence[Gpu],
+    policy: Policy,
+    user: User,
+    reservations: Sequence[Reservation],
+) -> Admission:
+    """Admit `request` to the first pool that can serve it. If none can, raise the refusal of the first one tried."""
+    membership = _Membership(policy.pools, gpus, reservations)
+    if request.pool is None:
+        pools = _in_order_of_preference(policy.pools, user, membership)
+    else:
+        pools = _pools_named(request.pool, policy.pools)
+
+    refusals = []
+    for pool in pools:
+        offered = _offered_by(pool, request, candidates, membership)
+        if not offered:
+            continue
+        try:
+            if request.devices and len(offered) < len(candidates):
+                raise UsageError("--devices names GPUs of different pools, and a job stays within one.")
+            return fit(_apply_rules(pool, request, user), offered, membership.describe(pool))
+        except UsageError as refusal:
+            refusals.append(refusal)
+    if refusals:
+        raise refusals[0]
+    raise UsageError(f"pool {request.pool} has none of the GPUs that this request allows.")
+
+
+def _pools_named(name: str, pools: Sequence[Pool]) -> list[Pool]:
+    matches = [pool for pool in pools if pool.name == name]
+    if not matches:
+        suggestion = did_you_mean(name, (pool.name for pool in pools))
+        raise UsageError(f"there is no pool {printable(name)}. {suggestion}")
+    return matches
+
+
+def _in_order_of_preference(pools: Sequence[Pool], user: User, membership: _Membership) -> list[Pool]:
+    """The order in which to try the pools for a request that names none.
+
+    Pools in which the user has reserved GPUs go before all others. Pools that are closed to the user are included,
+    so that a refusal can say why their GPUs cannot be had.
+    """
+    defaults_first = sorted(pools, key=lambda pool: not pool.default)
+    open_pools = [pool for pool in defaults_first if _is_open(pool, user)]
+    closed_pools = [pool for pool in defaults_first if not _is_open(pool, user)]
+    if any(pool.default for pool in pools):
+        ordered = [*open_pools, _NO_POOL, *closed_pools]
+    else:
+        ordered = [_NO_POOL, *open_pools, *closed_pools]
+    return sorted(ordered, key=lambda pool: not membership.has_reserved_gpu(pool))
+
+
+def _offered_by(pool: Pool, request: Request, candidates: Sequence[Gpu], membership: _Membership) -> list[Gpu]:
+    """The candidates that a job in `pool` may use. These include the GPUs in no pool, unless --pool was given."""
+    members = [gpu for gpu in candidates if membership.includes(pool, gpu)]
+    if not members or request.pool is not None:
+        return members
+    return [gpu for gpu in candidates if gpu in members or membership.includes(_NO_POOL, gpu)]
+
+
+def _is_open(pool: Pool, user: User) -> bool:
+    return pool.allow is None or user.is_among(pool.allow)
+
+
+def _apply_rules(pool: Pool, request: Request, user: User) -> Request:
+    """`request` with the pool's name, mode and time limit. Raises UsageError if it breaks one of the pool's rules."""
+    if not _is_open(pool, user):
+        allowed = ", ".join(pool.allow) if pool.allow else "nobody"
+        raise UsageError(f"pool {pool.name} is open only to {allowed}.\nTo see the pools: gpuctl config")
+    if pool.mode is not None and pool.mode != request.mode:
+        if request.mode_chosen:
+            raise UsageError(
+                f"pool {pool.name} takes only {pool.mode} jobs. Run with --{pool.mode}, or name another --pool."
+            )
+        request = request._replace(mode=pool.mode, fraction=None, memory=None)
+    if pool.max_time is not None:
+        if request.time is not None and request.time > pool.max_time:
+            max_time = format_duration(pool.max_time)
+            raise UsageError(f"pool {pool.name} allows at most {max_time}. Use -t {max_time}, or another --pool.")
+        request = request._replace(time=request.time or pool.max_time)
+    return request._replace(pool=pool.name or None)
