@@ -11,7 +11,7 @@ from gpurun.units import GIB, MIB
 
 
 def test_sixteen_simultaneous_launches_never_overlap_and_use_all_four(four):
-    # The judge is a kernel lock named after the GPU. No job ends until all four GPUs are in use.
+    # A kernel lock named after the GPU detects any overlap. No job ends until all four GPUs are in use.
     job = 'exec 9>"$GPURUN_UUIDS"; flock -n 9 || exit 99; '
     job += "until [ $(ls GPU-* | wc -l) = 4 ]; do sleep 0.05; done; sleep 0.1"
     gate, opener = os.pipe()
@@ -112,14 +112,14 @@ def test_cuda_sees_just_the_leased_gpu(four):
 
 
 def test_work_started_without_gpurun_is_respected_until_it_ends(one):
-    stranger = one.spawn(*CUDA_JOB, 100)
-    stranger.line()
+    unmanaged = one.spawn(*CUDA_JOB, 100)
+    unmanaged.line()
     said = one.refusal(status=75)
-    assert f"pid {stranger.pid}" in said
+    assert f"pid {unmanaged.pid}" in said
     assert "started without gpurun" in said
     assert one.states() == ["unmanaged"]
     waiter = one.queue()
-    stranger.finish()
+    unmanaged.finish()
     waiter.started()
 
 

@@ -16,28 +16,29 @@ POLICY = Policy()
 THIRD = {"mode": SHARED, "fraction": (1, 3)}
 
 
-def waiter(number, uid=1, arrived=0.0, among=range(16), **request):
+def waiter(job_id, uid=1, arrived=0.0, among=range(16), **request):
     request = Request(**request)
-    top, bottom = request.fraction or (1, 1)
+    numerator, denominator = request.fraction or (1, 1)
     eligible = tuple(f"GPU-{index}" for index in among)
-    return Ticket(number, uid, request, arrived, eligible=eligible, weight=request.gpus * top / bottom)
+    return Ticket(job_id, uid, request, arrived, eligible=eligible, weight=request.gpus * numerator / denominator)
 
 
-def holder(number, indices, uid=9, ends=None, started=0.0, **request):
+def holder(job_id, indices, uid=9, ends=None, started=0.0, **request):
     gpus = tuple(f"GPU-{index}" for index in indices)
-    ticket = waiter(number, uid, gpus=len(gpus), **request)
+    ticket = waiter(job_id, uid, gpus=len(gpus), **request)
     return ticket._replace(state=RUNNING, gpus=gpus, started=started, ends=ends, eligible=())
 
 
 def run(gpus, tickets, usage=None, policy=POLICY, now=0.0, reservations=()):
     gpus = machine(gpus) if isinstance(gpus, int) else gpus
     uuids = {gpu.uuid for gpu in gpus}
-    tickets = [t._replace(eligible=tuple(uuid for uuid in t.eligible if uuid in uuids)) for t in tickets]
+    tickets = [ticket._replace(eligible=tuple(uuid for uuid in ticket.eligible if uuid in uuids)) for ticket in tickets]
     return plan(gpus, tickets, usage or {}, policy, now, reservations)
 
 
 def line(result):
-    return sorted(result.waits, key=lambda number: result.waits[number].place)
+    """The ids of the waiters, in the order of the queue."""
+    return sorted(result.waits, key=lambda job_id: result.waits[job_id].place)
 
 
 def test_order_is_overdue_then_priority_then_usage_per_share_then_arrival():
@@ -57,7 +58,7 @@ def test_order_is_overdue_then_priority_then_usage_per_share_then_arrival():
 
 def test_running_and_just_planned_grants_count_as_usage():
     backlogs = [
-        waiter(number, uid=1 + number // 20, arrived=number - 99) for number in (*range(10, 14), *range(20, 24))
+        waiter(job_id, uid=1 + job_id // 20, arrived=job_id - 99) for job_id in (*range(10, 14), *range(20, 24))
     ]
     assert sorted(run(4, backlogs).grants) == [10, 11, 20, 21]
     assert list(run(2, [holder(1, [0], uid=1), *backlogs]).grants) == [20]
@@ -73,17 +74,17 @@ def test_a_wide_request_gains_on_narrow_ones_as_it_waits_but_never_on_a_user_who
 
 def test_only_a_deadline_that_would_be_missed_goes_ahead_and_one_for_each_user():
     def order(*deadlines):
-        mine = [waiter(5 + at, uid=2, arrived=at, time=HOUR, deadline=due * HOUR) for at, due in enumerate(deadlines)]
+        mine = [waiter(5 + n, uid=2, arrived=n, time=HOUR, deadline=due * HOUR) for n, due in enumerate(deadlines)]
         return line(run(1, [holder(1, [0], ends=HOUR), waiter(2, time=5 * HOUR), *mine], {2: 1e6}))
 
     assert order(24) == [2, 5]
     assert order(3) == [5, 2]
     assert order(4, 3) == [6, 2, 5]
-    assert order(0.5) == [2, 5]  # Lost already.
+    assert order(0.5) == [2, 5]  # It cannot be met any more.
 
 
 def test_fractions_are_exact_and_packed():
-    thirds = [waiter(number, **THIRD) for number in range(1, 5)]
+    thirds = [waiter(job_id, **THIRD) for job_id in range(1, 5)]
     assert [grant.gpus for grant in run(2, thirds).grants.values()] == [("GPU-0",)] * 3 + [("GPU-1",)]
     parts = [waiter(n, mode=SHARED, fraction=part) for n, part in enumerate([(1, 7), (2, 7), (4, 7), (1, 10**6)], 1)]
     assert list(run(1, parts).waits) == [4]
@@ -113,7 +114,7 @@ def test_backfill_must_be_over_in_time_with_its_grace(time, starts):
 
 
 @pytest.mark.parametrize(("time", "starts"), [(None, False), (901, False), (900, True)])
-def test_with_no_end_in_sight_only_short_jobs_backfill(time, starts):
+def test_only_short_jobs_backfill_while_the_blocker_has_no_time_limit(time, starts):
     assert (3 in run(2, [holder(1, [0]), waiter(2, gpus=2, arrived=-1), waiter(3, time=time)]).grants) == starts
 
 
@@ -132,7 +133,7 @@ def test_a_claim_survives_reordering_once_capacity_has_stood_idle_for_it():
     assert not run(2, [holder(1, [0]), wide._replace(claim=claim), vip]).grants
 
 
-def test_patience_runs_out_then_resumes_four_times_as_long():
+def test_a_claim_rests_after_drain_patience_then_resumes_for_four_times_as_long():
     wide, small = waiter(5, gpus=2, arrived=-1), waiter(6, among=[1])
 
     def step(blocker, now):
@@ -153,20 +154,20 @@ def test_a_server_that_never_ends_costs_one_period_however_many_wait_for_it():
 
 
 @pytest.mark.parametrize("trouble", [{"fault": "is lost"}, {"processes": (GpuProcess(5, uid=0),)}])
-def test_nothing_drains_for_an_unmanaged_or_unavailable_gpu(trouble):
+def test_nothing_is_claimed_for_an_unmanaged_or_unavailable_gpu(trouble):
     gpus = machine(2)
     result = run([gpus[0]._replace(**trouble), gpus[1]], [waiter(1, gpus=2, arrived=-1), waiter(2)])
     assert (list(result.grants), result.waits[1].cause) == ([2], why.OUT_OF_REACH)
 
 
-def test_nothing_drains_for_a_waiter_held_by_a_quota():
+def test_nothing_is_claimed_for_a_waiter_held_by_a_quota():
     tickets = [holder(1, [0], uid=1), waiter(2, gpus=2, priority=1), waiter(3, uid=2)]
     result = run(2, tickets, policy=Policy(max_gpus_per_user=2))
     assert (list(result.grants), result.waits[2].cause) == ([3], why.GPU_QUOTA)
 
 
-def test_as_few_jobs_are_evicted_as_will_do():
-    singles = [holder(number, [number - 1], preemptible=True, started=number) for number in (1, 2)]
+def test_as_few_jobs_as_possible_are_evicted():
+    singles = [holder(job_id, [job_id - 1], preemptible=True, started=job_id) for job_id in (1, 2)]
     pair = holder(3, [2, 3], preemptible=True)
     assert list(run(4, [*singles, pair, waiter(9, gpus=2)]).evictions) == [3]
     assert list(run(4, [*singles, pair, waiter(9)]).evictions) == [2]  # The youngest.
@@ -205,12 +206,12 @@ def test_a_claim_that_moves_backfills_up_to_its_new_blockers():
     assert list(run(3, [*holders, wide, waiter(6, time=HOUR)], now=30).grants) == [6]
 
 
-@pytest.mark.parametrize(("end", "drains"), [(60, True), (5 * HOUR, False)])
-def test_gpus_drain_for_the_end_of_a_reservation_once_it_is_near(end, drains):
-    held = [Reservation(7, 3, ("GPU-1",), -1, end)]
+@pytest.mark.parametrize(("end", "claims"), [(60, True), (5 * HOUR, False)])
+def test_gpus_are_claimed_for_the_end_of_a_reservation_once_it_is_near(end, claims):
+    reservations = [Reservation(7, 3, ("GPU-1",), -1, end)]
     holders_job = waiter(3, uid=3)._replace(reservations=(7,))
-    result = run(2, [waiter(1, gpus=2, arrived=-1), waiter(2), holders_job], reservations=held)
-    assert sorted(result.grants) == ([3] if drains else [2, 3])
+    result = run(2, [waiter(1, gpus=2, arrived=-1), waiter(2), holders_job], reservations=reservations)
+    assert sorted(result.grants) == ([3] if claims else [2, 3])
 
 
 def test_a_users_small_jobs_do_not_keep_their_overdue_wide_one_over_quota():

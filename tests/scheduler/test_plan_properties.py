@@ -1,4 +1,4 @@
-"""plan() on drawn cases. The judges here use none of its code."""
+"""plan() on random cases. The checks here use none of the scheduler's code."""
 
 from fractions import Fraction
 from random import Random
@@ -32,42 +32,42 @@ def requests(gpus, **fields):
 
 
 @st.composite
-def scenes(draw):
-    """A machine with some faults and strangers, and a queue. The holders are those that an earlier plan granted."""
+def scenarios(draw):
+    """A machine with some faults and unmanaged processes, and a queue. An earlier plan granted the running jobs."""
     troubles = st.sampled_from([{}] * 5 + [{"fault": "lost"}, {"one_context": True}])
     gpus = [gpu._replace(**draw(troubles)) for gpu in machine(draw(st.integers(1, 5)))]
     limits = st.none() | MOMENTS.map(lambda moment: moment + 60)
     tickets = []
-    for number in range(1, draw(st.integers(2, 16))):
+    for job_id in range(1, draw(st.integers(2, 16))):
         request = draw(
             requests(len(gpus), time=limits, deadline=limits, preemptible=st.sampled_from([False] * 3 + [True]))
         )
         eligible = draw(st.sampled_from([gpus, gpus, gpus[: request.gpus], gpus[-request.gpus :]]))
         uuids = tuple(gpu.uuid for gpu in eligible)
-        tickets.append(Ticket(number, draw(st.integers(1, 3)), request, -draw(MOMENTS), eligible=uuids, weight=1))
-    for number, grant in plan(gpus, tickets[: len(tickets) // 2], {}, POLICY, 0).grants.items():
-        tickets[number - 1] = tickets[number - 1]._replace(state=RUNNING, started=0, ends=draw(limits), gpus=grant.gpus)
-    for at, gpu in enumerate(gpus):
+        tickets.append(Ticket(job_id, draw(st.integers(1, 3)), request, -draw(MOMENTS), eligible=uuids, weight=1))
+    for job_id, grant in plan(gpus, tickets[: len(tickets) // 2], {}, POLICY, 0).grants.items():
+        tickets[job_id - 1] = tickets[job_id - 1]._replace(state=RUNNING, started=0, ends=draw(limits), gpus=grant.gpus)
+    for index, gpu in enumerate(gpus):
         if draw(st.integers(0, 6)) == 0 and not any(gpu.uuid in ticket.gpus for ticket in tickets):
-            gpus[at] = gpu._replace(processes=(GpuProcess(7, 12 * GIB, uid=5),), memory_used=12 * GIB)
+            gpus[index] = gpu._replace(processes=(GpuProcess(7, 12 * GIB, uid=5),), memory_used=12 * GIB)
     return gpus, tickets, draw(st.dictionaries(st.integers(1, 3), MOMENTS))
 
 
-def check_capacity(gpu, held):
+def check_capacity(gpu, running):
     if gpu.fault:
-        assert not held
-    elif any(request.mode == EXCLUSIVE for request in held) or (gpu.one_context and held):
-        assert (len(held), gpu.processes) == (1, ())
+        assert not running
+    elif any(request.mode == EXCLUSIVE for request in running) or (gpu.one_context and running):
+        assert (len(running), gpu.processes) == (1, ())
     else:
-        parts = [Fraction(*r.fraction) if r.fraction else Fraction(r.memory or GIB, gpu.capacity) for r in held]
+        parts = [Fraction(*r.fraction) if r.fraction else Fraction(r.memory or GIB, gpu.capacity) for r in running]
         assert sum(parts) + Fraction(gpu.memory_used or 0, gpu.capacity) <= 1
-        assert len(held) <= POLICY.max_shared
+        assert len(running) <= POLICY.max_shared
 
 
 @settings(max_examples=300)
-@given(scenes())
-def test_capacity_is_never_exceeded_and_grants_are_all_or_nothing(scene):
-    gpus, tickets, usage = scene
+@given(scenarios())
+def test_capacity_is_never_exceeded_and_grants_are_all_or_nothing(scenario):
+    gpus, tickets, usage = scenario
     result = plan(gpus, tickets, usage, POLICY, 0)
     places = {ticket.id: ticket.gpus for ticket in tickets} | {n: grant.gpus for n, grant in result.grants.items()}
     for gpu in gpus:
@@ -82,9 +82,9 @@ def test_capacity_is_never_exceeded_and_grants_are_all_or_nothing(scene):
 
 
 @settings(max_examples=150)
-@given(scenes(), st.integers(0, 9).map(Random))
-def test_the_order_of_the_inputs_changes_nothing(scene, random):
-    gpus, tickets, usage = scene
+@given(scenarios(), st.integers(0, 9).map(Random))
+def test_the_order_of_the_inputs_changes_nothing(scenario, random):
+    gpus, tickets, usage = scenario
 
     def shuffled(items):
         return random.sample(list(items), len(items))
@@ -95,12 +95,16 @@ def test_the_order_of_the_inputs_changes_nothing(scene, random):
     )
 
 
+def time_limit(duration, factor):
+    return None if factor is None else factor * duration
+
+
 @st.composite
 def workloads(draw, limits=(None, 1, 3)):
     gpus, jobs = draw(st.integers(1, 4)), []
     for _ in range(draw(st.integers(1, 20))):
         duration, factor = draw(st.sampled_from([100, 600, HOUR, 5 * HOUR])), draw(st.sampled_from(limits))
-        request = draw(requests(gpus))._replace(time=factor and factor * duration)
+        request = draw(requests(gpus))._replace(time=time_limit(duration, factor))
         jobs.append(Job("job", draw(st.integers(1, 4)), draw(MOMENTS), duration, request))
     return machine(gpus), jobs
 
@@ -121,9 +125,10 @@ def test_when_jobs_end_every_request_is_granted(workload, quota):
 @settings(max_examples=25)
 @given(st.integers(1, 3), st.sampled_from([600, 2 * HOUR, 7 * HOUR]), st.sampled_from([None, 1, 4]), SHAPES)
 def test_an_endless_stream_from_fresh_users_starves_nobody(gpus, duration, factor, shape):
-    """The worst rivals that there are: of high priority, always waiting, and each from a user with no usage."""
-    request, step = Request(time=factor and factor * duration, priority=1, **shape), duration / (5 * gpus)
-    stream = [Job("small", 10 + at, at * step, duration + at % 7 * 50, request) for at in range(40 * gpus)]
+    """The small jobs are the worst case: they have high priority, never run out, and come from users with no usage."""
+    request = Request(time=time_limit(duration, factor), priority=1, **shape)
+    step = duration / (5 * gpus)
+    stream = [Job("small", 10 + n, n * step, duration + n % 7 * 50, request) for n in range(40 * gpus)]
     wide = Job("wide", 1, 4 * step + 1, HOUR, Request(gpus, priority=-1))
     replay([*stream, wide], machine(gpus), plan, POLICY._replace(max_wait=duration, drain_patience=duration / 3))
     assert wide.started < max(job.started for job in stream)
@@ -131,16 +136,15 @@ def test_an_endless_stream_from_fresh_users_starves_nobody(gpus, duration, facto
 
 @settings(max_examples=200)
 @given(workloads())
-def test_backfill_delays_the_waiter_that_is_drained_for_by_at_most_the_backfill_window(workload):
+def test_backfill_delays_the_claimant_by_at_most_the_backfill_window(workload):
     """Everything else arrives after the wide job, which must start when those that were running then have ended."""
     gpus, jobs = workload
-    early = [job for job in jobs if job.submitted == 0][:1] or jobs[:1]
+    blocker = next((job for job in jobs if job.submitted == 0), jobs[0])
     for job in jobs:
-        job.submitted = 0 if job in early else job.submitted + 2
+        job.submitted = 0 if job is blocker else job.submitted + 2
         job.request = job.request._replace(priority=0)
     wide = Job("wide", 9, 1, HOUR, Request(len(gpus), priority=1))
     replay([*jobs, wide], gpus, plan, POLICY._replace(drain_patience=100 * HOUR))
-    blocker = early[0]
     if blocker.request.time is None:
         assert wide.started <= blocker.duration + POLICY.backfill_window
     else:
