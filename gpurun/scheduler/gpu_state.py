@@ -162,7 +162,7 @@ def gpu_states_of_machine(
 
 
 def gpu_states_within_job(
-    parent: Ticket, outer: Mapping[str, GpuState], children: Iterable[Ticket], policy: Policy, now: float
+    parent: Ticket, outer: Mapping[str, GpuState], children: Sequence[Ticket], policy: Policy, now: float
 ) -> dict[str, GpuState]:
     """The parent's GPUs as its nested jobs see them, by UUID.
 
@@ -175,7 +175,7 @@ def gpu_states_within_job(
     }
 
 
-def _state_within_job(gpu: Gpu, parent: Ticket, children: Iterable[Ticket], policy: Policy, now: float) -> GpuState:
+def _state_within_job(gpu: Gpu, parent: Ticket, children: Sequence[Ticket], policy: Policy, now: float) -> GpuState:
     # A drain or a health fault lets running jobs finish, and their nested jobs are part of them.
     if gpu.drained or gpu.fault == gpu.unfit:
         gpu = gpu._replace(fault=None)
