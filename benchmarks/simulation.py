@@ -64,7 +64,7 @@ def _by_arrival(
             chosen = placement.place(ticket.request, count, with_room)
             result.grants[ticket.id] = Grant(tuple(state.gpu.uuid for state in chosen), ticket.weight)
             for state in chosen:
-                state.occupants.append(state.newcomer(ticket, now))
+                state.occupants.append(state.as_occupant(ticket, now))
         elif strict:
             break
     return result

@@ -50,17 +50,6 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(choices)}." if choices else "There are none."
 
 
-def quoted(words: Iterable[str]) -> str:
-    """As it would be typed in a shell. Importing shlex for this would add to every launch."""
-    plain = str.maketrans("", "", "@%+=:,./-_")
-    return " ".join(
-        word
-        if word and (word.replace("{}", "").translate(plain) + "a").isalnum()
-        else "'" + word.replace("'", "'\\''") + "'"
-        for word in words
-    )
-
-
 def gpu_range(labels: list[str]) -> str:
     """`0-3` for a run of three or more."""
     if len(labels) > 2 and labels[0].isdecimal() and labels == [str(int(labels[0]) + at) for at in range(len(labels))]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from gpurun.agent.environment import UNBUFFERED
 from gpurun.driver import container_gpus
 from gpurun.driver.variables import MASK
 from gpurun.protocol.messages import Granted
-from gpurun.text import printable, quoted
+from gpurun.text import printable
 
 LABEL = "gpurun.lease"  # The label of a job's containers. Its value is the job's mark.
 _ENGINES = ("docker", container_gpus.DOCKER_WRAPPER, "podman", "podman-remote", "nerdctl")
@@ -174,7 +175,7 @@ def _wrapped_engine_warning(words: Sequence[str]) -> str | None:
     problem = f"a container started through {program} is not confined to the lease."
     start = wrappers.start_of_command(words)
     if start > 0 and os.path.basename(words[start]) in (*_ENGINES, *_OTHER_FRONT_ENDS):
-        return f"{problem} Try: {printable(quoted([*words[:start], 'gpurun', *words[start:]]))}"
+        return f"{problem} Try: {printable(shlex.join([*words[:start], 'gpurun', *words[start:]]))}"
     starts_container = rf"\b({'|'.join(_ENGINES)}) (container )?(run|compose)\b"
     if program in wrappers.SHELLS and re.search(starts_container, " ".join(words)):
         return f"{problem} Put gpurun just before the docker or podman command."

@@ -1,11 +1,12 @@
 """A command as other users may see it in listings and history: shortened, and without its secrets."""
 
 import re
+import shlex
 from collections.abc import Sequence
 
-from gpurun.text import quoted, shorten
+from gpurun.text import shorten
 
-LONGEST = 400  # Characters of a command that are shown.
+MAX_LENGTH = 400  # Characters of a command that are shown.
 _HIDDEN = "***"
 _MIN_TOKEN_LENGTH = 20
 _SECRET_PARTS = {"auth", "authorization", "cookie", "credential", "credentials", "keys", "pass", "pat", "pw", "pwd"}
@@ -26,21 +27,21 @@ def shown(words: Sequence[str]) -> str:
     """The command as one line, with its secrets hidden."""
     safe_words = []
     previous = ""
-    for word in words[: LONGEST // 2]:  # Each word takes at least two characters, so later ones would be cut off.
+    for word in words[: MAX_LENGTH // 2]:  # Each word takes at least two characters, so later ones would be cut off.
         name, equals, _ = word.partition("=")
         if _is_secret_argument(previous, word):
             safe_words.append(_HIDDEN)
         elif equals and _is_name(name) and _names_a_secret(name):
             safe_words.append(f"{name}={_HIDDEN}")
         else:
-            safe_words.append(quoted([redacted(word)]))
+            safe_words.append(shlex.quote(redacted(word)))
         previous = word
-    return shorten(" ".join(safe_words), LONGEST)
+    return shorten(" ".join(safe_words), MAX_LENGTH)
 
 
 def redacted(text: str) -> str:
     """`text` with the secrets inside it hidden. It may be a shell command, JSON, a header or a URL."""
-    text = text[: 4 * LONGEST]
+    text = text[: 4 * MAX_LENGTH]
     if text.replace(".", "").isalnum() and len(text) < _MIN_TOKEN_LENGTH:  # Most words need no pattern.
         return text
     for pattern in (f"{_URL_CREDENTIALS}|{_LOGIN_TOKEN}|{_USER_AND_PASSWORD}", _AUTHORIZATION, _KNOWN_TOKEN):

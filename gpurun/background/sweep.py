@@ -126,7 +126,7 @@ class Sweep:
                 name=f"{request.name} [{line.number}]" if request.name else "",
                 command=redaction.shown(words)
                 if self._template.words
-                else redaction.redacted(line.text)[: redaction.LONGEST],
+                else redaction.redacted(line.text)[: redaction.MAX_LENGTH],
                 avoid=self._suspects.avoid(line),
                 log=os.path.join(self.folder, f"{line.number}.log"),
             )

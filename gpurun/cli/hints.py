@@ -1,12 +1,13 @@
 """Command lines to suggest in place of the one that the user typed."""
 
+import shlex
 from collections.abc import Collection, Iterator, Sequence
 
 from gpurun.agent import options
 from gpurun.agent.options import Option
 from gpurun.cli.commands import COMMANDS
 from gpurun.errors import BadValue, UsageError
-from gpurun.text import printable, quoted
+from gpurun.text import printable
 
 
 def retyped(typed: Sequence[str], command: Sequence[str], *added: str, instead: Collection[str] = ()) -> str:
@@ -17,7 +18,7 @@ def retyped(typed: Sequence[str], command: Sequence[str], *added: str, instead: 
             dropped.update(options.conflicting(option.name))
     kept = [word for option, words in _split(typed) if option.name not in dropped for word in words]
     separator = ["--"] if command and command[0].startswith("-") else []
-    return printable(quoted(["gpurun", *kept, *added, *separator, *command]))
+    return printable(shlex.join(["gpurun", *kept, *added, *separator, *command]))
 
 
 def refuse_separate_unit(typed: Sequence[str], command: Sequence[str]) -> None:
@@ -27,7 +28,7 @@ def refuse_separate_unit(typed: Sequence[str], command: Sequence[str]) -> None:
     for option, words in list(_split(typed))[-1:]:
         value = words[-1] if len(words) > 1 else words[0].partition("=")[2] or words[0][2:]
         if value[-1:].isdigit() and not _accepts(option, value) and _accepts(option, f"{value} {command[0]}"):
-            line = quoted(["gpurun", *typed[:-1], typed[-1] + command[0], *command[1:]])
+            line = shlex.join(["gpurun", *typed[:-1], typed[-1] + command[0], *command[1:]])
             problem = f"{option.long_flag} {printable(value)} has a space before its unit"
             raise UsageError(f"{problem}.\nFor example: {printable(line)}")
 
@@ -63,5 +64,5 @@ def _split(typed: Sequence[str]) -> Iterator[tuple[Option, list[str]]]:
 def gpuctl_command(words: Sequence[str]) -> str | None:
     """The same words after `gpuctl`, if that has such a command."""
     if any(words[0] in names for names in COMMANDS.values()):
-        return printable(quoted(["gpuctl", *words]))
+        return printable(shlex.join(["gpuctl", *words]))
     return None

@@ -1,6 +1,7 @@
 """The gpurun command."""
 
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +19,7 @@ from gpurun.driver.variables import MASK
 from gpurun.errors import NotFound, UsageError
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Granted, LeaseRequest, Refused
-from gpurun.text import printable, quoted
+from gpurun.text import printable
 from gpurun.units import format_duration
 
 EXAMPLES = """\
@@ -168,7 +169,7 @@ def dry_run(job: Command, ask: LeaseRequest, keeper: Channel, retype: display.Re
         shown = [MASK]
         if environment.TORCH_PORT in settings and launchers.find(job.words, settings):
             shown.insert(0, environment.TORCH_PORT)
-        click.echo(f"  {printable(quoted([*(f'{name}={settings[name]}' for name in shown), *words]))}")
+        click.echo(f"  {printable(shlex.join([*(f'{name}={settings[name]}' for name in shown), *words]))}")
         command.late_warning(job, news, ask.request)
     elif ask.request.wait:
         click.echo("\n  ".join((f"Would wait, {display.standing(news._replace(summary=''))}.", *news.holders)))

@@ -1,6 +1,7 @@
 """`gpurun --slurm`."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from functools import partial
 
@@ -13,7 +14,7 @@ from gpurun.client import display
 from gpurun.config import files
 from gpurun.errors import UsageError
 from gpurun.model.request import Request
-from gpurun.text import printable, quoted
+from gpurun.text import printable
 
 
 def honoured(settings: options.Layer) -> options.Layer:
@@ -41,7 +42,7 @@ def main(words: Sequence[str], request: Request, settings: options.Layer) -> int
     else:
         command = job.srun(words, quiet=setting("quiet") or not (os.isatty(2) or setting("verbose")))
 
-    shown = printable(quoted(command))
+    shown = printable(shlex.join(command))
     if setting("dry_run"):
         click.echo(shown + ("\n".join((" <<'END'", *map(printable, script.split("\n")[:-1]), "END")) if script else ""))
         return 0

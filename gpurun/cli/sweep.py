@@ -1,6 +1,7 @@
 """Starting a sweep, and showing its progress."""
 
 import os
+import shlex
 import signal
 
 import click
@@ -16,7 +17,7 @@ from gpurun.host import system
 from gpurun.model.request import Request
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Granted, LeaseRequest
-from gpurun.text import counted, printable, quoted, shorten
+from gpurun.text import counted, printable, shorten
 from gpurun.units import format_duration
 
 _SHOWN = 10
@@ -30,7 +31,7 @@ def main(job: Command, ask: LeaseRequest, keeper: Channel, settings: options.Lay
     if options.value(settings, "dry_run"):
         click.echo(f"Would run {counted(len(todo), 'job')}:")
         for line in todo:
-            click.echo(f"  [{line.number}] {printable(quoted(lines.words(line, job.words)))}")
+            click.echo(f"  [{line.number}] {printable(shlex.join(lines.words(line, job.words)))}")
         return 0
 
     folder = job_logs.new_name()

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import socket
 import struct
 import sys
@@ -26,7 +27,7 @@ from gpurun.model.request import Request
 from gpurun.model.ticket import Ticket
 from gpurun.protocol.messages import LeaseRequest
 from gpurun.state.machine import Machine
-from gpurun.text import counted, printable, quoted
+from gpurun.text import counted, printable
 
 _RANKS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _WORKER_SIGNS = ("multiprocessing.spawn", "multiprocessing.forkserver", "loky.backend")
@@ -157,7 +158,7 @@ def _as_typed(words: list[str]) -> str:
     """`torchrun ...` for `/env/bin/python /env/bin/torchrun ...`."""
     if len(words) > 1 and os.path.dirname(words[1]) == os.path.dirname(words[0]) != "":
         words = [os.path.basename(words[1]), *words[2:]]
-    return printable(quoted(words))
+    return printable(shlex.join(words))
 
 
 def _position(entry: str, lease: Ticket) -> int | None:
@@ -229,7 +230,9 @@ def _take_lease(
     )
     ask = ask._replace(request=request, quiet=quiet, live=os.isatty(2))
     connection = KeeperConnection(ask)
-    news = foreground.await_grant(connection, lambda *added: printable(quoted(["gpurun", *added, *words])), turn.close)
+    news = foreground.await_grant(
+        connection, lambda *added: printable(shlex.join(["gpurun", *added, *words])), turn.close
+    )
     processes.set_mark(ask.mark, ask.pid)
     if sorted(own := caller.get(MASK, "").split(",")) == sorted(news.labels):
         news = news.in_order([news.labels.index(label) for label in own])

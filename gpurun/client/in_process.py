@@ -29,7 +29,7 @@ class OwnLease:
         command = redaction.shown([os.path.basename(sys.orig_argv[0]), *sys.orig_argv[1:]]) if sys.orig_argv else ""
         request = request._replace(command=command, name=redaction.redacted(request.name))
         ask = lease_request(request, os.environ, system.now())._replace(quiet=quiet, in_process=True)
-        self._seen = cuda.visible()
+        self._seen = cuda.visible_uuids()
         if earlier and earlier.lingers and earlier._is_like(request):
             ask = ask._replace(outer_mark=earlier._connection.ask.outer_mark or earlier._connection.ask.mark)
         self._connection = KeeperConnection(_within_cuda(ask, self._seen), start=spawn_keeper)
@@ -83,7 +83,7 @@ class OwnLease:
 
     def leave(self) -> bool:
         """Restore the environment. Returns whether the lease was given up too."""
-        if cuda.visible() is None:
+        if cuda.visible_uuids() is None:
             _unmark_resource_tracker(self._connection.ask.mark)
             self._release()
             if self.lingers:

@@ -33,7 +33,7 @@ def set_drained(machine: Machine, words: Sequence[str], drained: bool, reason: s
 def _named(words: Sequence[str], reading: Reading, drained: bool) -> list[str]:
     """The UUIDs of these GPUs. A full UUID may be that of a GPU that is not there now."""
     present = {gpu.uuid for gpu in reading.gpus}
-    absent = [word for word in words if identity.is_full_uuid(word) and word not in present]
+    absent = [word for word in words if devices.is_full_uuid(word) and word not in present]
     gpus = devices.named([word for word in words if word not in absent], reading.gpus)
     if drained:
         identity.require_uuids(gpus)

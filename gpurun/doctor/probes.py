@@ -38,7 +38,7 @@ def cuda_probe() -> None:
     except DriverError as error:
         _answer({"error": str(error)})
         return
-    _answer({"seen": cuda.visible(), "job": _job(), "mask": os.environ.get("CUDA_VISIBLE_DEVICES")})
+    _answer({"seen": cuda.visible_uuids(), "job": _job(), "mask": os.environ.get("CUDA_VISIBLE_DEVICES")})
 
 
 def nvml_probe() -> None:
@@ -47,7 +47,7 @@ def nvml_probe() -> None:
     _use_nvml()
     with open("/proc/self/maps", "rb") as maps:
         guard_called = os.fsencode(guard_files.LIBRARY) in maps.read()
-    _answer({"guard_called": guard_called, "cuda_started": cuda.visible() is not None, "job": _job()})
+    _answer({"guard_called": guard_called, "cuda_started": cuda.visible_uuids() is not None, "job": _job()})
 
 
 def nvml_then_cuda_probe() -> None:

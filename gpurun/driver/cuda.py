@@ -9,7 +9,7 @@ from gpurun.errors import DriverError
 _LIBRARY = "libcuda.so.1"
 
 
-def visible() -> list[str] | None:
+def visible_uuids() -> list[str] | None:
     """The UUIDs that CUDA sees, without their GPU- or MIG- prefix, or None if it has not read its mask yet.
 
     This never loads or starts CUDA.

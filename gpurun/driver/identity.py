@@ -1,15 +1,10 @@
 """Naming a GPU in a way that lasts across reboots."""
 
-import re
 from collections.abc import Sequence
 
 from gpurun.driver import devices
 from gpurun.errors import UsageError
 from gpurun.model.gpu import Gpu
-
-
-def is_full_uuid(word: str) -> bool:
-    return re.fullmatch(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", word) is not None
 
 
 def require_uuids(gpus: Sequence[Gpu]) -> None:

@@ -102,7 +102,7 @@ def read_and_print() -> None:
         reading = Driver().read(float(sys.argv[1]), None, detailed=True)
     except DriverError:
         return  # The calls show what went wrong.
-    _print_line({"reading": codec.plain(reading), "nvml_starts_cuda": cuda.visible() is not None})
+    _print_line({"reading": codec.plain(reading), "nvml_starts_cuda": cuda.visible_uuids() is not None})
 
 
 def _print_line(line: dict[str, Any]) -> None:

@@ -151,7 +151,7 @@ def _without_allocation(request: Request, gpus: Sequence[Gpu]) -> Request:
 
 def _with_host_mask(request: Request, outer_uuids: Sequence[str], gpus: Sequence[Gpu]) -> Request:
     """Inside a fenced job, a mask counts that job's GPUs from 0. Translate it to UUIDs."""
-    if request.mask is None or request.mask.startswith(("GPU-", "MIG-")):
+    if request.mask is None or masks.is_by_uuid(request.mask):
         return request
     outer = [gpu for gpu in gpus if gpu.uuid in outer_uuids]
     visible = masks.masked(request.mask, [gpu._replace(index=index) for index, gpu in enumerate(outer)])

@@ -1,6 +1,7 @@
 """Between cooperative and enforced mode: what one ledger takes over from the other."""
 
 import os
+import shlex
 import shutil
 import time
 
@@ -13,7 +14,7 @@ from gpurun.ledger.drains import Drain
 from gpurun.model.ticket import Reservation
 from gpurun.state import explain
 from gpurun.state.machine import Machine
-from gpurun.text import counted, printable, quoted
+from gpurun.text import counted, printable
 
 
 class Handover:
@@ -57,7 +58,7 @@ class Handover:
         for path, destination in self._policy.items():
             found.append(
                 f"The policy in {printable(path)} will no longer apply. To keep it, read it, and then: "
-                f"sudo install -D -m 644 {printable(quoted([path, destination]))}"
+                f"sudo install -D -m 644 {printable(shlex.join([path, destination]))}"
             )
         return found
 

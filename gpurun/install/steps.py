@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,7 +26,7 @@ from gpurun.install.transaction import Transaction, missing_folders, transaction
 from gpurun.ledger import history, locks
 from gpurun.native import compiler
 from gpurun.state.machine import Machine
-from gpurun.text import counted, printable, quoted
+from gpurun.text import counted, printable
 
 _REPLACED = f"{paths.HOME}/replaced"  # What was at our paths before, by its full path.
 
@@ -130,7 +131,7 @@ def raise_fence() -> None:
 
 def require_root() -> None:
     if os.geteuid() != 0:
-        again = quoted([os.path.abspath(sys.argv[0]), *sys.argv[1:]])  # sudo has a PATH of its own.
+        again = shlex.join([os.path.abspath(sys.argv[0]), *sys.argv[1:]])  # sudo has a PATH of its own.
         raise UsageError(f"only root can do that.\nTry: sudo {printable(again)}")
 
 

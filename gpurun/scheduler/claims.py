@@ -86,7 +86,7 @@ def _option(ticket: Ticket, state: GpuState, now: float) -> _Option | None:
     blockers = {occupant.id for occupant in must_end if occupant.end == UNKNOWN}
 
     if claimant := state.claimant:
-        if state.admits(request, [state.newcomer(claimant, 0.0)]):  # The two can share the GPU.
+        if state.admits(request, [state.as_occupant(claimant, 0.0)]):  # The two can share the GPU.
             ready = max(ready, state.claimed_for)
         else:
             ready = max(ready, state.claimed_for + max_hold_time(claimant.request, state.policy))
@@ -105,7 +105,7 @@ def _after_reservations(ticket: Ticket, state: GpuState, start: float, now: floa
     Returns None if their end is too far off to keep other GPUs idle until then.
     """
     reserved_until = now
-    while reservation := state.closed_by(ticket, start):
+    while reservation := state.blocking_reservation(ticket, start):
         if reservation.end > now + state.policy.drain_patience:
             return None
         start = reserved_until = reservation.end

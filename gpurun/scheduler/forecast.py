@@ -20,14 +20,14 @@ class _Timeline:
         if fits is None:
             return None
         start, _ = fits
-        while reservation := self._state.closed_by(ticket, start):
+        while reservation := self._state.blocking_reservation(ticket, start):
             start = reservation.end
         return start
 
     def place(self, ticket: Ticket, start: float) -> None:
         self._last_start = start
         self._occupants = [occupant for occupant in self._occupants if occupant.end > start]
-        self._occupants.append(self._state.newcomer(ticket, start))
+        self._occupants.append(self._state.as_occupant(ticket, start))
 
 
 def forecast(queue: Iterable[Ticket], states: Mapping[str, GpuState], now: float) -> dict[int, float]:

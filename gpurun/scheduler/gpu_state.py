@@ -43,7 +43,7 @@ class GpuState:
         self.capacity = gpu.capacity  # For nested jobs, this is lowered to what their parent booked.
         self.occupants: list[Occupant] = []
         self.unmanaged_processes: list[GpuProcess] = []  # Compute processes outside any lease.
-        self.foreign = 0  # Bytes used outside any lease.
+        self.unmanaged_memory = 0  # Bytes used outside any lease.
         self.unmanaged = False  # There is work on the GPU outside any lease.
         self.reservations: list[Reservation] = []  # Current and future ones, the earliest first.
         self.claimant: Ticket | None = None
@@ -58,7 +58,7 @@ class GpuState:
     @property
     def room(self) -> int:
         """The bytes that are neither booked nor in use."""
-        return self.capacity - self.foreign - sum(occupant.size for occupant in self.occupants)
+        return self.capacity - self.unmanaged_memory - sum(occupant.size for occupant in self.occupants)
 
     @property
     def load(self) -> float:
@@ -89,7 +89,10 @@ class GpuState:
             return False
         if len(occupants) + len(self.unmanaged_processes) >= self.policy.max_shared:
             return False
-        return self.foreign + sum(occupant.size for occupant in occupants) + self.size_of(request) <= self.capacity
+        return (
+            self.unmanaged_memory + sum(occupant.size for occupant in occupants) + self.size_of(request)
+            <= self.capacity
+        )
 
     def ready(self, request: Request, occupants: Iterable[Occupant], now: float) -> tuple[float, list[Occupant]] | None:
         """When `request` will fit beside `occupants`, and which of them must end first. None if it never will.
@@ -108,7 +111,7 @@ class GpuState:
             ready = max(now, first_to_end.end)
         return ready, must_end
 
-    def closed_by(self, ticket: Ticket, start: float) -> Reservation | None:
+    def blocking_reservation(self, ticket: Ticket, start: float) -> Reservation | None:
         """The first reservation of another user that `ticket` would overlap if it started at `start`."""
         if ticket.request.preemptible:
             return None
@@ -124,7 +127,7 @@ class GpuState:
             reservation.id in ticket.reservations and reservation.start <= now for reservation in self.reservations
         )
 
-    def newcomer(self, ticket: Ticket, start: float) -> Occupant:
+    def as_occupant(self, ticket: Ticket, start: float) -> Occupant:
         """The occupant that the waiter `ticket` would be if it started on this GPU at `start`."""
         request = ticket.request
         end = start + max_hold_time(request, self.policy)
@@ -214,9 +217,9 @@ def _state_of(
         unmanaged = visible
 
     state.unmanaged_processes = unmanaged
-    state.foreign = unexplained + _total_memory(unmanaged)
+    state.unmanaged_memory = unexplained + _total_memory(unmanaged)
     if desktop_memory >= policy.idle_memory:  # A small desktop is ignored, or three thirds would never fit.
-        state.foreign += desktop_memory
+        state.unmanaged_memory += desktop_memory
     if state.occupants:  # Work with no visible owner may well end when the occupants do.
         state.unmanaged = bool(visible)
     else:

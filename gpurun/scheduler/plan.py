@@ -174,7 +174,7 @@ class _Pass:
         self.result.grants[ticket.id] = Grant(uuids, weight, urgent=ticket.id in self.urgent)
         self.quotas.charge(ticket, uuids)
         for state in chosen:
-            state.occupants.append(state.newcomer(ticket, self.now))
+            state.occupants.append(state.as_occupant(ticket, self.now))
         return True
 
     def _try_evict(self, ticket: Ticket, count: int, states: list[GpuState]) -> bool:
@@ -186,7 +186,7 @@ class _Pass:
             return False
         self._evict(room.victims, ticket, freed_at)
         for state in room.states:
-            state.incoming.append(state.newcomer(ticket, freed_at))
+            state.incoming.append(state.as_occupant(ticket, freed_at))
             if state.claimant is None:
                 state.claimant, state.claimed_for = ticket, freed_at
         self.quotas.charge(ticket, (state.gpu.uuid for state in room.states))
@@ -228,7 +228,7 @@ class _Pass:
         # Of the `count` GPUs that allow the longest runs, the last one decides which time limit would start the job.
         tightest = sorted(with_room, key=lambda state: -longest_runs[state])[count - 1]
         fits_within = longest_runs[tightest] if 1 <= longest_runs[tightest] < UNKNOWN else None
-        if reservation := tightest.closed_by(ticket, self.now):
+        if reservation := tightest.blocking_reservation(ticket, self.now):
             return Wait(why.RESERVED, behind=reservation.id, fits_within=fits_within)
         claimant_id = tightest.claimant.id if tightest.claimant else None
         return Wait(why.CLAIMED, behind=claimant_id, fits_within=fits_within)
@@ -254,6 +254,6 @@ class _Pass:
 def _may_take_over(state: GpuState, ticket: Ticket, start: float) -> bool:
     """Whether `ticket` may have this GPU at `start`, if evictions make room for it by then."""
     # Where jobs are being evicted for another waiter, backfill is refused, but `ticket` may fit beside that waiter.
-    if state.incoming and not state.closed_by(ticket, start):
+    if state.incoming and not state.blocking_reservation(ticket, start):
         return True
     return backfill.may_use(state, ticket, start)

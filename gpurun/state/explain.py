@@ -86,7 +86,7 @@ def _describe_use(ticket: Ticket, state: GpuState, snapshot: Snapshot) -> str:
     parts = [_describe_occupant(snapshot.tickets[occupant.id], state, snapshot) for occupant in state.occupants]
     parts += map(unmanaged_process, state.unmanaged_processes)
     if state.unmanaged and not state.unmanaged_processes:
-        amount = format_size(state.foreign) if state.foreign else f"{state.gpu.utilization}%"
+        amount = format_size(state.unmanaged_memory) if state.unmanaged_memory else f"{state.gpu.utilization}%"
         parts.append(f"{amount} in use by something that cannot be seen from here")
     if len(parts) > _SHOWN_PER_GPU:
         shown = _SHOWN_PER_GPU - 1

@@ -131,7 +131,7 @@ def test_commands(tmp_path):
     samples += ["curl -u me:pw --token abc https://a:b@c API_KEY=x"]
     for text in fuzzing.texts(samples, 2000):
         words = tuple(text.split(" "))
-        assert len(redaction.shown(words)) <= redaction.LONGEST
+        assert len(redaction.shown(words)) <= redaction.MAX_LENGTH
         containers.warning(words)
         if run := containers.container_run(words):
             confined = containers.confined(run, Granted(1, ("GPU-1",)), 5, {"PATH": str(tmp_path)})
