@@ -1,15 +1,14 @@
 import ctypes
-import importlib.util
 import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from functools import cache
 from pathlib import Path
 
 import pytest
+from copies import Copy
 from enforced_site import Site, why_no_site
 from harness import Box
 from hypothesis import HealthCheck, settings
@@ -22,7 +21,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _PR_SET_CHILD_SUBREAPER = 36
-_PACKAGES = ("gpurun", "click", "pynvml", "psutil", "rich", "markdown_it", "mdurl", "pygments", "tomli", "yaml")
 
 
 def pytest_runtest_setup(item):
@@ -58,35 +56,9 @@ def shared_folder():
 
 @pytest.fixture(scope="session")
 def public(shared_folder):
-    """A copy of gpurun that other users can run, wherever the checkout and its Python are."""
+    """Returns the folder with the programs of a copy of gpurun that other users can run."""
 
-    @cache
-    def install():
-        check = "import sys; sys.exit(sys.version_info < (3, 10))"
-        for python in (os.path.realpath(sys.executable), "/usr/bin/python3"):
-            as_nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "env", python, "-c", check]
-            if subprocess.run(as_nobody, capture_output=True, cwd="/").returncode == 0:
-                break
-        else:
-            pytest.skip("needs a Python 3.10 or later that other users can run")
-        site, programs = shared_folder / "site", shared_folder / "bin"
-        site.mkdir()
-        programs.mkdir()
-        for origin in (Path(spec.origin) for name in _PACKAGES if (spec := importlib.util.find_spec(name))):
-            if origin.name == "__init__.py":
-                shutil.copytree(origin.parent, site / origin.parent.name)
-            else:
-                shutil.copy2(origin, site)
-        subprocess.run(
-            [python, "-m", "compileall", "-q", site / "gpurun", site / "click", site / "pynvml.py"], check=True
-        )
-        for name in ("gpurun", "gpuctl"):
-            start = f"import sys; sys.path.insert(0, '{site}'); from gpurun.cli.entry import {name}; {name}()"
-            (programs / name).write_text(f"#!{python} -I\n{start}\n")
-            (programs / name).chmod(0o755)
-        return programs
-
-    return install
+    return cache(lambda: Copy(shared_folder / "public").bin)
 
 
 @pytest.fixture

@@ -1,0 +1,153 @@
+"""Version 0.1.0, installed from git history, beside the working tree."""
+
+import re
+
+import pytest
+from copies import FIRST_RELEASE, Copy
+from enforced_site import ANN, BOB
+from harness import CUDA_JOB
+
+# Fails if another job is on the same GPU, and otherwise leaves a line that says which GPU it had.
+ALONE = (
+    'mkdir "on.$CUDA_VISIBLE_DEVICES" && sleep 0.1 && rmdir "on.$CUDA_VISIBLE_DEVICES" && echo $CUDA_VISIBLE_DEVICES'
+)
+
+
+@pytest.fixture(scope="session")
+def release(shared_folder):
+    return Copy(shared_folder / "release", FIRST_RELEASE)
+
+
+@pytest.fixture
+def old(release):
+    """Options that make a command of the test use the release."""
+    return {"env": release.env}
+
+
+@pytest.fixture(params=["old first", "new first"])
+def versions(request, old):
+    return (old, {}) if request.param == "old first" else ({}, old)
+
+
+def test_the_two_are_different_versions(one, old):
+    assert one.run("gpurun", "--version", **old).stdout == "gpurun 0.1.0\n" != one.run("gpurun", "--version").stdout
+
+
+def test_jobs_of_both_versions_never_share_a_gpu(two, old):
+    jobs = [two.spawn("gpurun", "-w", "sh", "-c", ALONE, **options) for _ in range(6) for options in (old, {})]
+    assert {job.line() for job in jobs} == {"0", "1"}
+    assert [job.finish() for job in jobs] == [0] * 12
+    two.until(lambda: sorted(two.history()) == list(range(1, 13)), "twelve jobs with ids of their own")
+
+
+def test_each_sees_waits_behind_extends_and_cancels_the_others_jobs(one, versions):
+    first, second = versions
+    holder = one.hold("-n", "resnet", "-t", "1h", **first)
+    assert '"resnet"' in one.refusal(status=75, **second)
+    waiter, last = one.queue(**second), one.queue(**first)
+    for viewer in versions:
+        assert [job["state"] for job in one.jobs(**viewer).values()] == ["running", "waiting", "waiting"]
+
+    one.run("gpuctl", "extend", holder.id, "1h", **second)
+    assert one.jobs(**first)[holder.id]["time_limit"] == 7200
+    one.run("gpuctl", "cancel", last.id, **second)
+    assert last.wait(60) == 125
+    assert not waiter.has_output
+    one.run("gpuctl", "cancel", holder.id, **second)
+    waiter.started()
+    one.run("gpuctl", "cancel", waiter.id, **first)
+    one.record(waiter.id)
+    for viewer in versions:
+        assert [job["cause"] for job in one.json("history", **viewer)["jobs"]] == ["cancelled"] * 3
+
+
+def test_what_the_release_stored_is_read_whole(four, old):
+    four.run("gpurun", "-n", "good", "-g", "2", "true", **old)
+    four.run("gpuctl", "wait", four.detach("-m", "4G", "sh", "-c", "exit 3", **old), status=3, **old)
+    four.run("gpuctl", "release", four.run("gpuctl", "reserve", "-t", "1h", **old).stdout.strip(), **old)
+    four.run("gpuctl", "reserve", "-t", "2h", "--devices", "1", "-n", "class", **old)
+    four.run("gpuctl", "drain", "3", "--reason", "fan", **old)
+
+    def read(**options):
+        (reservation,) = four.jobs(**options).values()
+        kept = {key: reservation[key] for key in ("id", "user", "name", "state", "uuids", "holder")}
+        gpus = [(gpu["state"], gpu["reason"]) for gpu in four.json("status", **options)["gpus"]]
+        return four.json("history", **options)["jobs"], kept, round(reservation["ends"] - reservation["started"]), gpus
+
+    history, reservation, length, gpus = read()
+    assert (history, reservation, length, gpus) == read(**old)
+    assert [(job["cause"], job["exit_status"]) for job in history][1:] == [("exited", 3), ("released", None)]
+    assert (reservation["name"], length, gpus[3]) == ("class", 7200, ("drained", "is drained: fan"))
+    assert four.hold().id == reservation["id"] + 1
+
+
+@pytest.fixture
+def upgradable(two):
+    """The release, in a folder of this test's own, which is all that the test's commands can find."""
+    copy = Copy(two.folder / "copy", FIRST_RELEASE)
+    two.env |= copy.env
+    return copy
+
+
+def test_a_guard_and_a_shell_init_file_of_the_release_work_after_an_upgrade_in_place(two, upgradable):
+    two.shell("gpuctl shell-init bash --guard --wrap printenv > saved.sh")
+    upgradable.install()
+    two.hold()
+    assert two.shell(". ./saved.sh; printenv GPURUN_JOB CUDA_VISIBLE_DEVICES").stdout == "2\n1\n"
+    guarded = two.spawn("bash", "-c", '. ./saved.sh; exec "$@"', "bash", *CUDA_JOB)
+    assert guarded.line().split()[1:] == [two.gpus[1].uuid[4:]]
+    assert two.jobs()[3]["pid"] == guarded.pid
+
+
+def test_jobs_of_the_release_go_on_through_an_upgrade_in_place_and_doctor_names_them(two, upgradable):
+    holder, waiters = two.hold("-g", "2"), [two.queue("-g", "2") for _ in range(2)]
+    detached = two.detach("-g", "2", "true")
+    upgradable.install()
+    assert re.findall(r"\b[1-4]\b(?!\.\d)", two.finding("upgrade", "warning")["message"]) == ["1", "2", "3", "4"]
+    holder.finish()
+    for waiter in waiters:
+        waiter.started().finish()
+    two.run("gpuctl", "wait", detached)
+    two.hold()
+    assert not two.finding("upgrade", "warning")
+
+
+def use_the_queue(site, **options):
+    """What an ordinary user does through root's keeper."""
+    ann, bob = {"uid": ANN, **options}, {"uid": BOB, **options}
+    assert site.run("gpurun", "--devices", "1", site.work / "openable", **ann).stdout == "0\n"
+    holder, waiter = site.hold("--devices", "0", "-t", "1h", **ann), site.queue("--devices", "0", **bob)
+    site.run("gpuctl", "extend", holder.id, "1h", **ann)
+    site.run("gpuctl", "reserve", "-t", "1h", "--devices", "2", **bob)
+    assert site.states(**ann) == ["exclusive", "idle", "reserved", "idle"]
+    assert site.jobs(**bob)[holder.id]["time_limit"] == 7200
+    assert "belongs to" in site.run("gpuctl", "cancel", holder.id, status=125, **bob).stderr
+    site.run("gpuctl", "release", **bob)
+    site.run("gpuctl", "cancel", holder.id, **ann)
+    waiter.started().finish()
+    site.run("gpuctl", "wait", site.detach("sh", "-c", "exit 3", **ann), status=3, **ann)
+
+
+@pytest.mark.root
+def test_an_old_client_works_with_a_new_root_keeper(site, old):
+    use_the_queue(site, **old)
+
+
+@pytest.mark.root
+def test_a_new_client_works_with_an_old_root_keeper_and_refuses_what_that_would_ignore(bare_site, release, public):
+    site, new = bare_site, {"env": {"PATH": f"{public()}:/usr/bin:/bin"}}
+    site.run(release.bin / "gpuctl", "install", "--yes")
+    assert "/0.1.0-" in site.manifest["release"]
+    use_the_queue(site, **new)
+
+    before = site.json("history")["jobs"][-1]["id"]
+    (site.work / "lines").write_text("a\n")
+    for flags in ([], ["-w"], ["-d"], ["--dry-run"], ["--each-line", "lines"]):
+        assert "0.1.0, which does not know --prefer" in site.refusal("--prefer", "3", *flags, uid=ANN, **new)
+    running = site.hold("--no-port", "--devices", "0", uid=ANN, **new)
+    assert running.id == before + 1
+
+    site.install()
+    assert site.run("gpurun", "--prefer", "3", site.work / "openable", uid=ANN, **new).stdout == "1\n"
+    site.run("gpuctl", "cancel", running.id, uid=ANN)
+    assert site.record(running.id)["cause"] == "cancelled"
