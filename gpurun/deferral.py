@@ -1,4 +1,4 @@
-"""Sparing a launch the modules that its libraries import and then do not use."""
+"""Deferring modules that our libraries import but do not use, so that a launch does not pay for them."""
 
 import sys
 from collections.abc import Iterator
@@ -9,9 +9,9 @@ from typing import Any
 
 @contextmanager
 def deferring(name: str, *functions: str) -> Iterator[None]:
-    """Whatever imports `name` in here gets a stand-in, which loads the real module when it is first used.
+    """Within the block, importing `name` gives a substitute that loads the real module when it is first used.
 
-    `functions` can also be taken with `from name import ...`, and load it when they are called.
+    `functions` can also be imported with `from name import ...`. They load the module when they are called.
     """
 
     def real(attribute: str) -> Any:

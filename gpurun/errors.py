@@ -1,8 +1,8 @@
-"""Failures that are told to the user, each with its exit status."""
+"""The errors that are reported to the user, each with its exit status."""
 
 
 class GpurunError(Exception):
-    """The first line of the message names the cause; later lines give the fix."""
+    """The base of gpurun's errors. The first line of the message names the cause, and later lines give the fix."""
 
     status = 125
     # Whether the fault is the machine's, so that the same request may work later. `passing` is its name in 0.1.0.
@@ -14,9 +14,9 @@ class UsageError(GpurunError):
 
 
 class BadValue(UsageError):
-    """A size, duration or the like cannot be read.
+    """A size, duration or similar value cannot be parsed.
 
-    `example` is a value that can, as near to it as we can guess. `other` is a second one, if the text is ambiguous.
+    `example` is a valid value, as near to the given one as we can guess. `other` is a second, if the text is ambiguous.
     """
 
     def __init__(self, problem: str, example: str, other: str | None = None) -> None:
@@ -39,6 +39,7 @@ class DriverError(GpurunError):
 
     @classmethod
     def hung(cls, seconds: float) -> "DriverError":
+        """The error for a driver that has not answered in time."""
         return cls(
             f"the NVIDIA driver has not answered for {seconds:g}s.\n"
             "If nvidia-smi is only slow, an administrator can turn on persistence mode (nvidia-smi -pm 1) or raise "
@@ -53,13 +54,13 @@ class LedgerError(GpurunError):
 
 
 class Unavailable(GpurunError):
-    """No GPU now, or none in time."""
+    """No GPU is free now, or none became free in time."""
 
     status = 75
 
 
 class CudaInitialized(GpurunError):
-    """CUDA has already read another mask in this process."""
+    """CUDA has already started in this process, so the GPUs that it sees can no longer be changed."""
 
 
 class Cancelled(GpurunError):
@@ -67,13 +68,17 @@ class Cancelled(GpurunError):
 
 
 class NotRunnable(GpurunError):
+    """The command exists, but cannot be executed."""
+
     status = 126
 
 
 class NotFound(GpurunError):
+    """The command does not exist."""
+
     status = 127
 
 
 def named(kind: str) -> type[GpurunError]:
-    """The class with this name, for an error that crossed from another process."""
+    """The class with this name, for an error that was sent by another process."""
     return next((known for known in GpurunError.__subclasses__() if known.__name__ == kind), GpurunError)

@@ -1,5 +1,6 @@
 """Making users' text safe to show, and small pieces of wording."""
 
+import json
 from collections.abc import Iterable
 
 
@@ -17,13 +18,16 @@ def _escape(char: str) -> str:
 
 
 def decoded(data: bytes, errors: str) -> str:
-    """A text file as editors save it: UTF-8 or UTF-16, with or without a byte order mark, with any line ending."""
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        text = data.decode("utf-16")
-    elif data[:64].count(0) > len(data[:64]) // 3:  # UTF-16 with no mark: ASCII has a zero in each pair of bytes.
-        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    else:
-        text = data.decode("utf-8-sig", errors)
+    """The text of a file in any Unicode encoding, with or without a byte order mark, and with any line ending.
+
+    `errors` says how to treat bytes that are not valid UTF-8. In other encodings they raise UnicodeDecodeError.
+    """
+    encoding = json.detect_encoding(data)
+    # Without a mark, that guess rests on one zero byte, which the output of `find . -print0` has too.
+    start = data[:64]
+    if encoding.endswith(("-le", "-be")) and start.count(0) <= len(start) // 3:
+        encoding = "utf-8"
+    text = data.decode(encoding, errors if encoding.startswith("utf-8") else "strict")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -32,11 +36,15 @@ def shorten(text: str, length: int) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    """`1 job` or `2 jobs`, for example."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def ordinal(number: int) -> str:
-    suffix = "th" if 10 <= number % 100 <= 20 else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
+    """`1st`, `12th` or `22nd`, for example."""
+    if 10 <= number % 100 <= 20:
+        return f"{number}th"
+    suffix = {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
     return f"{number}{suffix}"
 
 
@@ -51,7 +59,9 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def gpu_range(labels: list[str]) -> str:
-    """`0-3` for a run of three or more."""
-    if len(labels) > 2 and labels[0].isdecimal() and labels == [str(int(labels[0]) + at) for at in range(len(labels))]:
-        return f"{labels[0]}-{labels[-1]}"
+    """The labels joined by commas, or a range such as `0-3` if they are three or more consecutive indices."""
+    if len(labels) > 2 and labels[0].isdecimal():
+        first = int(labels[0])
+        if labels == [str(index) for index in range(first, first + len(labels))]:
+            return f"{labels[0]}-{labels[-1]}"
     return ",".join(labels) or "-"

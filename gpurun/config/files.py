@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gpurun import paths
+from gpurun.driver.numbering import MPS_SERVER
 from gpurun.errors import ConfigError
 from gpurun.model.settings import Enforce, Guard, Policy
 from gpurun.text import decoded
@@ -17,12 +18,14 @@ MACHINE_FILE = "/etc/gpurun/config.toml"
 SIZE_LIMIT = 256 << 10
 _MAX_FILES = 100
 
+DEFAULT_POLICY = Policy(ignore_processes=(MPS_SERVER, "gnome-remote-desktop-daemon"))
+
 
 class Config(NamedTuple):
     """The settings of a config.toml and its drop-in files together."""
 
     paths: tuple[str, ...] = ()
-    policy: Policy = Policy()
+    policy: Policy = DEFAULT_POLICY
     sources: Mapping[str, str] = {}  # The last file that sets each key, such as "policy.grace".
     defaults: Mapping[str, Mapping[str, Any]] = {}  # Each file's [defaults], by its path.
     guard: Guard = Guard()
@@ -32,11 +35,10 @@ class Config(NamedTuple):
 
 
 def ledger_path() -> str:
-    return (
-        paths.ENFORCED_LEDGER
-        if paths.is_enforced()
-        else os.path.abspath(os.environ.get("GPURUN_STATE_DIR") or DEFAULT_LEDGER)
-    )
+    """The ledger that this process uses. In enforced mode the environment cannot move it."""
+    if paths.is_enforced():
+        return paths.ENFORCED_LEDGER
+    return os.path.abspath(os.environ.get("GPURUN_STATE_DIR") or DEFAULT_LEDGER)
 
 
 def other_ledger_path(ledger: str) -> str | None:
@@ -45,6 +47,7 @@ def other_ledger_path(ledger: str) -> str | None:
 
 
 def chosen_path() -> str | None:
+    """The policy file that GPURUN_CONFIG names, or None. Enforced mode ignores that variable."""
     chosen = os.environ.get("GPURUN_CONFIG")
     return os.path.abspath(chosen) if chosen and not paths.is_enforced() else None
 
@@ -74,39 +77,49 @@ def drop_ins(main: str) -> tuple[str, ...]:
     folder = drop_in_folder(main)
     if not os.path.isdir(folder):
         return ()
-    if os.stat(os.path.dirname(folder)).st_mode & stat.S_IWOTH and not _is_trusted(folder, stat.S_IFDIR):
+    anyone_could_create_it = os.stat(os.path.dirname(folder)).st_mode & stat.S_IWOTH
+    if anyone_could_create_it and not _is_trusted(folder, stat.S_IFDIR):
         return ()
     try:
         names = os.listdir(folder)
     except OSError:
         return (folder,)  # Loading it reports the error.
-    return tuple(os.path.join(folder, name) for name in sorted(names) if name.endswith(".toml") and name[0] != ".")
+    toml_names = [name for name in names if name.endswith(".toml") and not name.startswith(".")]
+    return tuple(os.path.join(folder, name) for name in sorted(toml_names))
 
 
 def _is_trusted(path: str, file_type: int) -> bool:
-    """Anyone can create a file in the ledger or in /tmp, so only those of root and of the folder's owner count."""
+    """Whether `path` has this type and belongs to root or to its folder's owner.
+
+    Anyone can create a file in the ledger or in /tmp, so other users' files there must not count.
+    """
     try:
-        found = os.lstat(path)
-        return stat.S_IFMT(found.st_mode) == file_type and found.st_uid in (0, os.stat(os.path.dirname(path)).st_uid)
-    except OSError:
+        status = os.lstat(path)
+        folder_owner = os.stat(os.path.dirname(path)).st_uid
+    except OSError:  # Usually there is no such file. One that we cannot examine is not trusted either.
         return False
+    return stat.S_IFMT(status.st_mode) == file_type and status.st_uid in (0, folder_owner)
 
 
 def user_path() -> str:
+    """The path of this user's own config.toml."""
     return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "gpurun", "config.toml")
 
 
 def machine() -> Config:
+    """The machine's settings."""
     return load(*policy_files(ledger_path(), chosen_path()))
 
 
 def personal() -> Config:
+    """This user's own settings."""
     path = user_path()
     main = [path] if os.path.exists(path) else []
     return load(*main, *drop_ins(path), personal=True)
 
 
 def load(*paths: str, personal: bool = False) -> Config:
+    """The settings in these files, of which later ones override earlier ones. A `personal` file has only defaults."""
     if len(paths) > _MAX_FILES:
         raise ConfigError(f"{os.path.dirname(paths[-1])} has more than the limit of {_MAX_FILES} files. Merge some.")
     parsed = {path: _parse(path, data) for path in paths if (data := _read(path))}
@@ -122,18 +135,19 @@ def load(*paths: str, personal: bool = False) -> Config:
             sources[heading] = path
             sources |= {f"{heading}.{key}": path for key in values}
     return Config(
-        paths,
-        Policy(**tables["policy"], pools=schema.pools(tables, sources)),
-        sources,
-        {path: file["defaults"] for path, file in parsed.items() if "defaults" in file},
-        Guard(**tables["guard"]),
-        tables["slurm"].get("args", ()),
-        tables["batch"].get("cpu_slots", False),
-        Enforce(**tables["enforce"]),
+        paths=paths,
+        policy=DEFAULT_POLICY._replace(**tables["policy"], pools=schema.pools(tables, sources)),
+        sources=sources,
+        defaults={path: file["defaults"] for path, file in parsed.items() if "defaults" in file},
+        guard=Guard(**tables["guard"]),
+        slurm_arguments=tables["slurm"].get("args", ()),
+        cpu_slots=tables["batch"].get("cpu_slots", False),
+        enforce=Enforce(**tables["enforce"]),
     )
 
 
 def _read(path: str) -> bytes:
+    """The contents of a file. Checks are made on the open file, so that it cannot be replaced after them."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())

@@ -1,4 +1,6 @@
-"""What `gpuctl install` has done. Keepers take the fence's settings from here, as an edit alone moves no fence."""
+"""The record of what `gpuctl install` has done.
+
+Keepers take the fence's settings from here, because editing config.toml does not change a fence that is attached."""
 
 from typing import NamedTuple
 
@@ -10,17 +12,20 @@ VERSION = 1
 
 
 class Manifest(NamedTuple):
+    """The settings that enforced mode was installed with, and what the installation created."""
+
     release: str  # The folder with root's copy of gpurun.
     python: str
     fence: bool
     guard: bool
     enforce: Enforce
     first_user: int  # UID_MIN. Lower uids are the system's, and are not fenced.
-    files: tuple[str, ...] = ()  # Those outside paths.HOME.
-    folders: tuple[str, ...] = ()  # Those that were not there before.
+    files: tuple[str, ...] = ()  # The installed files that are outside paths.HOME.
+    folders: tuple[str, ...] = ()  # The folders that the installation had to create.
 
 
 def load() -> Manifest | None:
+    """The manifest, or None if nothing is installed."""
     try:
         with open(paths.MANIFEST, "rb") as file:
             return codec.build(Manifest, codec.parse(file.read()))
@@ -33,6 +38,8 @@ def load() -> Manifest | None:
 
 
 def required() -> Manifest:
-    if (found := load()) is None:
+    """The manifest, which must exist."""
+    manifest = load()
+    if manifest is None:
         raise ConfigError(f"{paths.MANIFEST} is missing.\nAn administrator can put it back: sudo gpuctl install")
-    return found
+    return manifest

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpurun.control.permissions import require_administrator
-from gpurun.driver import devices, identity
+from gpurun.driver import devices, names
 from gpurun.keeper.wakeups import Wakeups
 from gpurun.ledger import drains, locks
 from gpurun.ledger.drains import Drain
@@ -36,5 +36,5 @@ def _named(words: Sequence[str], reading: Reading, drained: bool) -> list[str]:
     absent = [word for word in words if devices.is_full_uuid(word) and word not in present]
     gpus = devices.named([word for word in words if word not in absent], reading.gpus)
     if drained:
-        identity.require_uuids(gpus)
+        names.require_uuids(gpus)
     return [gpu.uuid for gpu in gpus if gpu.identified] + absent

@@ -1,6 +1,11 @@
 """Recognizing the names that users and batch systems give to NVIDIA GPUs."""
 
 import re
+from collections.abc import Sequence
+
+from gpurun.driver import devices
+from gpurun.errors import UsageError
+from gpurun.model.gpu import Gpu
 
 BATCH_NAMING_ADVICE = "The administrator can name them gpu0, gpu1 and so on, in nvidia-smi's order."
 
@@ -22,3 +27,12 @@ def from_batch_system(word: str) -> str | None:
 def is_gpu_resource(name: str) -> bool:
     """Whether a batch system's resource of this name, which each site chooses, stands for GPUs."""
     return "gpu" in name.lower() or "cuda" in name.lower()
+
+
+def require_uuids(gpus: Sequence[Gpu]) -> None:
+    """Raise UsageError unless the driver reports each GPU's UUID, which is the only name that lasts across reboots."""
+    if unidentified := [gpu for gpu in gpus if not gpu.identified]:
+        raise UsageError(
+            f"GPU {devices.labels(unidentified)} does not tell its UUID, and indices can change at a reboot.\n"
+            "Give its full UUID: see gpuctl history --json, or /proc/driver/nvidia/gpus/*/information."
+        )

@@ -11,26 +11,30 @@ CRASHED = "reading the NVIDIA driver crashed.\nSee whether nvidia-smi works, and
 
 
 class Reader(NamedTuple):
+    """A reader process, and the channel on which it takes requests."""
+
     process: ProcessHandle | None  # None for root's, which reads on a user's behalf.
     channel: Channel
 
 
 def start_reader() -> Reader:
+    """Fork a reader."""
     ours, theirs = Channel.pair()
     try:
-        pid = daemon.fork(lambda: _serve(theirs))
+        pid = daemon.fork(lambda: serve(theirs))
     finally:
         theirs.close()
     return Reader(ProcessHandle(pid), ours)
 
 
-def _serve(channel: Channel) -> None:
+def serve(channel: Channel) -> None:
+    """The whole life of a reader process: drop what it has inherited, and answer the requests on `channel`."""
     daemon.close_all_except({channel.fileno()})  # A forked child would keep its parent's locks held.
     os.setsid()  # Ctrl-Z on gpuctl must not stop us while others wait for their turn.
     daemon.default_signals()
-    from gpurun.driver.reader_loop import Readings
+    from gpurun.driver.reader_loop import ReaderLoop
 
     daemon.enable_gc()
     daemon.set_title("gpurun-reader")
     os.chdir("/")
-    Readings(channel).run()
+    ReaderLoop(channel).run()

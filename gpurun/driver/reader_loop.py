@@ -1,13 +1,14 @@
-"""Inside a reader: answering its keeper, while starting NVML as seldom as can be.
+"""The loop of a reader process, which answers its keeper while starting NVML as seldom as possible.
 
-Readers take turns, so that those who arrive together use one reading. Without persistence mode a start takes seconds,
-so a reader that has paid for one opens a control_socket, reads for whoever knocks, and stays for as long as others are about.
-"""
+Readers take turns, so that those that arrive together use one reading. Without persistence mode, starting NVML takes
+seconds. So a reader whose start was slow opens a control socket, reads the driver for any other reader that calls, and
+stays for as long as other readers are connected."""
 
 import signal
 import socket
 from contextlib import closing, suppress
 
+from gpurun import log
 from gpurun.driver import nodes
 from gpurun.driver.query import Driver
 from gpurun.driver.timeouts import MAX_ANSWER_FACTOR
@@ -16,94 +17,119 @@ from gpurun.host import processes, system
 from gpurun.host.system import ready
 from gpurun.ledger import locks, readings, sockets
 from gpurun.ledger.folder import Folder
-from gpurun.ledger.sockets import ControlSocket
+from gpurun.ledger.sockets import Call, ControlSocket
 from gpurun.model.gpu import Reading
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Read, Refused
 
-_SLOW_START = 0.5
-_STAY = 5.0
+_SLOW_START = 0.5  # Seconds. A reader that took this long to start NVML serves other readers too.
+_LINGER = 5.0  # Seconds for which such a reader stays once its keeper and all other readers have left.
 _SOCKET_KIND = "reader"
 
 
-class Readings:
+class ReaderLoop:
+    """Answers one keeper's requests for readings, and after a slow start those of other readers too."""
+
     def __init__(self, keeper: Channel) -> None:
         self._keeper = keeper
         self._driver = Driver()
         self._latest: Reading | None = None
         self._control_socket: ControlSocket | None = None
-        self._keeping_warm: list[socket.socket] = []
+        self._peer_connections: list[socket.socket] = []  # While these are open, the readers behind them stay.
 
     def run(self) -> None:
-        with suppress(EOFError):
-            read = self._keeper.receive(Read)
+        """Serve until nobody needs this reader. An error is sent to the keeper, and ends the loop."""
+        with suppress(EOFError):  # The keeper has left.
+            request = self._keeper.receive(Read)
             try:
-                folder = Folder(read.ledger, follow=True)
-                while True:
-                    self._answer(folder, read)
-                    while self._control_socket and self._keeper.fileno() not in ready(
-                        [self._keeper.fileno(), *self._control_socket.fds()], None
-                    ):
-                        self._oblige(folder, read)
-                    try:
-                        read = self._keeper.receive(Read)
-                    except EOFError:
-                        return self._stay(folder, read)
-                    folder.refresh()
+                self._serve(Folder(request.ledger, follow=True), request)
             except GpurunError as error:
                 self._keeper.send(Refused.of(error))
 
-    def _answer(self, folder: Folder, read: Read) -> None:
+    def _serve(self, folder: Folder, request: Read) -> None:
+        while True:
+            self._answer_keeper(folder, request)
+            self._serve_peers_until_keeper_writes(folder, request)
+            try:
+                request = self._keeper.receive(Read)
+            except EOFError:
+                break
+            folder.refresh()
+        self._linger(folder, request)
+
+    def _answer_keeper(self, folder: Folder, request: Read) -> None:
+        """Send the keeper a reading. NVML is started only if no other reader can supply one."""
         if self._driver.start_took is not None:
-            self._read(folder, read, answer=True)
+            self._read_driver(folder, request, for_keeper=True)
             return
-        with locks.turn_to_read(folder, read.timeout / 2):
-            warm = [name.removesuffix(".sock") for name in folder.names() if name.startswith(f"{_SOCKET_KIND}.")]
-            self._keeping_warm = [line for name in warm if (line := sockets.connect(folder, name))]
-            if self._is_published(folder, read) or any(self._knock(folder, name, read) for name in warm):
+        with locks.turn_to_read(folder, request.timeout / 2):
+            peers = [name.removesuffix(".sock") for name in folder.names() if name.startswith(f"{_SOCKET_KIND}.")]
+            self._peer_connections = [connection for peer in peers if (connection := sockets.connect(folder, peer))]
+            if self._load_published(folder, request) or any(self._ask_peer(folder, peer, request) for peer in peers):
                 self._keeper.send(self._latest)
                 return
-            self._read(folder, read, answer=True)
+            self._read_driver(folder, request, for_keeper=True)
+            # This happens before our turn ends, so that the next reader finds the socket instead of starting NVML.
             if (self._driver.start_took or 0) >= _SLOW_START and self._latest and not self._latest.has_lost_gpu:
-                processes.set_mark(processes.NO_LEASE)  # We may outlive a job that our keeper is nested in.
-                with suppress(GpurunError):
-                    self._control_socket = ControlSocket(folder, folder.own_name(_SOCKET_KIND))
+                self._open_control_socket(folder)
 
-    def _is_published(self, folder: Folder, read: Read) -> bool:
-        found = self._latest = readings.newest(folder, nodes.view(), system.now()) or self._latest
-        return found is not None and found.begun >= read.not_before and found.detailed >= read.detailed
+    def _load_published(self, folder: Folder, request: Read) -> bool:
+        """Load the newest published reading, and return whether what we now have is recent and detailed enough."""
+        self._latest = readings.newest(folder, nodes.view(), system.now()) or self._latest
+        if self._latest is None or self._latest.begun < request.not_before:
+            return False
+        return self._latest.detailed or not request.detailed
 
-    def _knock(self, folder: Folder, name: str, read: Read) -> bool:
-        if line := sockets.connect(folder, name):
-            with closing(line), suppress(OSError):
-                line.send(b'{"detailed":%d}\n' % read.detailed, socket.MSG_NOSIGNAL)
-                ready([line.fileno()], read.timeout / 10)
-        return self._is_published(folder, read)
+    def _ask_peer(self, folder: Folder, peer: str, request: Read) -> bool:
+        """Ask another reader to publish a new reading, and return whether we then have one that will do."""
+        if connection := sockets.connect(folder, peer):
+            with closing(connection):
+                if sockets.send(connection, b'{"detailed":%d}\n' % request.detailed):
+                    ready([connection.fileno()], request.timeout / 10)
+        return self._load_published(folder, request)
 
-    def _read(self, folder: Folder, read: Read, *, answer: bool) -> None:
-        signal.alarm(int(read.timeout * MAX_ANSWER_FACTOR) + 1)  # In case our keeper is not there to kill us.
-        self._latest = self._driver.read(read.timeout, self._latest, read.detailed)
-        if answer:  # First, as a launch waits for it. Our keeper lets us finish before it dismisses us.
+    def _read_driver(self, folder: Folder, request: Read, *, for_keeper: bool) -> None:
+        """Make a new reading, and publish it."""
+        signal.alarm(int(request.timeout * MAX_ANSWER_FACTOR) + 1)  # In case our keeper is not there to kill us.
+        self._latest = self._driver.read(request.timeout, self._latest, request.detailed)
+        if for_keeper:  # This comes first, because a launch waits for it. The keeper still lets us publish.
             self._keeper.send(self._latest)
         readings.publish(folder, self._latest)
         signal.alarm(0)
-        if self._latest.has_lost_gpu:  # Only a new start of NVML can find it again.
-            self._shut()
+        if self._latest.has_lost_gpu:  # Only a new start of NVML can find it again, so others must not rely on us.
+            self._close_control_socket()
 
-    def _oblige(self, folder: Folder, read: Read) -> None:
-        if calls := self._control_socket.calls() if self._control_socket else []:
-            self._read(folder, read._replace(detailed=any(call.fields.get("detailed") for call in calls)), answer=False)
+    def _serve_peers_until_keeper_writes(self, folder: Folder, request: Read) -> None:
+        keeper_fd = self._keeper.fileno()
+        while self._control_socket:
+            if keeper_fd in ready([keeper_fd, *self._control_socket.fds()], None):
+                return
+            self._answer_peers(self._control_socket.calls(), folder, request)
+
+    def _linger(self, folder: Folder, request: Read) -> None:
+        """After the keeper has left, serve other readers until none has been connected for a while."""
+        while self._control_socket:
+            timeout = None if self._control_socket.is_watched else _LINGER
+            if not ready(self._control_socket.fds(), timeout):
+                break
+            self._answer_peers(self._control_socket.calls(), folder, request)
+        self._close_control_socket()
+
+    def _answer_peers(self, calls: list[Call], folder: Folder, request: Read) -> None:
+        """Publish one reading for all of these calls, and then close their connections, which tells them so."""
+        if not calls:
+            return
+        detailed = any(call.fields.get("detailed") for call in calls)
+        self._read_driver(folder, request._replace(detailed=detailed), for_keeper=False)
         for call in calls:
             call.answer(b"")
 
-    def _stay(self, folder: Folder, read: Read) -> None:
-        while self._control_socket and ready(
-            self._control_socket.fds(), None if self._control_socket.is_watched else _STAY
-        ):
-            self._oblige(folder, read)
-        self._shut()
+    def _open_control_socket(self, folder: Folder) -> None:
+        processes.set_mark(processes.NO_LEASE)  # We may outlive a job that our keeper is nested in.
+        with log.on_failure("cannot offer this reader to other keepers", GpurunError):
+            self._control_socket = ControlSocket(folder, folder.own_name(_SOCKET_KIND))
 
-    def _shut(self) -> None:
+    def _close_control_socket(self) -> None:
         if self._control_socket:
             self._control_socket.close()
         self._control_socket = None

@@ -7,17 +7,17 @@ from contextlib import contextmanager
 
 @contextmanager
 def deadline(seconds: float) -> Iterator[None]:
-    """Raises TimeoutError in a system call that blocks for longer. Main thread only."""
+    """Raise TimeoutError in the block once `seconds` have passed. This works only in the main thread."""
 
     def expire(*_: object) -> None:
         raise TimeoutError
 
-    before = signal.signal(signal.SIGALRM, expire)
+    previous_handler = signal.signal(signal.SIGALRM, expire)
     try:
         try:
             signal.setitimer(signal.ITIMER_REAL, seconds)
             yield
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
-    finally:
-        signal.signal(signal.SIGALRM, before)
+    finally:  # A separate step, because the alarm can still go off just before the timer is stopped.
+        signal.signal(signal.SIGALRM, previous_handler)

@@ -7,7 +7,10 @@ from functools import cache
 
 from gpurun import log
 from gpurun.errors import GpurunError
-from gpurun.host import system
+from gpurun.host import processes, system
+
+# systemd removes the cgroups of a unit that has stopped. ENODEV means that it did so after we opened the file.
+_GONE = (errno.ENOENT, errno.ENODEV)
 
 
 @cache
@@ -17,45 +20,53 @@ def root() -> str:
         if mount.kind == "cgroup2" and mount.root == "/":
             return mount.point
     raise GpurunError(
-        "cgroup v2 is not mounted, and the fence is made of it.\n"
+        "cgroup v2 is not mounted, and enforced mode needs it.\n"
         "With systemd, boot with systemd.unified_cgroup_hierarchy=1. Without: mount -t cgroup2 none /sys/fs/cgroup"
     )
 
 
 def folder(cgroup: str) -> str:
+    """The path of a cgroup in the file system."""
     return root() + cgroup.rstrip("/")
 
 
 def of(pid: int) -> str | None:
-    with suppress(OSError):
-        for line in system.read_small_file(f"/proc/{pid}/cgroup").split(b"\n"):
-            if line.startswith(b"0::"):
-                return os.fsdecode(line[3:])
+    """The cgroup of a process, or None if the process has ended or cannot be seen."""
+    listing = processes.read_proc_file(pid, "cgroup") or b""
+    for line in listing.split(b"\n"):
+        if line.startswith(b"0::"):
+            return os.fsdecode(line.removeprefix(b"0::"))
     return None
 
 
 def is_within(cgroup: str | None, outer: str | None) -> bool:
-    return bool(cgroup and outer and f"{cgroup}/".startswith(outer.rstrip("/") + "/"))
+    """Whether `cgroup` is `outer` or is beneath it."""
+    if not cgroup or not outer:
+        return False
+    return f"{cgroup}/".startswith(outer.rstrip("/") + "/")
 
 
 def lineage(cgroup: str) -> list[str]:
-    """From the top down to `cgroup`, without the root."""
+    """The ancestors of `cgroup` from the top down, followed by `cgroup` itself. The root is left out."""
     names = [name for name in cgroup.split("/") if name]
     return ["/" + "/".join(names[: depth + 1]) for depth in range(len(names))]
 
 
 def sealed(cgroup: str) -> str:
-    """The deepest of `cgroup` and its ancestors that is not delegated: in one that is, a user can move processes."""
-    found = "/"
-    for each in lineage(cgroup):
+    """The deepest of `cgroup` and its ancestors that only root controls.
+
+    In a cgroup that has been delegated to a user, and anywhere beneath it, that user can move processes.
+    """
+    deepest = "/"
+    for ancestor in lineage(cgroup):
         try:
-            statuses = [os.stat(folder(each)), os.stat(f"{folder(each)}/cgroup.procs")]
+            statuses = [os.stat(folder(ancestor)), os.stat(f"{folder(ancestor)}/cgroup.procs")]
         except FileNotFoundError:
             break
         if any(status.st_uid != 0 or status.st_mode & 0o022 for status in statuses):
             break
-        found = each
-    return found
+        deepest = ancestor
+    return deepest
 
 
 def make(cgroup: str) -> None:
@@ -64,12 +75,12 @@ def make(cgroup: str) -> None:
 
 
 def make_with_parents(cgroup: str) -> None:
-    for each in lineage(cgroup):
-        make(each)
+    for ancestor in lineage(cgroup):
+        make(ancestor)
 
 
 def remove(cgroup: str) -> None:
-    """With the cgroups beneath it. Those that have processes stay."""
+    """Remove a cgroup and those beneath it, except any that have processes."""
     for path, _, _ in os.walk(folder(cgroup), topdown=False):
         remove_if_empty(path)
 
@@ -88,27 +99,51 @@ def move(pid: int, cgroup: str) -> None:
 
 
 def kill(cgroup: str) -> None:
-    """Everything in and beneath it, however fast it forks. Before Linux 5.14 this does nothing."""
-    with suppress(OSError):
+    """Kill every process in and beneath a cgroup, however fast they fork. Before Linux 5.14 this does nothing."""
+    try:
         _write(cgroup, "cgroup.kill", 1)
+    except PermissionError:  # An older kernel has no such file, and refuses to create it.
+        pass
+    except OSError as error:
+        if error.errno not in _GONE:
+            log.warning(f"cannot kill the processes of the cgroup {cgroup}", error)
 
 
 def pids(cgroup: str, *, beneath: bool = True) -> list[int]:
-    found: list[int] = []
-    for path, below, _ in os.walk(folder(cgroup)):
-        with suppress(OSError), open(f"{path}/cgroup.procs", "rb") as file:
-            found += map(int, file.read().split())
-        below *= beneath
-    return [pid for pid in found if pid]  # 0 is a process in another PID namespace.
+    """The processes in a cgroup and, if `beneath`, in its descendants."""
+    members: list[int] = []
+    for path, _, _ in os.walk(folder(cgroup), onerror=_raise_if_unexpected):
+        try:
+            with open(f"{path}/cgroup.procs", "rb") as file:
+                members.extend(map(int, file.read().split()))
+        except OSError as error:
+            _raise_if_unexpected(error)
+        if not beneath:
+            break
+    return [pid for pid in members if pid]  # 0 is a process in another PID namespace.
+
+
+def _raise_if_unexpected(error: OSError) -> None:
+    """A listing that failed, for lack of descriptors for example, must not pass for a job without processes."""
+    # A threaded cgroup gives EOPNOTSUPP, and its processes are listed in an ancestor.
+    if error.errno not in (*_GONE, errno.EACCES, errno.EOPNOTSUPP):
+        raise error
 
 
 def is_populated(cgroup: str) -> bool:
-    """Whether any process is in or beneath it. Unlike a listing, this cannot be raced by forking."""
-    with suppress(OSError):  # systemd removes the cgroups of a unit that has stopped.
+    """Whether any process is in or beneath a cgroup. Unlike a listing, this cannot miss a process that forks.
+
+    A cgroup that exists and cannot be read counts as populated, because a wrong "no" would free a GPU that is in use.
+    """
+    try:
         return b"populated 1" in system.read_small_file(f"{folder(cgroup)}/cgroup.events")
-    return False
+    except OSError as error:
+        if error.errno in _GONE:
+            return False
+        log.warning(f"cannot tell whether the cgroup {cgroup} is empty, so it counts as in use", error)
+        return True
 
 
-def _write(cgroup: str, name: str, number: int) -> None:
+def _write(cgroup: str, name: str, value: int) -> None:
     with open(f"{folder(cgroup)}/{name}", "wb", buffering=0) as file:
-        file.write(b"%d" % number)
+        file.write(b"%d" % value)

@@ -21,7 +21,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 def syscall(number: int, *arguments: "int | ctypes.Array[ctypes.c_char]") -> int:
     """Make a system call, and raise OSError if it fails."""
-    words = [ctypes.c_long(each) if isinstance(each, int) else each for each in (number, *arguments)]
+    words = [ctypes.c_long(argument) if isinstance(argument, int) else argument for argument in (number, *arguments)]
     return _checked(libc.syscall(*words))
 
 
@@ -29,8 +29,8 @@ def pidfd_open(pid: int) -> int:
     return syscall(_SYS_PIDFD_OPEN, pid, 0)
 
 
-def pidfd_send_signal(pidfd: int, number: int) -> None:
-    syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+def pidfd_send_signal(pidfd: int, signum: int) -> None:
+    syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, signum, 0, 0)
 
 
 def prlimit(pid: int, resource: int, limits: tuple[int, int] | None = None) -> tuple[int, int]:
@@ -42,5 +42,6 @@ def prlimit(pid: int, resource: int, limits: tuple[int, int] | None = None) -> t
 
 def _checked(result: int) -> int:
     if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
     return result

@@ -1,5 +1,6 @@
 """One process at a time: what /proc says of it, its mark, and a handle that survives the reuse of its pid."""
 
+import errno
 import fcntl
 import os
 import resource
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from gpurun import log
 from gpurun.host import linux
 from gpurun.host.system import now, read_small_file
 
@@ -19,12 +21,24 @@ RLIMIT_LOCKS = 10
 NO_LEASE = 1 << 52
 _MARKS = range(NO_LEASE, 2 * NO_LEASE)  # Small enough to survive as a JSON number in any language.
 
+# What /proc raises about a process that has ended, or that we may not look at.
+_ENDED_OR_HIDDEN = (FileNotFoundError, ProcessLookupError, PermissionError)
+
+# Indices into what `_stat` returns. Field N of proc_pid_stat(5) is at N - 3.
+_STATE, _PARENT, _GROUP, _SESSION = range(4)
+_THREADS = 17
+_START = 19
+_WAIT_CHANNEL = 32
+_EXIT_CODE = 49
+
 _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 1 << 3
 _PIDFD_INFO = struct.Struct("Q52xi")
 
 
 class Process(NamedTuple):
+    """A live process. `start` is in clock ticks since boot, and tells it from a later one with the same pid."""
+
     pid: int
     start: int
     parent: int
@@ -33,104 +47,156 @@ class Process(NamedTuple):
     stopped: bool
 
 
+def read_proc_file(pid: int, name: str) -> bytes | None:
+    """The contents of /proc/PID/NAME, or None if it cannot be read. Do not take None to mean that the process ended."""
+    try:
+        return read_small_file(f"/proc/{pid}/{name}")
+    except _ENDED_OR_HIDDEN:
+        return None
+    except OSError as error:
+        log.warning(f"cannot read /proc/{pid}/{name}", error)
+        return None
+
+
 def _stat(pid: int) -> list[bytes] | None:
-    """Field N of proc_pid_stat(5) is at N - 3."""
+    """The fields of /proc/PID/stat that follow the name, or None if the process is gone or hidden.
+
+    Any other error is raised, because taking a live process for a dead one would free a GPU that is in use.
+    """
     try:
         return read_small_file(f"/proc/{pid}/stat").rpartition(b")")[2].split() or None
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
+    except _ENDED_OR_HIDDEN:
         return None
 
 
 def process(pid: int, start: int | None = None) -> Process | None:
-    """None if it has ended, cannot be seen, or is not the one that began at `start`."""
+    """The process with this pid, or None if it has ended, cannot be seen, or is not the one that began at `start`."""
     fields = _stat(pid)
-    if fields is None or (fields[0] in b"ZX" and int(fields[17]) <= 1):  # A zombie may still have other threads.
+    if fields is None:
         return None
-    found = Process(pid, int(fields[19]), int(fields[1]), int(fields[2]), int(fields[3]), fields[0] == b"T")
-    return found if start in (None, found.start) else None
+    if fields[_STATE] in (b"Z", b"X") and int(fields[_THREADS]) <= 1:  # A zombie may still have other threads.
+        return None
+    if start is not None and start != int(fields[_START]):
+        return None
+    return Process(
+        pid=pid,
+        start=int(fields[_START]),
+        parent=int(fields[_PARENT]),
+        group=int(fields[_GROUP]),
+        session=int(fields[_SESSION]),
+        stopped=fields[_STATE] == b"T",
+    )
 
 
 def ticks() -> int:
-    """The present, on the clock of `Process.start`."""
+    """The current time, on the clock of `Process.start`."""
     return int(now() * os.sysconf("SC_CLK_TCK"))
 
 
 def started_at(pid: int) -> float:
-    """On the boot clock."""
-    found = process(pid)
-    return found.start / os.sysconf("SC_CLK_TCK") if found else now()
+    """When a process started, on the boot clock. For one that cannot be seen, this is the current time."""
+    running = process(pid)
+    return running.start / os.sysconf("SC_CLK_TCK") if running else now()
 
 
 def uids(pid: int) -> tuple[int, ...]:
-    """Real, effective, saved and for files. Empty if it has ended."""
-    with suppress(OSError):
-        return tuple(map(int, read_small_file(f"/proc/{pid}/status").partition(b"\nUid:")[2].split()[:4]))
-    return ()
+    """The real, effective, saved and file system uids of a process, or nothing if it has ended."""
+    status = read_proc_file(pid, "status") or b""
+    return tuple(map(int, status.partition(b"\nUid:")[2].split()[:4]))
 
 
 def open_devices(pid: int) -> Iterator[tuple[int, int]]:
-    """Major and minor of the character devices that it has open or mapped."""
+    """The major and minor numbers of the character devices that a process has open or mapped.
+
+    An unexpected failure to list them is raised, because an empty answer would free a GPU that is in use.
+    """
     for folder in (f"/proc/{pid}/fd", f"/proc/{pid}/map_files"):
-        with suppress(OSError):
-            for name in os.listdir(folder):
-                with suppress(OSError):
-                    if stat.S_ISCHR((status := os.stat(f"{folder}/{name}")).st_mode):
-                        yield os.major(status.st_rdev), os.minor(status.st_rdev)
+        try:
+            names = os.listdir(folder)
+        except _ENDED_OR_HIDDEN:
+            continue
+        for name in names:
+            try:
+                status = os.stat(f"{folder}/{name}")
+            except OSError:  # It was closed since the listing, or is a file on a broken mount, and so not a GPU.
+                continue
+            if stat.S_ISCHR(status.st_mode):
+                yield os.major(status.st_rdev), os.minor(status.st_rdev)
 
 
 def owner(pid: int) -> int | None:
-    try:
+    """The uid that owns a process, or None if the process has ended or cannot be seen."""
+    with log.on_failure(f"cannot find the owner of process {pid}", OSError), suppress(*_ENDED_OR_HIDDEN):
         return os.stat(f"/proc/{pid}").st_uid
-    except OSError:
-        return None
+    return None
 
 
 def program(pid: int) -> str:
     """The name of the program, which unlike `comm` is not cut to 15 characters."""
-    return os.path.basename("".join(command_line(pid)[:1]).split(" ")[0])[:64]
+    words = command_line(pid)
+    if not words:
+        return ""
+    path = words[0].partition(" ")[0]  # A process that sets its title puts all its arguments in the first word.
+    return os.path.basename(path)[:64]
 
 
 def command_line(pid: int) -> list[str]:
-    with suppress(OSError):
-        return [os.fsdecode(word) for word in read_small_file(f"/proc/{pid}/cmdline").removesuffix(b"\0").split(b"\0")]
-    return []
+    """The arguments of a process, or nothing if it has ended or cannot be seen."""
+    data = read_proc_file(pid, "cmdline")
+    if data is None:
+        return []
+    return [os.fsdecode(word) for word in data.removesuffix(b"\0").split(b"\0")]
 
 
 def ancestry(pid: int) -> list[int]:
     """`pid`, its parent, and so on."""
-    found: list[int] = []
-    while pid not in found and (each := process(pid)):
-        found.append(pid)
-        pid = each.parent
-    return found
+    chain: list[int] = []
+    while pid not in chain:  # A pid that is reused while we walk could make a cycle.
+        current = process(pid)
+        if current is None:
+            break
+        chain.append(pid)
+        pid = current.parent
+    return chain
 
 
 def new_mark() -> int:
-    return _MARKS[1 + int.from_bytes(os.urandom(8), "little") % (len(_MARKS) - 1)]
+    """A random mark, which is never NO_LEASE."""
+    job_marks = _MARKS[1:]
+    return job_marks[int.from_bytes(os.urandom(8), "little") % len(job_marks)]
 
 
 def mark_of(pid: int) -> int | None:
+    """The mark of a process, or None if it has none or cannot be seen."""
     try:
-        soft = linux.prlimit(pid, RLIMIT_LOCKS)[0]
+        soft_limit = linux.prlimit(pid, RLIMIT_LOCKS)[0]
     except ProcessLookupError:
         return None
-    except OSError:  # Somebody else's.
+    except OSError:  # The call is refused for another user's process, but /proc shows its limits to everyone.
+        limits = read_proc_file(pid, "limits") or b""
         try:
-            soft = int(read_small_file(f"/proc/{pid}/limits").partition(b"Max file locks")[2].split()[0])
-        except (OSError, IndexError, ValueError):
+            soft_limit = int(limits.partition(b"Max file locks")[2].split()[0])
+        except (IndexError, ValueError):  # The process has ended, or the limit is "unlimited".
             return None
-    return soft if soft in _MARKS else None
+    return soft_limit if soft_limit in _MARKS else None
 
 
 def mark_limit() -> int:
-    """Our own, marked or not, to be put back with `set_mark`."""
+    """This process's own soft limit, whether or not it is a mark, so that `set_mark` can restore it later."""
     return resource.getrlimit(RLIMIT_LOCKS)[0]
 
 
 def set_mark(mark: int, pid: int = 0) -> None:
-    """Where a hard limit or a sandbox forbids it, the job is known by its group and descendants alone."""
-    with suppress(OSError):
-        linux.prlimit(pid, RLIMIT_LOCKS, (mark, linux.prlimit(pid, RLIMIT_LOCKS)[1]))
+    """Mark a process, by default this one.
+
+    Where a hard limit or a sandbox forbids that, the job is known by its process group and descendants alone.
+    """
+    try:
+        hard_limit = linux.prlimit(pid, RLIMIT_LOCKS)[1]
+        linux.prlimit(pid, RLIMIT_LOCKS, (mark, hard_limit))
+    except OSError as error:
+        if error.errno not in (errno.ESRCH, errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOSYS):
+            log.warning(f"cannot mark process {pid or os.getpid()}", error)
 
 
 class ProcessHandle:
@@ -139,11 +205,12 @@ class ProcessHandle:
     def __init__(self, pid: int, start: int | None = None) -> None:
         self.pid = pid
         self.fd: int | None = None
-        with suppress(OSError):
+        with suppress(OSError):  # Whatever the cause, polling gives the same answers.
             self.fd = linux.pidfd_open(pid)
-        found = process(pid, start)  # After the open, so that the descriptor is of the process that we checked.
-        self.start = found.start if found else -1
-        if found is None:
+        # Checked after the open. If the pid was reused in between, the descriptor would be of an unchecked process.
+        running = process(pid, start)
+        self.start = running.start if running else -1
+        if running is None:
             self.close()
 
     @property
@@ -152,26 +219,35 @@ class ProcessHandle:
             return process(self.pid, self.start) is not None
         return not self._poll(select.POLLIN, 0)
 
-    def send(self, number: int) -> None:
+    def send(self, signum: int) -> None:
+        """Send a signal, unless the process has ended or we may not signal it."""
         with suppress(ProcessLookupError, PermissionError):
             if self.fd is not None:
-                linux.pidfd_send_signal(self.fd, number)
+                linux.pidfd_send_signal(self.fd, signum)
             elif self.alive:
-                os.kill(self.pid, number)
+                os.kill(self.pid, signum)
 
     def exit_status(self) -> int | None:
-        """Of a process that has ended: from /proc while it is a zombie, and after that from Linux 6.15 on."""
+        """The exit status of the ended process, or None if the kernel does not tell it.
+
+        /proc has it while the process is a zombie. After that the pidfd has it, from Linux 6.15 on.
+        """
         fields = _stat(self.pid)
-        if fields and len(fields) > 49 and int(fields[19]) == self.start:
-            if fields[49] != b"0" or fields[32] != b"0":  # Both read as 0 to those who may not look.
-                return os.waitstatus_to_exitcode(int(fields[49]))
-            self._poll(select.POLLHUP, 50)
-        if self.fd is not None:
-            with suppress(OSError):
-                answer = fcntl.ioctl(self.fd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
-                mask, status = _PIDFD_INFO.unpack(answer)
-                return os.waitstatus_to_exitcode(status) if mask & _PIDFD_INFO_EXIT else None
-        return None
+        if fields and len(fields) > _EXIT_CODE and int(fields[_START]) == self.start:
+            if fields[_EXIT_CODE] != b"0" or fields[_WAIT_CHANNEL] != b"0":  # Both read as 0 if we may not look.
+                return os.waitstatus_to_exitcode(int(fields[_EXIT_CODE]))
+            self._poll(select.POLLHUP, 50)  # The pidfd has the status only once the parent has reaped the process.
+        return self._exit_status_from_pidfd()
+
+    def _exit_status_from_pidfd(self) -> int | None:
+        if self.fd is None:
+            return None
+        try:
+            answer = fcntl.ioctl(self.fd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+        except OSError:  # Older kernels refuse this, with an errno that depends on their version.
+            return None
+        mask, status = _PIDFD_INFO.unpack(answer)
+        return os.waitstatus_to_exitcode(status) if mask & _PIDFD_INFO_EXIT else None
 
     def close(self) -> None:
         if self.fd is not None:

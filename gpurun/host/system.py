@@ -10,8 +10,12 @@ from typing import NamedTuple
 from gpurun.errors import GpurunError
 from gpurun.host import linux
 
+_MAX_POLL_SECONDS = 24 * 3600  # poll(2) takes its milliseconds as a 32-bit number.
+
 
 class Mount(NamedTuple):
+    """A line of /proc/self/mountinfo. `root` is the folder of the file system that appears at `point`."""
+
     root: str
     point: str
     kind: str
@@ -29,7 +33,7 @@ def epoch() -> float:
 
 
 def read_small_file(path: str) -> bytes:
-    """A small file of /proc or /sys, without the cost of a buffered file object."""
+    """The first 8 KiB of a file in /proc or /sys, read without the cost of a buffered file object."""
     fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
     try:
         return os.read(fd, 8192)
@@ -44,33 +48,34 @@ def boot_id() -> str:
 
 @cache
 def pid_namespace() -> int:
-    try:
+    """The number that identifies this process's PID namespace."""
+    with suppress(OSError):  # It is reported below.
         if os.readlink("/proc/self") == str(os.getpid()):
             return os.stat("/proc/self/ns/pid").st_ino
-    except OSError:
-        pass
     raise GpurunError("/proc is missing, or belongs to another PID namespace.\nMount it: mount -t proc proc /proc")
 
 
 @cache
 def mounts() -> dict[str, Mount]:
     """The uppermost mount at each mount point."""
-    found = {}
+    by_point = {}
     with open("/proc/self/mountinfo", errors="replace") as file:
         for line in file:
-            before, _, after = line.rstrip("\n").partition(" - ")
-            fields, tail = before.split(" "), after.split(" ")
-            found[fields[4]] = Mount(fields[3], fields[4], tail[0], f"{fields[5]},{tail[-1]}")
-    return found
+            mount_part, _, file_system_part = line.rstrip("\n").partition(" - ")
+            root, point, options = mount_part.split(" ")[3:6]
+            file_system = file_system_part.split(" ")
+            by_point[point] = Mount(root, point, file_system[0], f"{options},{file_system[-1]}")
+    return by_point
 
 
 def hides_other_users() -> bool:
-    """Whether /proc is mounted with hidepid."""
+    """Whether /proc hides other users' processes from us, because it is mounted with hidepid."""
     proc = mounts().get("/proc")
     return os.geteuid() != 0 and proc is not None and "hidepid=" in proc.options
 
 
 def mount_of(path: str) -> Mount | None:
+    """The mount that contains `path`."""
     above = [mount for point, mount in mounts().items() if f"{path}/".startswith(point.rstrip("/") + "/")]
     return max(above, key=lambda mount: len(mount.point), default=None)
 
@@ -82,6 +87,7 @@ def is_private_tmp(folder: str) -> bool:
 
 
 def memory() -> int:
+    """The machine's physical memory, in bytes."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -91,7 +97,7 @@ def is_memory_only_node(node: int) -> bool:
     try:
         kibibytes = read_small_file(f"{folder}/meminfo").partition(b"MemTotal:")[2].split()[0]
         return int(kibibytes) > 0 and not read_small_file(f"{folder}/cpulist").strip()
-    except OSError:
+    except OSError:  # There is no such node, or a container hides it.
         return False
 
 
@@ -99,7 +105,7 @@ def cpus_by_core(pid: int) -> list[int]:
     """The CPUs that a process may use, with the threads of each core side by side."""
 
     def first_sibling(cpu: int) -> tuple[int, int]:
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError):  # Some containers and virtual machines show no topology.
             siblings = read_small_file(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
             return int(siblings.replace(b"-", b",").split(b",")[0]), cpu
         return cpu, cpu
@@ -114,4 +120,5 @@ def ready(fds: list[int], timeout: float | None, *, writable: bool = False) -> s
     poller = select.poll()
     for fd in fds:
         poller.register(fd, select.POLLOUT if writable else select.POLLIN)
-    return {fd for fd, _ in poller.poll(None if timeout is None else min(max(timeout, 0), 86400) * 1000)}
+    milliseconds = None if timeout is None else min(max(timeout, 0), _MAX_POLL_SECONDS) * 1000
+    return {fd for fd, _ in poller.poll(milliseconds)}

@@ -1,7 +1,6 @@
-"""Reservations and drains: what keeps a GPU with no process behind it, across reboots."""
+"""What administrators have ordered: drained GPUs, and reservations ended early. These last across reboots."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import NamedTuple
 
 from gpurun import codec
@@ -16,7 +15,7 @@ _DRAINS = "drains"
 
 
 class Drain(NamedTuple):
-    """One administrator's last word on a GPU. Nobody can remove another's file, so the highest serial number wins."""
+    """An administrator's latest order for a GPU. Nobody can remove another's file, so the highest serial wins."""
 
     uuid: str
     serial: int
@@ -25,49 +24,70 @@ class Drain(NamedTuple):
 
 
 class _Drains(NamedTuple):
+    """The contents of one administrator's file."""
+
     drains: tuple[Drain, ...] = ()
     released: tuple[tuple[int, float], ...] = ()  # Other users' reservations that this administrator ended, and when.
 
 
 class Overrides(NamedTuple):
+    """All administrators' orders together: drains by UUID, and times of release by reservation id."""
+
     drains: dict[str, Drain]
     released: dict[int, float]
 
-    def end_of(self, held: Reservation) -> float:
-        """Its own end, unless an administrator released it before that."""
-        return min(held.end, self.released.get(held.id, held.end))
+    def end_of(self, reservation: Reservation) -> float:
+        """When a reservation ends: at its own end, or earlier if an administrator released it."""
+        return min(reservation.end, self.released.get(reservation.id, reservation.end))
 
 
 def is_hold(name: str) -> bool:
+    """Whether this is a file of drains or a reservation, which can hold a GPU with no process behind it."""
     return name.startswith(f"{_DRAINS}.") or id_in(name, reservations.SUFFIX) is not None
 
 
 def overrides(folder: Folder, names: Iterable[str], is_administrator: Callable[[int], bool]) -> Overrides:
-    found = Overrides({}, {})
+    """The orders in the files among `names` that administrators own."""
+    drains: dict[str, Drain] = {}
+    released: dict[int, float] = {}
     for name in sorted(name for name in names if name.startswith(f"{_DRAINS}.")):
-        if (file := _load(folder, name)) and is_administrator(file[0]):
-            found.released.update(file[1].released)
-            for drain in file[1].drains:
-                if drain.uuid not in found.drains or drain.serial > found.drains[drain.uuid].serial:
-                    found.drains[drain.uuid] = drain
-    return found
+        loaded = _load(folder, name)
+        if loaded is None:
+            continue
+        owner, orders = loaded
+        if not is_administrator(owner):
+            continue
+        released.update(orders.released)
+        for drain in orders.drains:
+            if drain.uuid not in drains or drain.serial > drains[drain.uuid].serial:
+                drains[drain.uuid] = drain
+    return Overrides(drains, released)
 
 
 def save_overrides(
     mutex: HeldMutex, folder: Folder, drains: Iterable[Drain] = (), released: Iterable[tuple[int, float]] = ()
 ) -> None:
+    """Add orders to our own file, and drop from it the releases of reservations whose files are gone."""
     name = folder.own_name(_DRAINS)
-    old = (_load(folder, name) or (0, _Drains()))[1]
+    loaded = _load(folder, name)
+    old = loaded[1] if loaded else _Drains()
     latest = {drain.uuid: drain for drain in (*old.drains, *drains)}
     still_there = tuple(
-        each for each in (*old.released, *released) if folder.status(f"{each[0]}.{reservations.SUFFIX}")
+        (reservation_id, released_at)
+        for reservation_id, released_at in (*old.released, *released)
+        if folder.status(f"{reservation_id}.{reservations.SUFFIX}")
     )
     with folder.explained("write to"):
         folder.write(name, codec.stored(_Drains(tuple(latest.values()), still_there), VERSION), durable=True)
 
 
 def _load(folder: Folder, name: str) -> tuple[int, _Drains] | None:
-    with suppress(ValueError):
-        if found := folder.read(name):
-            return found[1].st_uid, codec.build(_Drains, codec.parse(found[0]))
-    return None
+    """The owner and contents of a file, or None if it is missing or invalid."""
+    file = folder.read(name)
+    if file is None:
+        return None
+    data, status = file
+    try:
+        return status.st_uid, codec.build(_Drains, codec.parse(data))
+    except ValueError:
+        return None

@@ -8,18 +8,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 
-from gpurun import paths
+from gpurun import log, paths
 from gpurun.errors import LedgerError
 from gpurun.units import whole
 
 MUTEX = "mutex"
-_DRAFT = ".draft."
-_FILE_LIMIT = 1 << 20
-_CAREFUL = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC
+_DRAFT_PREFIX = ".draft."
+_MAX_FILE_SIZE = 1 << 20
+_MAX_DRAFT_AGE = 3600
+_SAFE_OPEN_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC
 
 
 class Folder:
-    """Follows no link, waits on no FIFO, sets every mode itself, and never creates a file that may exist."""
+    """The open ledger. It follows no link, waits on no FIFO, sets every mode, and never creates over a file."""
 
     def __init__(self, path: str, *, follow: bool) -> None:
         self.path = path
@@ -34,12 +35,16 @@ class Folder:
             except FileNotFoundError:
                 _create(self.path, self.root_only)
                 fd = os.open(self.path, self._flags)
-        if self.root_only and ((status := os.fstat(fd)).st_uid != 0 or status.st_mode & 0o022):
-            raise LedgerError(
-                f"the ledger {self.path} can be written by others than root, so nothing in it can be believed.\n"
-                "Move it away, and install again: sudo gpuctl install"
-            )
-        with suppress(OSError):  # systemd-tmpfiles leaves a locked folder alone, however old a job's files get.
+        if self.root_only:
+            status = os.fstat(fd)  # Of the descriptor, because the path may lead elsewhere by now.
+            if status.st_uid != 0 or status.st_mode & 0o022:
+                raise LedgerError(
+                    f"the ledger {self.path} can be written by others than root, so nothing in it can be trusted.\n"
+                    "Move it away, and install again: sudo gpuctl install"
+                )
+        # systemd-tmpfiles leaves a locked folder alone, however old a job's files get. The lock is refused while
+        # systemd-tmpfiles itself has it, and on file systems that cannot lock a folder.
+        with suppress(OSError):
             fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return fd
 
@@ -47,8 +52,8 @@ class Folder:
         os.close(self.fd)
 
     def refresh(self) -> None:
-        """If somebody has removed or replaced the folder, what we hold is a private queue: move to the real one."""
-        with suppress(OSError):
+        """Open the folder again if somebody has removed or replaced it. The old one would be a private queue."""
+        with suppress(OSError):  # Opening it again creates the folder, or reports the error.
             if os.path.samestat(os.fstat(self.fd), os.stat(self.path)):
                 return
         old, self.fd = self.fd, self._open()
@@ -56,11 +61,12 @@ class Folder:
 
     @contextmanager
     def explained(self, action: str) -> Iterator[None]:
+        """Turn an OSError in the block into an error for the user."""
         try:
             yield
         except OSError as error:
             raise LedgerError(
-                f"cannot {action} the ledger {self.path}: {error.strerror}.\n{_fix(self, error)}"
+                f"cannot {action} the ledger {self.path}: {error.strerror}.\n{_advice(self, error)}"
             ) from None
 
     def names(self) -> list[str]:
@@ -68,28 +74,29 @@ class Folder:
             return os.listdir(self.fd)
 
     def has(self, name: str) -> bool:
+        """Whether anything has this name, even a link or a folder."""
         return os.access(name, os.F_OK, dir_fd=self.fd, follow_symlinks=False)
 
     def status(self, name: str) -> os.stat_result | None:
-        """Of a regular file. Anything else counts as absent."""
+        """The status of a regular file, or None. Anything but a regular file counts as absent."""
         try:
-            found = os.stat(name, dir_fd=self.fd, follow_symlinks=False)
+            status = os.stat(name, dir_fd=self.fd, follow_symlinks=False)
         except FileNotFoundError:
             return None
-        return found if stat.S_ISREG(found.st_mode) else None
+        return status if stat.S_ISREG(status.st_mode) else None
 
     def open(self, name: str, flags: int = os.O_RDONLY) -> int:
-        """An existing regular file."""
+        """Open an existing regular file. The type is checked first, because merely opening a device can affect it."""
         if self.status(name) is None:
             raise FileNotFoundError(errno.ENOENT, f"{name} is missing or is not a plain file")
-        fd = os.open(name, flags | _CAREFUL, dir_fd=self.fd)
-        if not stat.S_ISREG(os.fstat(fd).st_mode):  # Swapped since we looked.
+        fd = os.open(name, flags | _SAFE_OPEN_FLAGS, dir_fd=self.fd)
+        if not stat.S_ISREG(os.fstat(fd).st_mode):  # Its owner replaced it between the check and the open.
             os.close(fd)
             raise FileNotFoundError(errno.ENOENT, f"{name} is not a plain file")
         return fd
 
     def read(self, name: str) -> tuple[bytes, os.stat_result] | None:
-        """The contents, cut at the size limit, or None if there is no such regular file that we may read."""
+        """A file's contents, cut at the size limit, and its status. None if there is no regular file we may read."""
         try:
             fd = self.open(name)
         except OSError as error:
@@ -97,32 +104,38 @@ class Folder:
                 return None
             raise
         try:
-            found = os.fstat(fd)
-            return os.read(fd, min(found.st_size, _FILE_LIMIT)), found
+            status = os.fstat(fd)
+            return os.read(fd, min(status.st_size, _MAX_FILE_SIZE)), status
         finally:
             os.close(fd)
 
     def create(self, name: str, flags: int = os.O_RDWR, mode: int = 0o644) -> int:
+        """Create a file that does not exist yet, with this mode whatever the umask, and return its descriptor."""
         # Without O_EXCL, fs.protected_regular refuses O_CREAT on another user's file, even to root.
-        fd = os.open(name, flags | os.O_CREAT | os.O_EXCL | _CAREFUL, mode, dir_fd=self.fd)
+        fd = os.open(name, flags | os.O_CREAT | os.O_EXCL | _SAFE_OPEN_FLAGS, mode, dir_fd=self.fd)
         os.fchmod(fd, mode)
         return fd
 
     def write(self, name: str, data: bytes, *, durable: bool = False) -> None:
-        """Replace a file of our own in one step."""
+        """Replace a file of our own in one step, so that neither a reader nor a crash sees a part of it."""
         with self._draft(name, data, 0o644, durable) as draft:
             os.rename(draft, name, src_dir_fd=self.fd, dst_dir_fd=self.fd)
         if durable:
             os.fsync(self.fd)
 
     def provide(self, name: str) -> None:
-        """Make a file to lock, unless there is one. Nobody ever sees it with the umask's mode."""
+        """Create an empty file to lock, unless there is one.
+
+        It is linked into place, so that nobody sees it with the umask's mode, and a file that somebody else has just
+        created and locked is not replaced.
+        """
         with self._draft(name, b"", self.lock_mode(0o666), False) as draft, suppress(FileExistsError):
             os.link(draft, name, src_dir_fd=self.fd, dst_dir_fd=self.fd)
 
     @contextmanager
     def _draft(self, name: str, data: bytes, mode: int, durable: bool) -> Iterator[str]:
-        draft = f"{_DRAFT}{name}.{os.urandom(6).hex()}"
+        """Write a temporary file, yield its name, and remove it afterwards."""
+        draft = f"{_DRAFT_PREFIX}{name}.{os.urandom(6).hex()}"
         try:
             with open(self.create(draft, mode=mode), "wb") as file:
                 file.write(data)
@@ -134,67 +147,84 @@ class Folder:
             self.remove(draft)
 
     def remove(self, name: str) -> None:
-        with suppress(OSError):
+        """Remove a file, unless it is gone already, is another user's, or is a folder that has taken the name."""
+        try:
             os.unlink(name, dir_fd=self.fd)
+        except (FileNotFoundError, PermissionError, IsADirectoryError):
+            pass
+        except OSError as error:
+            log.warning(f"cannot remove {name} from {self.path}", error)
 
     def tidy(self, names: Iterable[str], now: float) -> None:
         """Remove our own drafts that a crash left behind."""
         for name in names:
-            status = self.status(name) if name.startswith(_DRAFT) else None
-            if status and status.st_uid == os.geteuid() and abs(now - status.st_mtime) > 3600:
+            status = self.status(name) if name.startswith(_DRAFT_PREFIX) else None
+            if status and status.st_uid == os.geteuid() and abs(now - status.st_mtime) > _MAX_DRAFT_AGE:
                 self.remove(name)
 
     def lock_mode(self, mode: int) -> int:
-        """Even a read-only descriptor can block a lock, so in enforced mode no user gets one."""
+        """The mode for a lock file: `mode`, or root's alone in enforced mode, as any descriptor can block a lock."""
         return 0o600 if self.root_only else mode
 
     def writes_for(self, uid: int) -> bool:
+        """Whether this process is the one that writes that user's files."""
         return os.geteuid() == (0 if self.root_only else uid)
 
-    def owner(self, status: os.stat_result, told: object) -> int:
-        """Whom a file is about. What its name or a field has `told` counts only where root alone can write."""
-        uid = whole(told, 10) if isinstance(told, str) else told
-        return uid if self.root_only and isinstance(uid, int) else status.st_uid
+    def owner(self, status: os.stat_result, stated_uid: object) -> int:
+        """The user that a file is about.
+
+        That is the file's owner. The uid stated in its name or in a field counts only where root alone can write.
+        """
+        uid = whole(stated_uid, 10) if isinstance(stated_uid, str) else stated_uid
+        if self.root_only and isinstance(uid, int):
+            return uid
+        return status.st_uid
 
     def own_name(self, kind: str, user: int = 0) -> str:
-        """Our file of a kind or, in enforced mode, the one that root keeps for `user`.
+        """The name of our file of this kind or, in enforced mode, of the one that root keeps for `user`.
 
-        The usual name can be taken: by junk, or by the same uid in a user namespace.
+        Junk, or the same uid in a user namespace, can have taken the usual name. A number is then added to it. A file
+        with a second link does not count as ours, because another user could have linked it here from elsewhere.
         """
         uid = os.geteuid()
+        usual_name = f"{kind}.{user if self.root_only else uid}"
         for attempt in count():
-            name = f"{kind}.{user if self.root_only else uid}" + (f".{attempt}" if attempt else "")
+            name = f"{usual_name}.{attempt}" if attempt else usual_name
             try:
-                found = os.stat(name, dir_fd=self.fd, follow_symlinks=False)
+                status = os.stat(name, dir_fd=self.fd, follow_symlinks=False)
             except FileNotFoundError:
                 break
-            if stat.S_ISREG(found.st_mode) and found.st_uid == uid and found.st_nlink == 1:
+            if stat.S_ISREG(status.st_mode) and status.st_uid == uid and status.st_nlink == 1:
                 break
         return name
 
 
 def _create(path: str, root_only: bool) -> None:
-    """mkdir then chmod would let another user in between, to a folder that they cannot write."""
+    """Create the ledger under another name, and rename it into place.
+
+    With mkdir and then chmod, another user could arrive between the two, and find a folder that they cannot write.
+    """
     path = os.path.abspath(path)
     draft = f"{path}.{os.urandom(6).hex()}"
     mutex = os.path.join(draft, MUTEX)
     os.mkdir(draft, 0o700)
     try:
         os.chmod(draft, 0o700)  # The umask may have taken our own rights away.
-        # It must not be empty, or the rename of somebody racing us would replace it while we use it.
+        # A rename can replace an empty folder. Without a file in ours, a racing process could replace it while in use.
         os.close(os.open(mutex, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
         os.chmod(mutex, 0o600 if root_only else 0o666)
         os.chmod(draft, 0o755 if root_only else 0o1777)
         os.rename(draft, path)
     except OSError:
-        with suppress(OSError):
+        with suppress(OSError):  # It may not have been created. If it is there and stays, rmdir reports that.
             os.unlink(mutex)
         os.rmdir(draft)
-        if not os.path.isdir(path):
+        if not os.path.isdir(path):  # Otherwise another process has won the race, and we use its folder.
             raise
 
 
-def _fix(folder: Folder, error: OSError) -> str:
+def _advice(folder: Folder, error: OSError) -> str:
+    """A sentence that tells the user how to fix this error."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "Free some space on that file system, and try again."
     if error.errno == errno.EFBIG:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpurun import codec
+from gpurun import codec, log
 from gpurun.ledger.folder import Folder
 from gpurun.model.ticket import Record
 from gpurun.units import whole
@@ -18,6 +18,8 @@ _ROTATED = "history-old"
 
 
 class File(NamedTuple):
+    """A history file, with the user that it is about and the time of day when it was last written."""
+
     folder: Folder
     name: str
     uid: int
@@ -25,66 +27,80 @@ class File(NamedTuple):
 
 
 def append(folder: Folder, record: Record) -> None:
-    """A full disk loses the record, which is no reason to keep a GPU from being released."""
-    with suppress(OSError):
+    """Add a record to its user's history. A failure loses the record, but must not keep a GPU from being released."""
+    with log.on_failure(f"cannot add job {record.id} to the history in {folder.path}", OSError):
         name = folder.own_name(_KIND, record.uid)
         status = folder.status(name)
         if status and status.st_size >= ROTATE_AT:
             _rotate(folder, name)
         if folder.status(name) is None:
-            with suppress(FileExistsError):
+            with suppress(FileExistsError):  # Another of this user's keepers has just created it.
                 os.close(folder.create(name))
         fd = folder.open(name, os.O_RDWR | os.O_APPEND)
         try:
-            size = os.fstat(fd).st_size
-            torn = size > 0 and os.pread(fd, 1, size - 1) != b"\n"
-            os.write(fd, b"\n" * torn + codec.stored(record, VERSION))
+            _append_line(fd, codec.stored(record, VERSION))
         finally:
             os.close(fd)
 
 
+def _append_line(fd: int, line: bytes) -> None:
+    """Append with a single write, so that lines from different processes cannot interleave."""
+    size = os.fstat(fd).st_size
+    if size > 0 and os.pread(fd, 1, size - 1) != b"\n":  # A crash tore the last line, which must not spoil this one.
+        line = b"\n" + line
+    if os.write(fd, line) < len(line):
+        raise OSError("only a part of the line was written, so the disk may be full")
+
+
 def _rotate(folder: Folder, name: str) -> None:
+    """Rename a full file to `history-old.UID.N`, and remove all but the last KEEP of those."""
     prefix = f"{_ROTATED}.{name.split('.')[1]}."
     suffixes = (old.removeprefix(prefix) for old in folder.names() if old.startswith(prefix))
-    numbers = sorted(filter(None, map(whole, suffixes)))
-    os.rename(name, f"{prefix}{numbers[-1] + 1 if numbers else 1}", src_dir_fd=folder.fd, dst_dir_fd=folder.fd)
-    for number in numbers[: max(len(numbers) + 1 - KEEP, 0)]:
-        folder.remove(f"{prefix}{number}")
+    serials = sorted(serial for suffix in suffixes if (serial := whole(suffix)))
+    serials.append(max(serials, default=0) + 1)
+    os.rename(name, f"{prefix}{serials[-1]}", src_dir_fd=folder.fd, dst_dir_fd=folder.fd)
+    for serial in serials[:-KEEP]:
+        folder.remove(f"{prefix}{serial}")
 
 
 def files(*folders: Folder) -> list[File]:
     """Every user's files, the last written first."""
-    found = [
-        File(folder, name, folder.owner(status, name.split(".")[1]), status.st_mtime)
-        for folder in folders
-        for name in folder.names()
-        if name.startswith((f"{_KIND}.", f"{_ROTATED}.")) and (status := folder.status(name))
-    ]
-    return sorted(found, key=lambda file: -file.written)
+    history_files = []
+    for folder in folders:
+        for name in folder.names():
+            if name.startswith((f"{_KIND}.", f"{_ROTATED}.")) and (status := folder.status(name)):
+                uid = folder.owner(status, name.split(".")[1])
+                history_files.append(File(folder, name, uid, status.st_mtime))
+    return sorted(history_files, key=lambda file: -file.written)
 
 
 def read(file: File, containing: bytes = b"") -> Iterator[Record]:
-    """Newest first. A line that cannot be read is skipped."""
+    """The records whose lines have `containing` in them, the newest first. An invalid line is skipped."""
     try:
         fd = file.folder.open(file.name)
-    except OSError:
+    except (FileNotFoundError, PermissionError):  # It has been rotated since the listing, or its owner hides it.
+        return
+    except OSError as error:
+        log.warning(f"cannot read {file.name} in {file.folder.path}", error)
         return
     with open(fd, "rb") as stream:
         status = os.fstat(fd)
         stream.seek(max(status.st_size - 2 * ROTATE_AT, 0))
         data = stream.read(2 * ROTATE_AT)
+    if containing not in data:
+        return
     owner = {"uid": file.folder.owner(status, file.uid)}
-    for line in reversed(data.splitlines()) if containing in data else ():
+    for line in reversed(data.splitlines()):
         if containing in line:
             with suppress(ValueError):
                 yield codec.build(Record, codec.parse(line) | owner)
 
 
-def find(folder: Folder, number: int, uid: int | None = None, since: float = 0) -> Record | None:
+def find(folder: Folder, job_id: int, uid: int | None = None, since: float = 0) -> Record | None:
     """The last record of a job. Knowing whose it is, and when it arrived, saves reading most files."""
     for file in files(folder):
         if uid in (None, file.uid) and file.written + 1 >= since:
-            for record in read(file, b'"id":%d,' % number):
-                if record.id == number and record.ended + 1 >= since:
+            for record in read(file, b'"id":%d,' % job_id):
+                if record.id == job_id and record.ended + 1 >= since:
                     return record
     return None

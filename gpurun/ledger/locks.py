@@ -20,7 +20,7 @@ _READING = 1
 
 _SLOTS = "slots"
 _FLOCK = struct.Struct("hhqqi4x")
-_PATIENCE = 5.0
+_MAX_MUTEX_HOLD = 5.0  # Seconds after which one holder of the mutex counts as stuck.
 
 
 class HeldMutex:
@@ -28,31 +28,37 @@ class HeldMutex:
 
 
 def gpu_byte(uuid: str) -> int:
-    """A lease also locks one byte per GPU, which says what it holds even if its files are ruined."""
+    """The byte of its lock file that a lease locks for this GPU. It shows what is held if the ticket is damaged."""
     return 2 + binascii.crc32(uuid.encode())
 
 
 def take(fd: int, byte: int) -> None:
+    """Lock a byte of a ticket's lock file. Only the keeper's lock is exclusive, so a ticket has only one keeper."""
     kind = fcntl.F_WRLCK if byte == KEEPER else fcntl.F_RDLCK
-    fcntl.fcntl(fd, linux.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+    fcntl.fcntl(fd, linux.F_OFD_SETLK, _one_byte(kind, byte))
 
 
 def is_held(fd: int, byte: int) -> bool:
-    """By a description other than `fd`'s."""
-    answer = fcntl.fcntl(fd, linux.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+    """Whether this byte is locked through an open file description other than `fd`'s."""
+    answer = fcntl.fcntl(fd, linux.F_OFD_GETLK, _one_byte(fcntl.F_WRLCK, byte))
     return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
 
-def slot(folder: Folder, uid: int, kind: int, most: int) -> int | None:
-    """A descriptor that holds one of a user's `most` places of a kind, or None if all are taken."""
+def _one_byte(kind: int, byte: int) -> bytes:
+    """A `struct flock` for one byte."""
+    return _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0)
+
+
+def slot(folder: Folder, uid: int, kind: int, limit: int) -> int | None:
+    """A descriptor that holds one of a user's `limit` slots of this kind, or None if all are taken."""
     with folder.explained("lock"):
         if folder.status(_SLOTS) is None:
             folder.provide(_SLOTS)
         fd = folder.open(_SLOTS, os.O_RDWR)
     first = uid << 24 | kind << 20
-    for byte in range(first, first + most):
+    for byte in range(first, first + limit):
         with suppress(BlockingIOError):
-            fcntl.fcntl(fd, linux.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+            fcntl.fcntl(fd, linux.F_OFD_SETLK, _one_byte(fcntl.F_WRLCK, byte))
             return fd
     os.close(fd)
     return None
@@ -60,24 +66,31 @@ def slot(folder: Folder, uid: int, kind: int, most: int) -> int | None:
 
 @contextmanager
 def mutex(folder: Folder) -> Iterator[HeldMutex]:
-    """Waits while the mutex changes hands, and gives up on one holder that keeps it. Main thread only."""
+    """Hold the ledger's mutex for the block. This works only in the main thread."""
     while True:
         with _mutex_file(folder) as fd:
-            with folder.explained("lock"):
-                holder = _holder(fd, _PLANNING)
-                while not _wait_for(fd, _PLANNING, _PATIENCE):
-                    holder, before = _holder(fd, _PLANNING), holder
-                    if holder is not None and holder == before:
-                        raise LedgerError(_stuck(folder, holder))
+            _lock_mutex(folder, fd)
+            # If the file was deleted while we waited, others lock its successor, and our lock excludes nobody.
             current = folder.status(MUTEX)
-            if current and os.path.samestat(current, os.fstat(fd)):  # Otherwise it was deleted while we waited.
+            if current and os.path.samestat(current, os.fstat(fd)):
                 yield HeldMutex()
                 return
 
 
+def _lock_mutex(folder: Folder, fd: int) -> None:
+    """Wait for as long as the mutex keeps changing hands, but raise LedgerError if one holder keeps it."""
+    with folder.explained("lock"):
+        previous_holder = _holder(fd, _PLANNING)
+        while not _wait_for(fd, _PLANNING, _MAX_MUTEX_HOLD):
+            holder = _holder(fd, _PLANNING)
+            if holder is not None and holder == previous_holder:
+                raise LedgerError(_stuck_message(folder, holder))
+            previous_holder = holder
+
+
 @contextmanager
 def turn_to_read(folder: Folder, timeout: float) -> Iterator[None]:
-    """One reader of the driver at a time, so that the rest can use its answer. Goes ahead anyway after `timeout`."""
+    """Let one process at a time read the driver, so that the rest can use its answer. Wait at most `timeout`."""
     with _mutex_file(folder) as fd:
         _wait_for(fd, _READING, timeout)
         yield
@@ -85,6 +98,7 @@ def turn_to_read(folder: Folder, timeout: float) -> Iterator[None]:
 
 @contextmanager
 def _mutex_file(folder: Folder) -> Iterator[int]:
+    """Open the mutex file, creating it if need be. Closing it releases this process's locks on it."""
     with folder.explained("lock"):
         if folder.status(MUTEX) is None:
             folder.provide(MUTEX)
@@ -101,6 +115,7 @@ def _mutex_file(folder: Folder) -> Iterator[int]:
 
 
 def _wait_for(fd: int, byte: int, timeout: float) -> bool:
+    """Lock a byte of the mutex file, and return whether that succeeded within `timeout` seconds."""
     with suppress(TimeoutError), alarm.deadline(timeout):
         fcntl.lockf(fd, fcntl.LOCK_EX, 1, byte)
         return True
@@ -108,12 +123,15 @@ def _wait_for(fd: int, byte: int, timeout: float) -> bool:
 
 
 def _holder(fd: int, byte: int) -> int | None:
-    answer = fcntl.fcntl(fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+    """The pid that has locked this byte, or None. It is 0 for a process in another PID namespace."""
+    answer = fcntl.fcntl(fd, fcntl.F_GETLK, _one_byte(fcntl.F_WRLCK, byte))
     kind, *_, pid = _FLOCK.unpack(answer)
     return None if kind == fcntl.F_UNLCK else int(pid)
 
 
-def _stuck(folder: Folder, pid: int) -> str:
-    who = f"pid {pid}" if pid > 0 else "a process in another container"
-    fix = f"If it is stopped, its owner can resume it: kill -CONT {pid}" if pid > 0 else "Is that container paused?"
-    return f"{who} has kept the ledger {folder.path} locked for {_PATIENCE:.0f}s.\n{fix}"
+def _stuck_message(folder: Folder, pid: int) -> str:
+    if pid > 0:
+        who, fix = f"pid {pid}", f"If it is stopped, its owner can resume it: kill -CONT {pid}"
+    else:
+        who, fix = "a process in another container", "Is that container paused?"
+    return f"{who} has kept the ledger {folder.path} locked for {_MAX_MUTEX_HOLD:.0f}s.\n{fix}"

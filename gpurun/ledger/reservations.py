@@ -14,14 +14,21 @@ SUFFIX = "reservation"
 
 
 def load(folder: Folder, names: Iterable[str]) -> list[Reservation]:
-    held = []
+    """The valid reservations among `names`, in the order of their ids."""
+    reservations = []
     for name in names:
-        if name.endswith(SUFFIX) and (number := id_in(name, SUFFIX)) and (found := folder.read(name)):
-            with suppress(ValueError):
-                fields = codec.parse(found[0])
-                fields |= {"id": number, "uid": folder.owner(found[1], fields.get("uid"))}
-                held.append(codec.build(Reservation, fields))
-    return sorted(held, key=lambda reservation: reservation.id)
+        reservation_id = id_in(name, SUFFIX)
+        if not reservation_id:
+            continue
+        file = folder.read(name)
+        if file is None:
+            continue
+        data, status = file
+        with suppress(ValueError):  # Anybody can leave junk under such a name.
+            fields = codec.parse(data)
+            fields |= {"id": reservation_id, "uid": folder.owner(status, fields.get("uid"))}
+            reservations.append(codec.build(Reservation, fields))
+    return sorted(reservations, key=lambda reservation: reservation.id)
 
 
 def write(mutex: HeldMutex, folder: Folder, reservation: Reservation) -> None:
@@ -30,5 +37,5 @@ def write(mutex: HeldMutex, folder: Folder, reservation: Reservation) -> None:
         folder.write(f"{reservation.id}.{SUFFIX}", data, durable=True)
 
 
-def remove(folder: Folder, number: int) -> None:
-    folder.remove(f"{number}.{SUFFIX}")
+def remove(folder: Folder, reservation_id: int) -> None:
+    folder.remove(f"{reservation_id}.{SUFFIX}")

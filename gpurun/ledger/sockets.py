@@ -1,8 +1,7 @@
-"""Wake-ups. Each keeper listens on `ID.sock`, and a reader may on `reader.UID.sock`.
+"""Control sockets. Each keeper listens on `ID.sock`, and a reader may listen on `reader.UID.sock`.
 
-A caller that says nothing is a watcher: it is hung up on when the ticket changes or the keeper dies, which wakes it.
-A caller that sends a line is asking for something, if only that the keeper look at the queue again.
-"""
+A caller that sends nothing is a watcher. Its connection closes when the ticket changes or the keeper dies, which wakes
+it. A caller that sends a line of JSON makes a call. The empty call only asks the keeper for a scheduling pass."""
 
 import os
 import socket
@@ -11,46 +10,53 @@ import struct
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
-from gpurun import codec
+from gpurun import codec, log
 from gpurun.host import linux
 from gpurun.ledger.folder import Folder
 
 _MAX_CALLERS = 512
 _MAX_LINE = 4096
+_CREDENTIALS = struct.Struct("iII")  # struct ucred: pid, uid and gid.
 
 
 class Call(NamedTuple):
+    """A message that arrived on a control socket. The kernel vouches for `uid`."""
+
     uid: int
     fields: dict[str, Any]
-    line: socket.socket
+    connection: socket.socket
 
     def answer(self, reply: bytes) -> None:
-        with closing(self.line), suppress(OSError):
-            self.line.send(reply, socket.MSG_NOSIGNAL)
+        """Send the reply, and close the connection."""
+        with closing(self.connection):
+            send(self.connection, reply)
 
 
 class ControlSocket:
-    def __init__(self, folder: Folder, number: int | str) -> None:
-        name = self._name = f"{number}.sock"
+    """The listening end, with the connections that it has accepted. `owner` is a job's id, or a reader's name."""
+
+    def __init__(self, folder: Folder, owner: int | str) -> None:
+        self._name = f"{owner}.sock"
         self._folder = folder
         self._callers: list[socket.socket] = []
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        folder.remove(name)
-        umask = os.umask(
-            0o777 ^ folder.lock_mode(0o666)
-        )  # bind takes no mode, and a chmod by name would follow a link.
+        folder.remove(self._name)
+        # bind takes no mode, and a chmod by name would follow a link that somebody had put there in between.
+        previous_umask = os.umask(0o777 ^ folder.lock_mode(0o666))
         try:
             with folder.explained("write to"):
-                self._listener.bind(f"/proc/self/fd/{folder.fd}/{name}")  # A socket's path is limited to 107 bytes.
+                # Through the descriptor, because a socket's path is limited to 107 bytes.
+                self._listener.bind(f"/proc/self/fd/{folder.fd}/{self._name}")
         finally:
-            os.umask(umask)
+            os.umask(previous_umask)
         self._listener.listen(_MAX_CALLERS)
 
     @property
     def in_place(self) -> bool:
+        """Whether the ledger still has a socket under our name."""
         try:
             return stat.S_ISSOCK(os.stat(self._name, dir_fd=self._folder.fd, follow_symlinks=False).st_mode)
-        except OSError:
+        except OSError:  # The caller then binds a new socket, which reports any lasting error.
             return False
 
     @property
@@ -61,7 +67,7 @@ class ControlSocket:
         return [self._listener.fileno(), *(caller.fileno() for caller in self._callers)]
 
     def calls(self) -> list[Call]:
-        """What has been asked since last time. Never blocks."""
+        """The calls that have arrived since the last time. This never blocks."""
         self._accept()
         calls = []
         for caller in list(self._callers):
@@ -69,60 +75,84 @@ class ControlSocket:
                 data = caller.recv(_MAX_LINE)
             except BlockingIOError:
                 continue
-            except OSError:
+            except OSError:  # A broken connection is treated like a closed one.
                 data = b""
             self._callers.remove(caller)
             try:
-                uid = struct.unpack("iII", caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
-                calls.append(Call(uid, codec.parse(data), caller))
-            except ValueError:
+                calls.append(Call(_peer_uid(caller), codec.parse(data), caller))
+            except ValueError:  # A watcher has left, or the caller sent junk.
                 caller.close()
         return calls
 
     def wake_watchers(self) -> None:
-        """Wake the watchers. Questions that have already arrived are kept for `calls`."""
+        """Wake the watchers by closing their connections. Calls that have already arrived are kept for `calls`."""
         self._accept()
         for caller in list(self._callers):
-            with suppress(OSError):
-                if caller.recv(1, socket.MSG_PEEK):
-                    continue
-            self._callers.remove(caller)
-            caller.close()
+            if not _has_data(caller):
+                self._callers.remove(caller)
+                caller.close()
 
     def close(self) -> None:
-        for each in (self._listener, *self._callers):
-            each.close()
+        self._listener.close()
+        for caller in self._callers:
+            caller.close()
 
     def _accept(self) -> None:
-        with suppress(OSError):
+        """Accept every pending connection. Beyond the limit the oldest is closed, so descriptors cannot run out."""
+        with log.on_failure(f"cannot accept a connection on {self._name}", OSError), suppress(BlockingIOError):
             while True:
-                caller = self._listener.accept()[0]
+                caller, _ = self._listener.accept()
                 caller.setblocking(False)
                 self._callers.append(caller)
                 if len(self._callers) > _MAX_CALLERS:
                     self._callers.pop(0).close()
 
 
-def connect(folder: Folder, number: int | str) -> socket.socket | None:
-    """A line to a ticket's keeper, or None if it is not there. Never blocks."""
+def _peer_uid(connection: socket.socket) -> int:
+    _, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return int(uid)
+
+
+def _has_data(connection: socket.socket) -> bool:
     try:
-        fd = os.open(f"{number}.sock", linux.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, dir_fd=folder.fd)
-    except OSError:
+        return bool(connection.recv(1, socket.MSG_PEEK))
+    except OSError:  # Nothing has arrived, or the connection is broken.
+        return False
+
+
+def connect(folder: Folder, owner: int | str) -> socket.socket | None:
+    """A connection to a job's keeper or to a reader, or None if it is not listening. This never blocks."""
+    try:
+        fd = os.open(f"{owner}.sock", linux.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, dir_fd=folder.fd)
+    except (FileNotFoundError, PermissionError):
         return None
-    line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    except OSError as error:
+        log.warning(f"cannot open {owner}.sock in {folder.path}", error)
+        return None
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
+        # A symbolic or hard link could lead to any service's socket. We connect through the descriptor that we
+        # checked, because connect follows links, and the name could be replaced by one after the check.
         status = os.fstat(fd)
-        # Through the descriptor, as connect follows links, and a link could lead to any service's socket.
-        if stat.S_ISSOCK(status.st_mode) and status.st_nlink == 1 and line.connect_ex(f"/proc/self/fd/{fd}") == 0:
-            return line
+        is_plain_socket = stat.S_ISSOCK(status.st_mode) and status.st_nlink == 1
+        if is_plain_socket and connection.connect_ex(f"/proc/self/fd/{fd}") == 0:
+            return connection
     finally:
         os.close(fd)
-    line.close()
+    connection.close()
     return None
 
 
-def wake(folder: Folder, number: int) -> None:
-    """LeaseRequest a keeper to look at the queue again."""
-    if line := connect(folder, number):
-        with closing(line), suppress(OSError):
-            line.send(b"{}\n", socket.MSG_NOSIGNAL)
+def send(connection: socket.socket, data: bytes) -> bool:
+    """Send a short message without blocking, and return whether it was sent. The other end may have left."""
+    with log.on_failure("cannot write to a control socket", OSError), suppress(ConnectionError, BlockingIOError):
+        connection.send(data, socket.MSG_NOSIGNAL)
+        return True
+    return False
+
+
+def wake(folder: Folder, job_id: int) -> None:
+    """Ask a job's keeper to make a scheduling pass."""
+    if connection := connect(folder, job_id):
+        with closing(connection):
+            send(connection, b"{}\n")

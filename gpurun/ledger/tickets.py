@@ -1,10 +1,10 @@
-"""Tickets on disk: `ID.lock`, which proves life, and `ID.json`, which is replaced by rename."""
+"""Tickets on disk: `ID.lock`, whose locks prove that a ticket is alive, and `ID.json`, which is replaced by rename."""
 
 import os
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from gpurun import codec
+from gpurun import codec, log
 from gpurun.ledger import locks
 from gpurun.ledger.folder import Folder
 from gpurun.model.ticket import RUNNING, WAITING, Entry, Ticket
@@ -14,26 +14,37 @@ VERSION = 1
 LAST_ID = 999_999_999
 REVIVED = "revived"
 _KINDS = ("sock", "lock", "json")
+_MAX_PID = 2**31 - 1
+_MAX_RESTS = 99
+
+_Stamp = tuple[int, int, int]
 
 
 def id_in(name: str, *kinds: str) -> int | None:
-    """41 for `41.lock`, if `lock` is among `kinds`."""
-    number, _, kind = name.partition(".")
-    return whole(number) if kind in kinds and not number.startswith("0") else None
+    """The id in a file's name, such as 41 for `41.lock`, or None unless the suffix is among `kinds`."""
+    digits, _, kind = name.partition(".")
+    if kind not in kinds or digits.startswith("0"):
+        return None
+    return whole(digits)
 
 
 def ids_among(names: Iterable[str]) -> set[int]:
-    return {number for name in names if (number := id_in(name, "lock", "json"))}
+    """The ids of the tickets that have a file among `names`."""
+    return {job_id for name in names if (job_id := id_in(name, "lock", "json"))}
 
 
 def names_of(ids: Iterable[int]) -> set[str]:
-    return {f"{number}.{kind}" for number in ids for kind in _KINDS}
+    """The names of the files that these tickets have."""
+    return {f"{job_id}.{kind}" for job_id in ids for kind in _KINDS}
 
 
-def mark_revived(folder: Folder, number: int) -> None:
-    """Between two keepers it may have looked dead, to those who cannot see its processes and no longer read it."""
+def mark_revived(folder: Folder, job_id: int) -> None:
+    """Tell others to read a ticket again, now that a new keeper has taken it over.
+
+    Between its two keepers it may have looked dead to users who cannot see its processes, and they no longer read it.
+    """
     with folder.explained("write to"):
-        folder.provide(f"{number}.{REVIVED}")
+        folder.provide(f"{job_id}.{REVIVED}")
 
 
 class Tickets:
@@ -41,108 +52,119 @@ class Tickets:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._parsed: dict[int, tuple[tuple[int, int, int], Ticket | None]] = {}
+        self._parsed: dict[int, tuple[_Stamp, Ticket | None]] = {}
 
     def scan(self, ids: Collection[int], uuids: Collection[str] = ()) -> list[Entry]:
-        """Live and dead alike. `uuids` are the GPUs that a ticket we cannot read might hold."""
-        self._parsed = {number: known for number, known in self._parsed.items() if number in ids}
+        """The tickets with these ids, live or dead. `uuids` are the GPUs that an unreadable ticket might hold."""
+        self._parsed = {job_id: cached for job_id, cached in self._parsed.items() if job_id in ids}
         with self._folder.explained("read"):
-            return [entry for number in sorted(ids) if (entry := self._entry(number, uuids))]
+            return [entry for job_id in sorted(ids) if (entry := self._entry(job_id, uuids))]
 
-    def entry(self, number: int) -> Entry | None:
+    def entry(self, job_id: int) -> Entry | None:
         with self._folder.explained("read"):
-            return self._entry(number, ())
+            return self._entry(job_id, ())
 
-    def _entry(self, number: int, uuids: Collection[str]) -> Entry | None:
+    def _entry(self, job_id: int, uuids: Collection[str]) -> Entry | None:
         try:
-            fd = self._folder.open(f"{number}.lock")
+            fd = self._folder.open(f"{job_id}.lock")
         except (FileNotFoundError, PermissionError):
-            ticket = self._load(number)
+            ticket = self._load(job_id)
             return Entry(ticket, False, False) if ticket else None
         try:
             kept, job_locked = locks.is_held(fd, locks.KEEPER), locks.is_held(fd, locks.JOB)
-            ticket = self._load(number)
+            ticket = self._load(job_id)
             if ticket is None or ticket.opaque:
                 status = os.fstat(fd)
-                if status.st_nlink == 0:  # Released since we opened it.
+                if status.st_nlink == 0:  # It was released after we opened the lock file, and is not damaged.
                     return None
-                told = ticket.gpus if ticket else ()
-                locked = (uuid for uuid in uuids if uuid not in told and locks.is_held(fd, locks.gpu_byte(uuid)))
-                ticket = _opaque(number, status.st_uid, (*told, *locked))
+                listed = ticket.gpus if ticket else ()
+                locked = (uuid for uuid in uuids if uuid not in listed and locks.is_held(fd, locks.gpu_byte(uuid)))
+                ticket = _opaque(job_id, status.st_uid, (*listed, *locked))
             return Entry(ticket, kept, job_locked)
         finally:
             os.close(fd)
 
-    def _load(self, number: int) -> Ticket | None:
-        name = f"{number}.json"
+    def _load(self, job_id: int) -> Ticket | None:
+        """The ticket in `ID.json`, or None if that file is missing or is not JSON."""
+        name = f"{job_id}.json"
         status = self._folder.status(name)
         if status is None:
             return None
-        known = self._parsed.get(number)
-        if known is None or known[0] != _identity(status):
-            found = self._folder.read(name)
-            if found is None:
-                return None
-            known = self._parsed[number] = _identity(found[1]), _parse(self._folder, number, *found)
-        return known[1]
+        stamp, ticket = self._parsed.get(job_id, (None, None))
+        if stamp == _stamp(status):
+            return ticket
+        file = self._folder.read(name)
+        if file is None:
+            return None
+        data, status = file  # The file may have been replaced since the first status, so keep the one that we read.
+        ticket = _parse(self._folder, job_id, data, status)
+        self._parsed[job_id] = _stamp(status), ticket
+        return ticket
 
 
-def _identity(status: os.stat_result) -> tuple[int, int, int]:
+def _stamp(status: os.stat_result) -> _Stamp:
+    """A value that changes whenever the file does."""
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
-def _parse(folder: Folder, number: int, data: bytes, status: os.stat_result) -> Ticket | None:
+def _parse(folder: Folder, job_id: int, data: bytes, status: os.stat_result) -> Ticket | None:
+    """The ticket in `data`. It is opaque if it is invalid or of another version, and None if it is not JSON."""
     try:
         fields = codec.parse(data)
     except ValueError:
         return None
     uid = folder.owner(status, fields.get("uid"))
-    with suppress(ValueError):
-        if fields.get("version") == VERSION:
-            ticket = codec.build(Ticket, fields | {"id": number, "uid": uid, "hidden": False, "opaque": False})
-            if _is_sane(ticket):
+    if fields.get("version") == VERSION:
+        with suppress(ValueError):
+            ticket = codec.build(Ticket, fields | {"id": job_id, "uid": uid, "hidden": False, "opaque": False})
+            if _is_valid(ticket):
                 return ticket
     gpus = fields.get("gpus")  # The one field that every version keeps.
-    return _opaque(number, uid, tuple(gpu for gpu in gpus if isinstance(gpu, str)) if isinstance(gpus, list) else ())
+    if not isinstance(gpus, list):
+        gpus = []
+    return _opaque(job_id, uid, tuple(gpu for gpu in gpus if isinstance(gpu, str)))
 
 
-def _is_sane(ticket: Ticket) -> bool:
+def _is_valid(ticket: Ticket) -> bool:
+    """Whether the numbers are in range, so that another user's ticket cannot crash the scheduler or a system call."""
     request, claim = ticket.request, ticket.claim
     return (
         ticket.share > 0
         and ticket.weight >= 0
-        and 0 < ticket.job.pid < 2**31
-        and all(0 < pid < 2**31 for pid, _ in ticket.job.members)
+        and 0 < ticket.job.pid <= _MAX_PID
+        and all(0 < pid <= _MAX_PID for pid, _ in ticket.job.members)
         and (request.gpus is not None and request.gpus >= 0)
         and (request.fraction is None or 0 < request.fraction[0] <= request.fraction[1])
         and (request.memory is None or request.memory >= 0)
-        and (claim is None or 0 <= claim.rests < 100)
+        and (claim is None or 0 <= claim.rests <= _MAX_RESTS)
         and (ticket.parent is None or ticket.parent < ticket.id)
     )
 
 
-def _opaque(number: int, uid: int, gpus: tuple[str, ...]) -> Ticket:
-    return Ticket(number, uid, state=RUNNING if gpus else WAITING, gpus=gpus, hidden=True, opaque=True)
+def _opaque(job_id: int, uid: int, gpus: tuple[str, ...]) -> Ticket:
+    """A substitute for a ticket that cannot be read, so that its GPUs still count as held."""
+    return Ticket(job_id, uid, state=RUNNING if gpus else WAITING, gpus=gpus, hidden=True, opaque=True)
 
 
 class OwnTicket:
-    """A keeper's hold on its own ticket."""
+    """A keeper's own ticket, whose lock it holds and whose file it writes."""
 
-    def __init__(self, mutex: locks.HeldMutex, folder: Folder, number: int) -> None:
+    def __init__(self, mutex: locks.HeldMutex, folder: Folder, job_id: int) -> None:
         """Take the lock file, which is new unless an earlier keeper of the same request left it."""
         self._folder = folder
-        self._lock = f"{number}.lock"
+        self._lock = f"{job_id}.lock"
         with folder.explained("write to"):
-            left = folder.status(self._lock)
-            self._fd = (
-                folder.open(self._lock, os.O_RDWR) if left else folder.create(self._lock, mode=folder.lock_mode(0o644))
-            )
+            if folder.status(self._lock):
+                self._fd = folder.open(self._lock, os.O_RDWR)
+            else:
+                self._fd = folder.create(self._lock, mode=folder.lock_mode(0o644))
             locks.take(self._fd, locks.KEEPER)
 
     @property
     def in_place(self) -> bool:
-        found = self._folder.status(self._lock)
-        return found is not None and os.path.samestat(found, os.fstat(self._fd))
+        """Whether the lock file in the ledger is still the one that we hold."""
+        status = self._folder.status(self._lock)
+        return status is not None and os.path.samestat(status, os.fstat(self._fd))
 
     def write(self, ticket: Ticket) -> None:
         with self._folder.explained("write to"):
@@ -151,12 +173,13 @@ class OwnTicket:
                 locks.take(self._fd, locks.gpu_byte(uuid))
 
     def touch(self) -> None:
-        """If nobody sees the job end, history takes this as when it was last known to run. Liveness never does."""
-        with suppress(OSError):
+        """Record that the job still runs. History uses this time if nobody sees the job end. Liveness never does."""
+        with log.on_failure(f"cannot update the time of {self._lock}", OSError):
             os.utime(self._fd)
 
     @property
     def job_locked(self) -> bool:
+        """Whether some process still has the descriptor that the job inherited."""
         return locks.is_held(self._fd, locks.JOB)
 
     def unlink(self) -> None:
@@ -167,21 +190,22 @@ class OwnTicket:
         os.close(self._fd)
 
 
-def job_lock(folder: Folder, number: int, gpus: Iterable[str]) -> int:
+def job_lock(folder: Folder, job_id: int, gpus: Iterable[str]) -> int:
     """A descriptor for the job to inherit. It is read-only, and holds nothing but locks."""
     with folder.explained("lock"):
-        fd = folder.open(f"{number}.lock")
+        fd = folder.open(f"{job_id}.lock")
         for byte in (locks.JOB, *map(locks.gpu_byte, gpus)):
             locks.take(fd, byte)
     return fd
 
 
-def last_seen(folder: Folder, number: int) -> float | None:
-    return max(
-        (found.st_mtime for kind in ("lock", "json") if (found := folder.status(f"{number}.{kind}"))), default=None
-    )
+def last_seen(folder: Folder, job_id: int) -> float | None:
+    """The time of day when a ticket's files were last written or touched, or None if they are gone."""
+    statuses = [folder.status(f"{job_id}.{kind}") for kind in ("lock", "json")]
+    return max((status.st_mtime for status in statuses if status), default=None)
 
 
-def remove(folder: Folder, number: int) -> None:
-    for kind in (*_KINDS, REVIVED):  # The data outlasts the lock, so what is left never looks live and unreadable.
-        folder.remove(f"{number}.{kind}")
+def remove(folder: Folder, job_id: int) -> None:
+    """Remove a ticket's files. The lock goes before the data, so that what is left never looks live and unreadable."""
+    for kind in (*_KINDS, REVIVED):
+        folder.remove(f"{job_id}.{kind}")

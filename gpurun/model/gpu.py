@@ -2,12 +2,16 @@
 
 from typing import NamedTuple
 
+# The range of `Gpu.distances`.
 CLOSEST = 0
 FARTHEST = 55
-PROHIBITED = "is in the compute mode Prohibited"
+
+PLACEHOLDER_PREFIX = "unknown-"  # A GPU whose UUID cannot be read gets this and its index instead.
 
 
 class GpuProcess(NamedTuple):
+    """A process that the driver lists on a GPU, with what /proc and the ledger say about it."""
+
     pid: int
     memory: int | None = None
     compute: bool = True  # False for a process that only draws.
@@ -21,17 +25,17 @@ class GpuProcess(NamedTuple):
 
 
 class Gpu(NamedTuple):
-    """A whole GPU, or a MIG instance, which has its parent's index and an `instance` number."""
+    """A whole GPU, or an instance of a partitioned one, which has its parent's index and an `instance` number."""
 
-    index: int  # type: ignore[assignment]  # Hides tuple.index, which nobody wants here.
+    index: int  # type: ignore[assignment]  # It hides the method tuple.index, which is not needed.
     uuid: str
     name: str = ""
     instance: int | None = None
-    partitioned: bool = False  # In MIG mode: only its instances can be leased.
+    partitioned: bool = False  # It is split into instances, and only those can be leased.
     fault: str | None = None  # Why it cannot be granted now.
     drained: bool = False
     health: tuple[str, ...] = ()  # All that is wrong with it, each worded to follow "GPU 0".
-    unfit: str | None = None  # The one of those that stops grants, unless the policy ignores its health.
+    unfit: str | None = None  # The entry of `health` that stops grants, unless the policy ignores this GPU's health.
     ecc_errors: int = 0  # Uncorrected, since the driver was loaded.
 
     capacity: int = 0  # Bytes that can be booked: the host's memory, where the GPU has none of its own.
@@ -42,10 +46,10 @@ class Gpu(NamedTuple):
     utilization: int | None = None
     processes: tuple[GpuProcess, ...] = ()
     lists_processes: bool = True  # False where the driver has no call for that.
-    display: bool = False  # It drives one. Read only where it can matter.
-    one_context: bool = False  # The compute mode that admits one process at a time.
+    display: bool = False  # It drives a display. This is read only where it can matter.
+    one_context: bool = False  # It is in a compute mode that admits one process at a time.
 
-    distances: tuple[int, ...] = ()  # To each GPU, by index: CLOSEST, or 5 more than NVML's topology level.
+    distances: tuple[int, ...] = ()  # To each GPU, by index: CLOSEST, or 5 more than the driver's topology level.
     near_cpus: str | None = None  # A bit mask, in hexadecimal.
     minor: int | None = None
     temperature: int | None = None
@@ -54,13 +58,13 @@ class Gpu(NamedTuple):
 
     @property
     def label(self) -> str:
-        """The name that users type: `2`, or `2:0` for a MIG instance."""
+        """The name that users type: `2`, or `2:0` for an instance."""
         return str(self.index) if self.instance is None else f"{self.index}:{self.instance}"
 
     @property
     def identified(self) -> bool:
-        """Whether the UUID is real. A lost GPU may not even tell that, and gets a placeholder."""
-        return self.uuid.startswith(("GPU-", "MIG-"))
+        """Whether the UUID is real. A lost GPU may not even report its UUID, and then has a placeholder."""
+        return not self.uuid.startswith(PLACEHOLDER_PREFIX)
 
 
 class Reading(NamedTuple):
@@ -77,4 +81,5 @@ class Reading(NamedTuple):
 
     @property
     def has_lost_gpu(self) -> bool:
+        """Whether some GPU could not be read."""
         return any(not gpu.capacity and not gpu.partitioned for gpu in self.gpus)

@@ -15,7 +15,7 @@ class Allocation(NamedTuple):
 
 
 class Request(NamedTuple):
-    """Durations are seconds, sizes are bytes, and moments are on the boot clock, which is never stepped."""
+    """What a job asks for. Durations are seconds, sizes are bytes, and times are on the boot clock."""
 
     gpus: int | None = 1  # None is "all". 0 is a ticket for a detached sweep, which holds nothing itself.
     mode: str = EXCLUSIVE
@@ -31,7 +31,7 @@ class Request(NamedTuple):
     min_memory: int | None = None
     avoid: tuple[str, ...] = ()  # GPUs that a sweep has dropped.
     allocation: Allocation | None = None
-    mask: str | None = None  # The caller's own CUDA_VISIBLE_DEVICES.
+    mask: str | None = None  # The mask of visible GPUs in the caller's own environment.
 
     wait: bool = False
     wait_timeout: float | None = None
@@ -57,10 +57,11 @@ class Request(NamedTuple):
 
     @property
     def booked(self) -> bool:
+        """Whether the request books a part of a GPU's memory."""
         return self.fraction is not None or self.memory is not None
 
     def requeued(self) -> "Request":
-        """After a preemption. It has started once, so it has waited for all that it was told to wait for."""
+        """The request as it is queued again after a preemption. It has started once, so its dependencies are met."""
         return self._replace(wait=True, wait_timeout=None, after=())
 
     def booking(self, capacity: int) -> int | None:

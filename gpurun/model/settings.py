@@ -6,16 +6,25 @@ from gpurun.units import GIB
 
 
 class User(NamedTuple):
+    """A user, with the names of their groups."""
+
     uid: int
     name: str
     groups: frozenset[str] = frozenset()
 
     def is_among(self, names: tuple[str, ...]) -> bool:
         """Whether a list of user names, uids and @groups includes this user."""
-        return any(name[1:] in self.groups if name[:1] == "@" else name in (self.name, str(self.uid)) for name in names)
+        return any(self._matches(name) for name in names)
+
+    def _matches(self, name: str) -> bool:
+        if name.startswith("@"):
+            return name.removeprefix("@") in self.groups
+        return name in (self.name, str(self.uid))
 
 
 class Pool(NamedTuple):
+    """A [pools.NAME] table: a set of GPUs with rules of its own."""
+
     name: str
     gpus: tuple[str, ...] = ()
     mode: str | None = None
@@ -25,15 +34,18 @@ class Pool(NamedTuple):
 
 
 class Guard(NamedTuple):
+    """The [guard] table: what happens to a program that starts CUDA without gpurun."""
+
     action: str = "lease"
     mode: str | None = None
 
 
 class Enforce(NamedTuple):
-    """Cgroups are paths from the root of the v2 tree."""
+    """The [enforce] table. Cgroups are paths from the root of the v2 tree."""
 
     scope: str = "/"
-    exempt: tuple[str, ...] = (  # Where container engines and Slurm put work whose devices they decide on themselves.
+    # Container engines and Slurm run their work in these cgroups, and control its devices themselves.
+    exempt: tuple[str, ...] = (
         "/docker",
         "/docker.slice",
         "/machine.slice",
@@ -46,9 +58,13 @@ class Enforce(NamedTuple):
 
 
 class Policy(NamedTuple):
+    """The [policy] table and the pools. Durations are seconds, and sizes are bytes."""
+
     idle_memory: int = GIB
     min_free_memory: int = GIB
-    ignore_processes: tuple[str, ...] = ("nvidia-cuda-mps-server", "gnome-remote-desktop-daemon")
+    ignore_processes: tuple[
+        str, ...
+    ] = ()  # Its default depends on the driver, and is in `config.files.DEFAULT_POLICY`.
     ignore_health: tuple[str, ...] = ()
     max_shared: int = 8
     half_life: float = 24 * 3600.0

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpurun.model.request import Request
 
-# A keeper moves its ticket down this list. Only observers say ORPHANED: of a lease whose keeper is dead.
+# A keeper moves its ticket down this list. ORPHANED is never stored: observers use it for a lease with no keeper.
 WAITING = "waiting"
 RUNNING = "running"
 LINGERING = "lingering"
@@ -21,8 +21,8 @@ PREEMPTED = "preempted"
 IDLE = "idle"
 LINGER = "linger"
 LOST = "lost"  # No keeper saw the end: it was killed, or the machine went down.
-EXPIRED = "expired"  # Of a reservation, as is the next.
-RELEASED = "released"
+EXPIRED = "expired"  # A reservation reached its end.
+RELEASED = "released"  # A reservation was ended early.
 
 # Why a waiter is passed over, keeping its place.
 STOPPED = "stopped"
@@ -39,25 +39,27 @@ class Job(NamedTuple):
     start: int = 0
     session: int = 0
     mark: int = 0
-    since: int = 0  # The grant. Unmarked processes from before it are bystanders, such as the `less` of a pipeline.
+    since: int = 0  # The time of the grant. Older unmarked processes, such as a pipeline's `less`, are not the job's.
     program: int = 0  # For the guard's leases: the process that `pid` is a worker of, or else `pid`.
     members: tuple[tuple[int, int], ...] = ()  # (pid, start) of descendants that have lost the mark.
-    cgroup: str | None = None  # In enforced mode, where it alone decides. Empty until there are GPUs.
+    cgroup: str | None = None  # In enforced mode, this alone defines the job. It is empty until GPUs are granted.
     origin: str = ""  # The cgroup that `pid` came from.
 
 
 class Claim(NamedTuple):
-    """What a waiter has gained by draining, and what that has cost others."""
+    """The GPUs that a waiter is claiming, and how long that has kept them idle."""
 
     gpus: tuple[str, ...] = ()
     since: float | None = None
     moved: float | None = None  # When `gpus` last changed. Jobs that started on them after that are backfill.
     idle_since: float | None = None  # When a whole GPU first stood idle for it with no end in sight.
-    rests: int = 0
-    resting_on: tuple[int, ...] = ()  # The jobs that outlasted its patience.
+    rests: int = 0  # How many times the claim was given up for keeping a GPU idle too long.
+    resting_on: tuple[int, ...] = ()  # The long-running jobs that made it give up.
 
 
 class Ticket(NamedTuple):
+    """A waiting or running job, as its keeper records it in the ledger."""
+
     id: int
     uid: int  # The file's owner. Stored only in a ledger where every file is root's.
     request: Request = Request()  # As admitted: the number of GPUs, the mode and the time limit are final.
@@ -71,7 +73,7 @@ class Ticket(NamedTuple):
     epoch: float = 0.0  # Add it to a moment on the boot clock to get the time of day.
 
     eligible: tuple[str, ...] = ()
-    reservations: tuple[int, ...] = ()  # Those that it may draw on.
+    reservations: tuple[int, ...] = ()  # The ids of the reservations that it may use.
     share: float = 1.0
     paused: str | None = None
     claim: Claim | None = None
@@ -79,7 +81,7 @@ class Ticket(NamedTuple):
     gpus: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
     cpus: tuple[int, ...] = ()
-    by_uuid: bool = False  # The form of its mask.
+    by_uuid: bool = False  # Its mask names GPUs by UUID, and not by index.
     minors: tuple[int, ...] = ()  # The device nodes that the fence opens for it.
     renumbered: bool = False  # It can open no other GPU, so CUDA counts its own from 0.
     weight: float = 0.0  # In GPUs, for accounting: three thirds weigh 1.

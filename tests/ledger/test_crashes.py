@@ -21,33 +21,37 @@ def crashes(box):
             return
 
 
-def settle(*staying):
-    """Until only these processes are left, as a keeper goes on writing after its job has ended."""
-    others = lambda: {p.pid for p in psutil.Process().children(recursive=True) if is_alive(p.pid)} - set(staying)  # noqa: E731
+def wait_for_keepers(*staying):
+    """Wait until only the pids in `staying` are left, because a keeper goes on writing after its job has ended."""
+
+    def others():
+        children = psutil.Process().children(recursive=True)
+        return [child.pid for child in children if is_alive(child.pid) and child.pid not in staying]
+
     wait_until(lambda: not others(), "the keepers to end")
 
 
 def test_while_the_ledger_is_made(one):
     for step, env in enumerate(crashes(one)):
         assert one.mask(env=env) == one.mask() == "0"
-        settle()
+        wait_for_keepers()
         assert one.ledger.stat().st_mode & 0o7777 == 0o1777
         shutil.rmtree(one.ledger)
         if step == 6:  # From here on, the steps are those of any launch.
             break
 
 
-def test_during_a_job_that_also_buries_a_dead_one(two):
+def test_during_a_job_that_also_reaps_a_dead_one(two):
     holder = two.hold("--devices", "0")
     keeper = two.ticket(holder.id)["keeper"]
     dead, ids = two.ticket(holder.id), []
     dead["job"] |= {"boot": "another boot"}
-    for number, env in zip(count(100, 10), crashes(two)):
-        (two.ledger / f"{number}.json").write_text(json.dumps(dead | {"gpus": [two.gpus[1].uuid]}))
+    for dead_id, env in zip(count(100, 10), crashes(two)):
+        (two.ledger / f"{dead_id}.json").write_text(json.dumps(dead | {"gpus": [two.gpus[1].uuid]}))
         job, mask = two.run("gpurun", "sh", "-c", "echo $GPURUN_JOB $CUDA_VISIBLE_DEVICES", env=env).stdout.split()
         assert mask == "1"
-        ids += [number, int(job)]
-        settle(holder.pid, keeper)
+        ids += [dead_id, int(job)]
+        wait_for_keepers(holder.pid, keeper)
     assert (two.mask(), list(two.jobs())) == ("1", [holder.id])
     recorded = [job["id"] for job in two.json("history")["jobs"]]
     assert set(ids) <= set(recorded) and len(set(recorded)) == len(recorded) and len(set(ids)) == len(ids)

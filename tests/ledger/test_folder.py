@@ -21,15 +21,15 @@ def test_junk_in_the_ledger_changes_nothing(one):
     for name in (f"account.{uid}", f"history.{uid}", f"reading.{uid}"):
         (one.ledger / name).unlink()
         (one.ledger / name).symlink_to(target)
-    for number, content in enumerate(
+    for job_id, content in enumerate(
         [b"", b"\xff\x00", b"[" * 100_000, b'{"version": 1, "gpus": 7}', b"0" * 5_000_000], 10
     ):
         for name in (
-            f"{number}.json",
-            f"{number}.lock",
-            f"{number}.reservation",
-            f"account.{number}",
-            f"drains.{number}",
+            f"{job_id}.json",
+            f"{job_id}.lock",
+            f"{job_id}.reservation",
+            f"account.{job_id}",
+            f"drains.{job_id}",
         ):
             (one.ledger / name).write_bytes(content)
     for name in ("20.json", "20.lock", "20.sock", "account.20", "reading.20", "history.20", "config.toml"):
@@ -58,7 +58,7 @@ def test_a_live_ticket_that_cannot_be_read_still_holds_its_gpu_and_no_other(two,
     holder = two.hold()
     keeper, path = two.ticket(1)["keeper"], two.ledger / "1.json"
     two.until_state(1, "running")
-    two.signal(keeper, signal.SIGKILL if keeper_dies else signal.SIGSTOP)  # A keeper that runs would mend it.
+    two.signal(keeper, signal.SIGKILL if keeper_dies else signal.SIGSTOP)  # A keeper that runs would rewrite it.
     if damage == "delete":
         path.unlink()
     else:
@@ -104,7 +104,10 @@ def test_an_unusable_ledger_is_an_error_and_never_a_private_queue(one, kind):
         path.touch()
     elif "mutex" in kind:
         path.mkdir()
-        os.mkfifo(path / "mutex") if kind == "fifo mutex" else (path / "mutex").symlink_to("/dev/null")
+        if kind == "fifo mutex":
+            os.mkfifo(path / "mutex")
+        else:
+            (path / "mutex").symlink_to("/dev/null")
     assert str(path) in one.refusal("-w", env={"GPURUN_STATE_DIR": str(path)})
 
 
@@ -157,7 +160,7 @@ def test_users_share_one_queue_whatever_their_umask(one):
     second.started().finish()
     third.started().finish()
     assert one.mask(uid=C) == one.mask(uid=C) == one.mask(uid=A) == "0"
-    assert [one.record(number)["user"] for number in (1, 2, 3)] == [str(A), str(B), "root"]
+    assert [one.record(job_id)["user"] for job_id in (1, 2, 3)] == [str(A), str(B), "root"]
     assert not (one.ledger / "1.json").exists()
 
 
@@ -222,7 +225,7 @@ def test_a_keeper_whose_id_was_reused_after_a_wipe_leaves_the_new_ticket_alone(t
     two.refusal("--devices", "1", status=75)
 
 
-def test_a_door_that_cannot_be_put_back_costs_no_time_limit(one):
+def test_the_time_limit_holds_when_the_control_socket_cannot_be_put_back(one):
     job = one.hold("-t", "3s")
     (one.ledger / "1.sock").unlink()
     (one.ledger / "1.sock").mkdir()
