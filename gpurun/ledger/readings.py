@@ -1,4 +1,4 @@
-"""Driver readings that keepers share, so that a burst of launches does not start NVML once each."""
+"""Driver readings that keepers share, so that a burst of launches does not start the driver once each."""
 
 from gpurun import codec, log
 from gpurun.ledger.folder import Folder
