@@ -11,28 +11,34 @@ import time
 import zlib
 from contextlib import suppress
 
+from gpurun import log
 from gpurun.host import processes, system
 from gpurun.host.system import ready
 
 
-def take(ledger: str, patience: float) -> socket.socket:
-    """The lock is held until the socket is closed. Go on without it after `patience`, or if its holder is stopped."""
+def take(ledger: str, timeout: float) -> socket.socket:
+    """Take the lock, which is held until the returned socket is closed.
+
+    After `timeout`, or if the holder is stopped, the socket is returned without the lock, so that the caller goes on.
+    """
     name = f"\0gpurun-guard-{os.geteuid()}-{zlib.crc32(os.fsencode(ledger))}"
-    turn, deadline = socket.socket(socket.AF_UNIX), system.now() + patience
+    lock = socket.socket(socket.AF_UNIX)
+    deadline = system.now() + timeout
     while True:
-        with suppress(OSError):
-            turn.bind(name)
-            turn.listen(socket.SOMAXCONN)  # Waiters connect, to learn who holds the lock and when it is released.
-            return turn
+        with suppress(OSError):  # Usually, another process has the name.
+            lock.bind(name)
+            lock.listen(socket.SOMAXCONN)  # Waiters connect, to learn who holds the lock and when it is released.
+            return lock
         if system.now() > deadline or not _wait_for_holder(name, deadline):
-            return turn
+            log.debug("the guard goes on without its lock")
+            return lock
 
 
 def _wait_for_holder(name: str, deadline: float) -> bool:
-    """Whether to try again."""
+    """Wait for the lock's release. Returns False at the deadline, or if its holder is stopped or is another user."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.setblocking(False)
-        if connection.connect_ex(name):  # The holder has just come or gone.
+        if connection.connect_ex(name):  # The holder is not listening yet, or has just released the lock.
             time.sleep(0.02)
             return True
         pid, uid = struct.unpack("iI", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 8))

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from harness import CUDA_JOB, ROOT, Terminal
 
+from gpurun import log
+
 C_PROGRAM = """
 #include <stdio.h>
 #include <stdlib.h>
@@ -85,7 +87,11 @@ def test_it_honours_the_configuration(one):
     [("", "2,3", False), ("=3", "3", False), ("=0", "2", True), ("=1,0", "3,2", True), ("unset", "2,3", False)],
 )
 def test_inside_a_lease_it_takes_no_new_one_and_keeps_the_job_within_it(four, change, mask, notice):
-    setting = ["-u", "CUDA_VISIBLE_DEVICES"] if change == "unset" else [f"CUDA_VISIBLE_DEVICES{change}"] * bool(change)
+    setting = []
+    if change == "unset":
+        setting = ["-u", "CUDA_VISIBLE_DEVICES"]
+    elif change:
+        setting = [f"CUDA_VISIBLE_DEVICES{change}"]
     done = python(turn_on(four), SHOW, "gpurun", "--devices", "2,3", "env", *setting)
     assert (done.stdout, "read as positions" in done.stderr) == (f"{mask} 1\n", notice)
 
@@ -134,9 +140,8 @@ if __name__ == '__main__':
     one.until_said(program, "is waiting")
     holder.finish()
     assert program.line() == "{(0, '2')}"
-    one.refusal(
-        "--wait-timeout", "2s", status=75
-    )  # The parent is still a part of the job, whichever process took the lease.
+    # The parent is still a part of the job, whichever process took the lease.
+    one.refusal("--wait-timeout", "2s", status=75)
     program.finish()
     one.record(2)
 
@@ -160,8 +165,8 @@ def test_workers_share_one_lease_on_a_driver_that_takes_22_seconds_to_start(four
     assert [program.line() for _ in range(3)] == ["1"] * 3
 
 
-def test_a_guard_that_is_stopped_in_its_turn_does_not_hold_up_the_others(one):
-    code = "import sys, gpurun.client.guard_lock as lock; turn = lock.take(sys.argv[1], 1); print(flush=True); input()"
+def test_a_guard_that_is_stopped_while_it_holds_the_lock_does_not_hold_up_the_others(one):
+    code = "import sys, gpurun.client.guard_lock as lock; held = lock.take(sys.argv[1], 1); print(flush=True); input()"
     holder = one.spawn(sys.executable, "-c", code, one.ledger)
     holder.line()
     holder.send_signal(signal.SIGSTOP)
@@ -188,6 +193,19 @@ def test_if_gpurun_is_broken_or_gone_it_warns_and_lets_the_program_run(one, faul
     {"gone": script.unlink, "ledger": one.ledger.touch, "policy": lambda: one.configure("[")}[fault]()
     done = one.run(*CUDA_JOB)
     assert (len(done.stdout.split()), "without a lease" in done.stderr) == (2, True)
+
+
+def test_an_unexpected_error_in_the_helper_is_logged_and_the_program_runs(one):
+    script = Path(turn_on(one).env["CUDA_INJECTION64_PATH"]).with_name("ask")
+    script.write_text(script.read_text().replace("; main()", "; import gpurun.client.guard as g; g.decide = 0; main()"))
+    done = python(one, SHOW)
+    assert done.stdout == "None None\n"
+    (message,) = done.stderr.splitlines()
+    assert message.endswith(f"runs without a lease. {log.HINT}")
+    (log_file,) = one.home(None).rglob("gpurun.log")
+    assert "Traceback" in log_file.read_text()
+    assert "TypeError" in log_file.read_text()
+    log_file.unlink()
 
 
 @pytest.mark.skipif(not os.environ.get("TEST_LIBCUDA"), reason="needs NVIDIA's libcuda.so.1, named by TEST_LIBCUDA")
