@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Options(TypedDict, total=False):
-    """As on gpurun's command line. Sizes and durations need their units: "10G", "30m"."""
+    """The options of gpurun's command line, as keywords. Sizes and durations need their units: "10G", "30m"."""
 
     gpus: int | Literal["all"]
     exclusive: bool
@@ -50,45 +50,49 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Lease:
-    """`indices` are nvidia-smi's. To CUDA, the GPUs are 0, 1, ... in this order."""
+    """A granted lease. `indices` are as `gpuctl status` shows them. To CUDA, the GPUs are 0, 1, ... in this order."""
 
     id: int
     indices: list[int]
     uuids: list[str]
 
 
-class _Holder:
-    """The mask belongs to the whole process, so its threads and nested blocks share one lease."""
+class _ProcessState:
+    """The lease that all threads and nested blocks share, because a process has only one mask."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.lock = threading.Lock()
-        self.own: OwnLease | None = None
-        self.earlier: OwnLease | None = None
-        self.users = 0
+        self.current: OwnLease | None = None
+        self.previous: OwnLease | None = None
+        self.references = 0  # Calls of `acquire`, less the `lease` blocks that have ended.
 
 
-_ONE_LAUNCH = 5.0  # Another thread may be about to get, without waiting, the lease that we will share.
-_holder = _Holder()
-os.register_at_fork(after_in_child=lambda: _Holder.__init__(_holder))  # A child is part of the job, and no holder.
+# Another thread may be about to get the lease without queueing, so every request waits at least this long for it.
+_MIN_LOCK_TIMEOUT = 5.0
+_state = _ProcessState()
+os.register_at_fork(after_in_child=_state.reset)  # A child is part of the job, but the lease is its parent's.
 
 
 def acquire(**keywords: "Unpack[Options]") -> Lease:
     """Lease GPUs until this process ends. Call it before anything uses CUDA. Calling it again gives the same lease."""
     request, quiet = _request(dict(keywords))
-    patience = -1 if request.wait and request.wait_timeout is None else max(request.wait_timeout or 0, _ONE_LAUNCH)
-    if not _holder.lock.acquire(timeout=patience):
+    if not _state.lock.acquire(timeout=_lock_timeout(request)):
         raise Unavailable("another thread of this process is still waiting for a GPU.")
     try:
-        if _holder.own is None:
-            _holder.own = OwnLease(request, quiet, _holder.earlier)
+        if _state.current is None:
+            _state.current = OwnLease(request, quiet, _state.previous)
         else:
-            _holder.own.check_serves(request)
-            _holder.own.enter()
-        _holder.users += 1
-        granted = _holder.own.granted
+            _state.current.require_same(request)
+            _state.current.enter()
+        _state.references += 1
+        granted = _state.current.granted
     finally:
-        _holder.lock.release()
-    return Lease(granted.id, [int(label.partition(":")[0]) for label in granted.labels], list(granted.uuids))
+        _state.lock.release()
+    indices = [int(label.partition(":")[0]) for label in granted.labels]
+    return Lease(granted.id, indices, list(granted.uuids))
 
 
 @contextmanager
@@ -97,43 +101,67 @@ def lease(**keywords: "Unpack[Options]") -> Iterator[Lease]:
 
     CUDA cannot be shut down, so once this process has used it, the lease lasts until the process ends.
     """
-    held, pid = acquire(**keywords), os.getpid()
+    acquired = acquire(**keywords)
+    pid = os.getpid()
     try:
-        yield held
+        yield acquired
     finally:
-        if os.getpid() == pid:
-            with _holder.lock:
-                _holder.users -= 1
-                if _holder.users == 0 and _holder.own and _holder.own.leave():
-                    _holder.earlier, _holder.own = _holder.own, None
+        if os.getpid() == pid:  # A child that was forked inside the block has nothing to release.
+            _drop_reference()
 
 
 def status() -> dict[str, Any]:
-    """What `gpuctl status --json` prints."""
+    """The state of the GPUs and the queue, as `gpuctl status --json` prints it."""
     words = [*interpreter.calling("gpurun.cli.entry", "gpuctl"), "status", "--json"]
-    done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    if not done.stdout:
-        raise GpurunError(done.stderr.decode(errors="replace").strip().removeprefix("gpuctl: "))
-    return dict(json.loads(done.stdout))
+    result = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if not result.stdout:
+        raise GpurunError(result.stderr.decode(errors="replace").strip().removeprefix("gpuctl: "))
+    return dict(json.loads(result.stdout))
+
+
+def _lock_timeout(request: Request) -> float:
+    """How long `request` waits for another thread that is getting the lease. To a Lock, -1 means no limit."""
+    if request.wait and request.wait_timeout is None:
+        return -1
+    return max(request.wait_timeout or 0, _MIN_LOCK_TIMEOUT)
+
+
+def _drop_reference() -> None:
+    """End one `lease` block. The last one to end leaves the lease."""
+    with _state.lock:
+        _state.references -= 1
+        if _state.references == 0 and _state.current:
+            released = _state.current.leave()
+            if released:
+                _state.previous = _state.current
+                _state.current = None
 
 
 def _request(keywords: dict[str, Any]) -> tuple[Request, bool]:
+    """The request that the keywords make, and whether to be quiet."""
     if unknown := keywords.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    given = {name: _text(value) for name, value in keywords.items() if value is not None}
-
-    def retype(*added: str, instead: object = ()) -> str:
-        pairs = zip(map(options.option_for, added[::2]), added[1::2], strict=True)
-        return ", ".join(f"{option.name}={example!r}" for option, example in pairs if option)
-
-    return options.request_for_process([options.from_command_line(given, retype), *options.below_command_line()])
+    given = {name: _as_text(value) for name, value in keywords.items() if value is not None}
+    return options.request_for_process([options.from_command_line(given, _as_keywords), *options.below_command_line()])
 
 
-def _text(value: object) -> str:
+def _as_keywords(*words: str, instead: object = ()) -> str:
+    """Flags and their values as keyword arguments, for the example in an error: `time='30m'` for `-t 30m`."""
+    keywords = []
+    for flag, value in zip(words[::2], words[1::2], strict=True):
+        if option := options.option_for(flag):
+            keywords.append(f"{option.name}={value!r}")
+    return ", ".join(keywords)
+
+
+def _as_text(value: object) -> str:
+    """A keyword's value as it would be typed on the command line."""
     if isinstance(value, timedelta):
         return f"{value.total_seconds():f}s"
     if isinstance(value, datetime):
         return value.isoformat()
     if isinstance(value, float):
         return str(Fraction(value).limit_denominator(1_000_000))
-    return ",".join(map(str, value)) if isinstance(value, Sequence) and not isinstance(value, str) else str(value)
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return ",".join(map(str, value))
+    return str(value)

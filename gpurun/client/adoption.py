@@ -1,54 +1,82 @@
 """Putting a process that is already on a GPU under a lease."""
 
 import os
+from collections.abc import Sequence
 
 import psutil
 
 from gpurun.client.start import start_keeper
 from gpurun.errors import UsageError
 from gpurun.host import processes, system, users
+from gpurun.model.gpu import Gpu
 from gpurun.model.request import EXCLUSIVE, SHARED, Request
-from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Granted, LeaseRequest, Refused
 from gpurun.scheduler.activity import is_work
 from gpurun.state.machine import Machine
 from gpurun.state.poller import read_once
+from gpurun.state.snapshot import Snapshot
 
 
 def adopt(machine: Machine, pid: int, name: str, command: str) -> Granted:
-    """The lease is for the GPUs that `pid` and its descendants use: exclusive if they are alone there."""
+    """Lease the GPUs that `pid` and its descendants use. The lease is exclusive if they are alone on those GPUs."""
+    _require_adoptable(machine, pid)
+    family = {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
+    snapshot = machine.snapshot(read_once(machine))
+    gpus = _gpus_used_by(family, snapshot.gpus)
+    if not gpus:
+        raise UsageError(f"process {pid} uses no GPU, nor do its children.\nTo see what is unmanaged: gpuctl status")
+    if job_id := _job_of(family, gpus):
+        raise UsageError(f"process {pid} is already a part of job {job_id}.")
+
+    mode = SHARED if any(_has_other_users(gpu, family, snapshot) for gpu in gpus) else EXCLUSIVE
+    request = Request(None, mode, devices=tuple(gpu.uuid for gpu in gpus), name=name, command=command)
+    asked = LeaseRequest(request, pid, processes.new_mark(), system.now(), adopt=True)
+    granted = _ask_keeper(asked)
+    for member in family:
+        processes.set_mark(asked.mark, member)
+    return granted
+
+
+def _require_adoptable(machine: Machine, pid: int) -> None:
+    """Raise UsageError unless this user may adopt process `pid` on this machine."""
     if machine.folder.root_only:
         raise UsageError(
             "in enforced mode, a process cannot be adopted: that would skip the queue.\n"
-            "It runs on as unmanaged use, and its GPU is granted to nobody else."
+            "It keeps running as an unmanaged process, and its GPU is granted to nobody else."
         )
     if processes.process(pid) is None:
         raise UsageError(f"there is no process {pid}.\nTo see what is unmanaged: gpuctl status")
-    if (owner := processes.owner(pid)) != os.geteuid():
+    owner = processes.owner(pid)
+    if owner != os.geteuid():
         raise UsageError(f"process {pid} belongs to {users.name_of(owner or 0)}, and only its owner can adopt it.")
-    family = {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
-    snapshot = machine.snapshot(read_once(machine))
-    used = [gpu for gpu in snapshot.gpus if any(each.pid in family and each.compute for each in gpu.processes)]
-    if not used:
-        raise UsageError(f"process {pid} uses no GPU, nor do its children.\nTo see what is unmanaged: gpuctl status")
-    on_them = [each for gpu in used for each in gpu.processes]
-    if job := next((each.job for each in on_them if each.pid in family and each.job), None):
-        raise UsageError(f"process {pid} is already a part of job {job}.")
-    leased = any(gpu.uuid in ticket.gpus for gpu in used for ticket in snapshot.tickets.values())
-    crowded = leased or any(
-        each.pid not in family and is_work(each, gpu, snapshot.policy) for gpu in used for each in gpu.processes
-    )
-    request = Request(
-        None, SHARED if crowded else EXCLUSIVE, devices=tuple(gpu.uuid for gpu in used), name=name, command=command
-    )
-    ask = LeaseRequest(request, pid, processes.new_mark(), system.now(), adopt=True)
 
-    with open(os.devnull, "wb") as nowhere:  # The job's notices do not belong on our terminal.
-        keeper: Channel = start_keeper(nowhere.fileno())
-    keeper.send(ask)
-    news: Granted | Refused = keeper.receive(Granted, Refused)
-    if isinstance(news, Refused):
-        raise news.error()
-    for member in family:
-        processes.set_mark(ask.mark, member)
-    return news
+
+def _gpus_used_by(family: set[int], gpus: Sequence[Gpu]) -> list[Gpu]:
+    return [gpu for gpu in gpus if any(process.pid in family and process.compute for process in gpu.processes)]
+
+
+def _job_of(family: set[int], gpus: Sequence[Gpu]) -> int | None:
+    """The id of a job that one of the family's processes on `gpus` already belongs to, or None."""
+    for gpu in gpus:
+        for process in gpu.processes:
+            if process.pid in family and process.job:
+                return process.job
+    return None
+
+
+def _has_other_users(gpu: Gpu, family: set[int], snapshot: Snapshot) -> bool:
+    """Whether `gpu` is leased, or a process outside the family works on it."""
+    if any(gpu.uuid in ticket.gpus for ticket in snapshot.tickets.values()):
+        return True
+    return any(process.pid not in family and is_work(process, gpu, snapshot.policy) for process in gpu.processes)
+
+
+def _ask_keeper(asked: LeaseRequest) -> Granted:
+    """Start a keeper and return its grant, or raise its refusal."""
+    with open(os.devnull, "wb") as null:  # The job's notices do not belong on our terminal.
+        keeper = start_keeper(null.fileno())
+    keeper.send(asked)
+    answer: Granted | Refused = keeper.receive(Granted, Refused)
+    if isinstance(answer, Refused):
+        raise answer.error()
+    return answer

@@ -1,4 +1,4 @@
-"""The plain case: wait for a grant, then become the command."""
+"""A foreground job: wait for a grant, then execute the command in this process."""
 
 import gc
 import os
@@ -16,48 +16,65 @@ from gpurun.protocol.messages import Granted, LeaseRequest, Queued, Refused
 
 
 def await_grant(
-    connection: KeeperConnection, retype: display.Retype, waiting: Callable[[], object], *, verbose: bool = False
+    connection: KeeperConnection, retype: display.Retype, on_queued: Callable[[], object], *, verbose: bool = False
 ) -> Granted:
-    """Show the wait and its end, or raise the refusal. `waiting` is called at each news from the queue."""
-    ask, line = connection.ask, display.WaitLine(connection.ask)
+    """Show the wait, and return the grant or raise the refusal. `on_queued` is called at each Queued message."""
+    asked = connection.asked
+    line = display.WaitLine(asked)
     try:
-        while not isinstance(news := connection.receive(line.show()), Granted):
-            if isinstance(news, Refused):
-                raise display.refusal(news, ask, retype)
-            if isinstance(news, Queued):
-                line.news = news
-                waiting()
+        while True:
+            message = connection.receive(line.show())
+            if isinstance(message, Granted):
+                break
+            if isinstance(message, Refused):
+                raise display.refusal(message, asked, retype)
+            if isinstance(message, Queued):
+                line.queued = message
+                on_queued()
     finally:
         line.clear()
-    if not ask.quiet and (verbose or line.news or os.isatty(2)):
-        display.say(display.started(news, system.now() - ask.arrived if line.news else None))
-    return news
+    if not asked.quiet and (verbose or line.queued or os.isatty(2)):
+        waited = system.now() - asked.arrived if line.queued else None
+        display.say(display.started(message, waited))
+    return message
 
 
-def run(job: Command, ask: LeaseRequest, keeper: Channel | None, verbose: bool, retype: display.Retype) -> NoReturn:
-    connection = KeeperConnection(ask._replace(live=os.isatty(2) and not ask.quiet), keeper)
-    news, ids = await_grant(connection, retype, gc.enable, verbose=verbose), ask.request.ids
-    if not ask.quiet:
-        for note in news.notes if verbose or os.isatty(2) else ():
-            display.say(note)
-        if ids == "index" and news.index_risk:
-            display.say(f"warning: {news.index_risk}, so CUDA may take this index for another GPU. --ids uuid is safe.")
+def run(job: Command, asked: LeaseRequest, keeper: Channel | None, verbose: bool, retype: display.Retype) -> NoReturn:
+    """Wait for a lease, and replace this process with the command."""
+    connection = KeeperConnection(asked._replace(live=os.isatty(2) and not asked.quiet), keeper)
+    # Garbage collection is off for a fast launch, but a wait may be long.
+    granted = await_grant(connection, retype, gc.enable, verbose=verbose)
+    if not asked.quiet:
+        _show_notes(granted, asked.request.ids, verbose)
     if verbose:
-        for label, model, uuid in zip(news.labels, news.models, news.uuids, strict=False):
-            display.say(f"GPU {label} is {model}, {uuid}")
-        because = f", by UUID because {news.index_risk}" if news.index_risk and ids is None else ""
-        display.say(f"{MASK}={environment.mask(news, ids)}{because}")
-    lock = connection.keeper.take_fd()
-    command.exec_job(job, news, lock, ask.mark, ask.request)
+        _show_gpus(granted, asked.request.ids)
+    command.exec_job(job, granted, connection.keeper.take_fd(), asked.mark, asked.request)
 
 
-def preview(ask: LeaseRequest, keeper: Channel | None, retype: display.Retype) -> Granted | Queued:
-    """What the request would meet now. Raises if it could never be granted."""
-    connection = KeeperConnection(ask._replace(dry_run=True), keeper)
+def _show_notes(granted: Granted, ids: str | None, verbose: bool) -> None:
+    if verbose or os.isatty(2):
+        for note in granted.notes:
+            display.say(note)
+    if ids == "index" and granted.index_risk:
+        display.say(f"warning: {granted.index_risk}, so CUDA may take this index for another GPU. --ids uuid is safe.")
+
+
+def _show_gpus(granted: Granted, ids: str | None) -> None:
+    for label, model, uuid in zip(granted.labels, granted.models, granted.uuids, strict=False):
+        display.say(f"GPU {label} is {model}, {uuid}")
+    because = f", by UUID because {granted.index_risk}" if granted.index_risk and ids is None else ""
+    display.say(f"{MASK}={environment.mask(granted, ids)}{because}")
+
+
+def preview(asked: LeaseRequest, keeper: Channel | None, retype: display.Retype) -> Granted | Queued:
+    """The answer that the request would get now. Raises the refusal if it could never be granted."""
+    connection = KeeperConnection(asked._replace(dry_run=True), keeper)
     try:
-        while not isinstance(news := connection.receive(), Granted | Queued):
-            if isinstance(news, Refused):
-                raise display.refusal(news, ask, retype)
-        return news
+        while True:
+            message = connection.receive()
+            if isinstance(message, Granted | Queued):
+                return message
+            if isinstance(message, Refused):
+                raise display.refusal(message, asked, retype)
     finally:
         connection.keeper.close()

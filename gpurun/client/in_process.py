@@ -2,115 +2,127 @@
 
 import os
 import sys
-from contextlib import suppress
 
 import psutil
 
+from gpurun import log
 from gpurun.agent import environment, redaction
-from gpurun.client import display
+from gpurun.client import command, display
 from gpurun.client.connection import KeeperConnection, lease_request, leave_job
 from gpurun.client.start import spawn_keeper
-from gpurun.driver import cuda
+from gpurun.driver import cuda, devices
 from gpurun.errors import CudaInitialized, GpurunError, UsageError
 from gpurun.host import processes, system
 from gpurun.model.request import Request
+from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Granted, LeaseRequest, Queued, Refused, Release, Reply
 from gpurun.text import counted
 
+# Two requests that agree in these fields can be served by the same lease.
+_LEASE_FIELDS = ("gpus", "mode", "fraction", "memory", "devices", "among", "pool", "model", "min_memory", "time")
+_RELEASE_TIMEOUT = 15
+
 
 class OwnLease:
-    lingers = False  # Given up, but kept alive by processes that were started in it.
+    """A lease of this process. Creating one waits for the grant and sets the job's environment."""
+
+    lingers = False  # It was released, but processes that were started in it keep it alive.
     _connection: KeeperConnection
 
     def __init__(self, request: Request, quiet: bool, earlier: "OwnLease | None") -> None:
-        """If processes of an `earlier`, like lease keep that alive, this one nests in it rather than wait for it."""
+        """If an `earlier` lease for the same request lingers, the new one nests in it instead of waiting for it."""
         self._quiet = quiet
         self._request = request
-        command = redaction.shown([os.path.basename(sys.orig_argv[0]), *sys.orig_argv[1:]]) if sys.orig_argv else ""
-        request = request._replace(command=command, name=redaction.redacted(request.name))
-        ask = lease_request(request, os.environ, system.now())._replace(quiet=quiet, in_process=True)
-        self._seen = cuda.visible_uuids()
-        if earlier and earlier.lingers and earlier._is_like(request):
-            ask = ask._replace(outer_mark=earlier._connection.ask.outer_mark or earlier._connection.ask.mark)
-        self._connection = KeeperConnection(_within_cuda(ask, self._seen), start=spawn_keeper)
-        self._saved: dict[str, str | None] = {}
-        self._outer_limit = processes.mark_limit()
+        request = request._replace(
+            command=redaction.shown(command.without_folder(sys.orig_argv)), name=redaction.redacted(request.name)
+        )
+        asked = lease_request(request, os.environ, system.now())._replace(quiet=quiet, in_process=True)
+        self._cuda_uuids = cuda.visible_uuids()  # None unless CUDA has already started in this process.
+        if earlier and earlier.lingers and earlier._matches(request):
+            outer = earlier._connection.asked
+            asked = asked._replace(outer_mark=outer.outer_mark or outer.mark)
+        self._connection = KeeperConnection(_within_cuda(asked, self._cuda_uuids), start=spawn_keeper)
+        self._saved_environment: dict[str, str | None] = {}
+        self._saved_mark_limit = processes.mark_limit()
         self._lock: int | None = None
         try:
-            self.granted = self._await_grant()
+            self.granted = self._in_cuda_order(self._await_grant())
             self._lock = self._connection.keeper.take_fd()
-            processes.set_mark(ask.mark)
+            processes.set_mark(asked.mark)
             self.enter()
         except BaseException:  # KeyboardInterrupt too: the request must not outlive the call.
             self._release()
             raise
 
     def _await_grant(self) -> Granted:
-        ask, told = self._connection.ask, None
-        while not isinstance(news := self._connection.receive(), Granted):
-            if isinstance(news, Refused) and ask.adopt and isinstance(news.error(), UsageError):
-                raise _too_late(len(ask.request.devices))
-            if isinstance(news, Refused):
-                raise display.refusal(news, ask, lambda flag, limit="": f"time={limit!r}" if limit else "wait=True")
-            if isinstance(news, Queued) and news.place != told:
-                self._say(f"job {news.id} is waiting, {display.standing(news)}.")
-                told = news.place
-        if told is not None:
-            self._say(display.started(news, system.now() - ask.arrived))
-        if self._seen:  # In CUDA's order, which is settled.
-            return news.in_order([[uuid[4:] for uuid in news.uuids].index(uuid) for uuid in self._seen])
-        return news
+        asked = self._connection.asked
+        shown_place = None
+        while True:
+            message = self._connection.receive()
+            if isinstance(message, Granted):
+                break
+            if isinstance(message, Refused):
+                raise _refusal(message, asked)
+            if isinstance(message, Queued) and message.place != shown_place:
+                self._say(f"job {message.id} is waiting, {display.queue_status(message)}.")
+                shown_place = message.place
+        if shown_place is not None:
+            self._say(display.started(message, system.now() - asked.arrived))
+        return message
 
-    def _is_like(self, request: Request) -> bool:
-        what = ("gpus", "mode", "fraction", "memory", "devices", "among", "pool", "model", "min_memory", "time")
-        return all(getattr(request, field) == getattr(self._request, field) for field in what)
+    def _in_cuda_order(self, granted: Granted) -> Granted:
+        """The grant with its GPUs in CUDA's order, which cannot change once CUDA has started."""
+        if not self._cuda_uuids:
+            return granted
+        uuids = [devices.bare_uuid(uuid) for uuid in granted.uuids]
+        return granted.in_order([uuids.index(uuid) for uuid in self._cuda_uuids])
 
-    def check_serves(self, request: Request) -> None:
-        """A second request in the same process can only be for what it has."""
-        have = self.granted
-        if not self._is_like(request):
+    def _matches(self, request: Request) -> bool:
+        return all(getattr(request, field) == getattr(self._request, field) for field in _LEASE_FIELDS)
+
+    def require_same(self, request: Request) -> None:
+        """Raise UsageError unless a second request of this process is for what it already has."""
+        if not self._matches(request):
             raise UsageError(
-                f"this process already has job {have.id}, on GPU {','.join(have.labels)}, and can have only one mask.\n"
-                "Ask for the same, or use another process."
+                f"this process already has job {self.granted.id}, on GPU {','.join(self.granted.labels)}, "
+                "and can have only one mask.\nAsk for the same, or use another process."
             )
 
     def enter(self) -> None:
-        if not self._saved:
-            wanted = environment.for_job(os.environ, self.granted, self._request)
-            changed = {name for name in wanted.keys() | os.environ.keys() if wanted.get(name) != os.environ.get(name)}
-            self._saved = {name: os.environ.get(name) for name in changed}
-            _set({name: wanted.get(name) for name in changed})
+        """Set the job's environment, unless it is set already."""
+        if self._saved_environment:
+            return
+        wanted = environment.for_job(os.environ, self.granted, self._request)
+        changed = {name for name in wanted.keys() | os.environ.keys() if wanted.get(name) != os.environ.get(name)}
+        self._saved_environment = {name: os.environ.get(name) for name in changed}
+        _update_environment({name: wanted.get(name) for name in changed})
 
     def leave(self) -> bool:
-        """Restore the environment. Returns whether the lease was given up too."""
+        """Restore the environment. Returns whether the lease was released too."""
         if cuda.visible_uuids() is None:
-            _unmark_resource_tracker(self._connection.ask.mark)
+            _unmark_resource_tracker(self._connection.asked.mark)
             self._release()
             if self.lingers:
                 self._say(f"job {self.granted.id} keeps its GPU until the processes started in it have ended.")
             return True
-        self._restore()
+        self._restore_environment()
         self._say(f"job {self.granted.id} keeps its GPU until this process ends, as CUDA is still running in it.")
-        self._quiet = True
+        self._quiet = True  # Say that only once.
         return False
 
-    def _restore(self) -> None:
-        _set(self._saved)
-        self._saved = {}
+    def _restore_environment(self) -> None:
+        _update_environment(self._saved_environment)
+        self._saved_environment = {}
 
     def _release(self) -> None:
-        self._restore()
-        processes.set_mark(self._outer_limit)
+        self._restore_environment()
+        processes.set_mark(self._saved_mark_limit)
         if self._lock is not None:
             os.close(self._lock)
         keeper = self._connection.keeper
         keeper.send(Release())
         try:
-            with suppress(EOFError):
-                while isinstance(last := keeper.receive(Queued, Granted, Refused, Reply, timeout=15), Queued | Granted):
-                    if (lock := keeper.take_fd()) is not None:
-                        os.close(lock)
-                self.lingers = isinstance(last, Reply)
+            self.lingers = _is_kept_alive(keeper)
         finally:
             keeper.close()
 
@@ -119,16 +131,41 @@ class OwnLease:
             print(f"gpurun: {text}", file=sys.stderr, flush=True)
 
 
-def _within_cuda(ask: LeaseRequest, seen: list[str] | None) -> LeaseRequest:
-    """CUDA reads its mask once. After that, only the GPUs that it already sees will do."""
-    request = ask.request
-    if seen is None:
-        return ask
-    if request.gpus not in (None, len(seen)):
-        raise _too_late(len(seen))
+def _is_kept_alive(keeper: Channel) -> bool:
+    """Wait for the keeper's answer to a Release, and return whether other processes keep the lease alive."""
+    while True:
+        try:
+            message = keeper.receive(Queued, Granted, Refused, Reply, timeout=_RELEASE_TIMEOUT)
+        except EOFError:
+            return False
+        if not isinstance(message, Queued | Granted):
+            return isinstance(message, Reply)
+        # The keeper sent this before it saw the Release. The lock that comes with a grant would keep the lease.
+        if (lock := keeper.take_fd()) is not None:
+            os.close(lock)
+
+
+def _within_cuda(asked: LeaseRequest, cuda_uuids: list[str] | None) -> LeaseRequest:
+    """The request, limited to the GPUs that CUDA sees if it has started already. CUDA reads its mask only once."""
+    if cuda_uuids is None:
+        return asked
+    request = asked.request
+    if request.gpus not in (None, len(cuda_uuids)):
+        raise _too_late(len(cuda_uuids))
     if request.devices:
         request = request._replace(among=request.devices)
-    return ask._replace(request=request._replace(devices=tuple(seen), mask=None), adopt=True)
+    return asked._replace(request=request._replace(devices=tuple(cuda_uuids), mask=None), adopt=True)
+
+
+def _refusal(refused: Refused, asked: LeaseRequest) -> GpurunError:
+    """The exception for a refusal. Its advice names keyword arguments instead of flags."""
+    if asked.adopt and isinstance(refused.error(), UsageError):
+        return _too_late(len(asked.request.devices))
+
+    def retype(flag: str, limit: str = "") -> str:
+        return f"time={limit!r}" if flag == "-t" else "wait=True"
+
+    return display.refusal(refused, asked, retype)
 
 
 def _too_late(count: int) -> CudaInitialized:
@@ -140,15 +177,16 @@ def _too_late(count: int) -> CudaInitialized:
 
 
 def _unmark_resource_tracker(mark: int) -> None:
-    """multiprocessing starts it with its first worker, and keeps it until this process ends."""
+    """Take multiprocessing's resource tracker out of the job. It lives as long as we do, and would keep the lease."""
     for child in psutil.Process().children():
         is_tracker = any("resource_tracker" in word for word in processes.command_line(child.pid))
         if is_tracker and processes.mark_of(child.pid) == mark:
-            with suppress(GpurunError):
+            with log.on_failure("cannot take the resource tracker out of its job", GpurunError):
                 leave_job(child.pid)
 
 
-def _set(values: dict[str, str | None]) -> None:
+def _update_environment(values: dict[str, str | None]) -> None:
+    """Set these variables, and remove those whose value is None."""
     for name, value in values.items():
         if value is None:
             os.environ.pop(name, None)

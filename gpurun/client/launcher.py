@@ -17,27 +17,35 @@ _RELAY = ("/bin/sh", "-c", "exec 3<&0; cat <&3 3<&- &")
 
 
 def launch(stderr: int | None) -> Channel:
-    """If the launcher fails, the reason is the channel's first message. Safe in a process with threads."""
+    """Start root's keeper, and return the channel to it. This is safe in a process with threads.
+
+    If the launcher fails, the channel's first message is a refusal that gives the reason.
+    """
     ours, theirs = Channel.pair()
-    heard, told = (socket.socket(fileno=above_stdio(end.detach())) for end in socket.socketpair())
-    pending = signal.SIGCHLD in signal.sigpending()
-    with heard, told:
-        complaint = ""
-        try:
-            _call([paths.LAUNCHER], theirs.fileno(), subprocess.DEVNULL, told.fileno())
-        except OSError as error:
-            complaint = f"cannot run {paths.LAUNCHER}: {error.strerror}."
-        with suppress(BlockingIOError):
-            complaint = heard.recv(4096, socket.MSG_DONTWAIT).decode(errors="replace").strip().removeprefix("gpurun: ")
-        if complaint:
-            theirs.send(Refused.of(LedgerError(f"{complaint}\nFor the fix: gpuctl doctor")))
+    notices, keeper_stderr = (socket.socket(fileno=above_stdio(end.detach())) for end in socket.socketpair())
+    sigchld_was_pending = signal.SIGCHLD in signal.sigpending()
+    with notices, keeper_stderr:
+        if failure := _run_launcher(theirs, keeper_stderr, notices):
+            theirs.send(Refused.of(LedgerError(f"{failure}\nFor the fix: gpuctl doctor")))
         elif stderr is not None:
             with suppress(OSError):  # stderr may be closed.
-                _call(_RELAY, heard.fileno(), stderr, subprocess.DEVNULL)
+                _call(_RELAY, notices.fileno(), stderr, subprocess.DEVNULL)
     theirs.close()
-    if not pending:  # The caller blocks SIGCHLD, and ours would survive the exec.
+    if not sigchld_was_pending:  # If the caller blocks SIGCHLD, the one from our children would survive the exec.
         signal.sigtimedwait([signal.SIGCHLD], 0)
     return ours
+
+
+def _run_launcher(channel: Channel, keeper_stderr: socket.socket, notices: socket.socket) -> str:
+    """Run the launcher. Returns why it failed, or an empty string. What it writes to stderr arrives on `notices`."""
+    failure = ""
+    try:
+        _call([paths.LAUNCHER], channel.fileno(), subprocess.DEVNULL, keeper_stderr.fileno())
+    except OSError as error:
+        failure = f"cannot run {paths.LAUNCHER}: {error.strerror}."
+    with suppress(BlockingIOError):  # It wrote nothing.
+        failure = notices.recv(4096, socket.MSG_DONTWAIT).decode(errors="replace").strip().removeprefix("gpurun: ")
+    return failure
 
 
 def _call(words: Sequence[str], stdin: int, stdout: int, stderr: int) -> None:

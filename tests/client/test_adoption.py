@@ -8,11 +8,11 @@ def test_adopt_gives_a_running_process_a_lease_on_the_gpus_that_it_uses(two):
     job = two.spawn("sh", "-c", '"$@"; true', "-", *CUDA_JOB, env={"CUDA_VISIBLE_DEVICES": "1"})
     worker = job.line().split()[0]
     waiter = two.queue("--devices", "1")
-    number = int(two.run("gpuctl", "adopt", job.pid).stdout)
+    job_id = int(two.run("gpuctl", "adopt", job.pid).stdout)
     gpu = two.json("status")["gpus"][1]
-    assert (gpu["state"], gpu["jobs"], gpu["unmanaged"]) == ("exclusive", [number], [])
+    assert (gpu["state"], gpu["jobs"], gpu["unmanaged"]) == ("exclusive", [job_id], [])
     assert "already a part of job" in two.run("gpuctl", "adopt", worker, status=125).stderr
-    two.run("gpuctl", "cancel", number)
+    two.run("gpuctl", "cancel", job_id)
     waiter.started()
 
 
