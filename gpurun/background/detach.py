@@ -2,10 +2,10 @@
 
 import os
 from contextlib import suppress
-from typing import Any
 
+from gpurun import log
 from gpurun.background import job_logs
-from gpurun.background.supervisor import POLL, Body, Supervised
+from gpurun.background.supervisor import JobMain, Supervisor
 from gpurun.client import display
 from gpurun.client.connection import leave_job
 from gpurun.driver.timeouts import SLOW, SLOW_NOTICE
@@ -16,55 +16,61 @@ from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Granted, LeaseRequest, Queued, Refused
 
 
-def detach(ask: LeaseRequest, body: Body, output: str | None, retype: display.Retype) -> Granted | Queued:
-    """Returns once the job has its id, with its first news."""
-    path = os.path.abspath(output) if output else job_logs.new_name() + ".log"
-    if not output:
+def detach(asked: LeaseRequest, main: JobMain, output: str | None, retype: display.Retype) -> Granted | Queued:
+    """Start a supervisor for the job in the background. Returns the keeper's first message, which has the job's id."""
+    if output:
+        path = os.path.abspath(output)
+    else:
+        path = job_logs.new_name() + ".log"
         job_logs.make_folder(os.path.dirname(path))
-    existed = os.path.lexists(path)
-    log = job_logs.open_log(path)
-    ask = ask._replace(request=ask.request._replace(log=path))
+    log_existed = os.path.lexists(path)
+    log_fd = job_logs.open_log(path)
+    asked = asked._replace(request=asked.request._replace(log=path))
     ours, theirs = Channel.pair()
-    daemon.fork_detached(lambda: _supervise(ask, body, log, theirs))
+    daemon.fork_detached(lambda: _supervise(asked, main, log_fd, theirs))
     theirs.close()
-    try:
-        news: Granted | Queued | Refused = _first_news(ours, ask.quiet)
-    except EOFError:
-        news = Refused.of(GpurunError("the background process died before the job was queued."))
-    if isinstance(news, Refused):
-        if not existed:
-            with suppress(OSError):
+    message = _first_message(ours, asked.quiet)
+    if isinstance(message, Refused):
+        if not log_existed:
+            with log.on_failure("cannot remove the log of a refused job", OSError), suppress(FileNotFoundError):
                 os.unlink(path)
-        raise display.refusal(news, ask, retype)
-    return news
+        raise display.refusal(message, asked, retype)
+    return message
 
 
-def _first_news(supervisor: Channel, quiet: bool) -> Any:
-    """The keeper's notice about a slow driver goes to the job's log, where the caller would not see it."""
+def _first_message(supervisor: Channel, quiet: bool) -> Granted | Queued | Refused:
+    """Wait for the supervisor to pass on the keeper's first message."""
+    # The keeper's own notice about a slow driver goes to the job's log, where the caller would not see it.
     if not ready([supervisor.fileno()], SLOW) and not quiet:
         display.say(SLOW_NOTICE)
-    return supervisor.receive(Granted, Queued, Refused)
+    try:
+        message: Granted | Queued | Refused = supervisor.receive(Granted, Queued, Refused)
+    except EOFError:
+        return Refused.of(GpurunError(f"the background process died before the job was queued.\n{log.HINT}"))
+    return message
 
 
-def _supervise(ask: LeaseRequest, body: Body, log: int, caller: Channel) -> None:
-    os.dup2(log, 2)
+def _supervise(asked: LeaseRequest, main: JobMain, log_fd: int, caller: Channel) -> None:
+    """In the background process: run the job to its end, and pass the keeper's first message on to `caller`."""
+    os.dup2(log_fd, 2)
     daemon.close_all_except({2, caller.fileno()})
     daemon.default_signals()
     daemon.enable_gc()
     daemon.set_title("gpurun-detached")
     try:
         leave_job(os.getpid())
-        job = Supervised(ask, body, 2)
+        job = Supervisor(asked, main, 2)
     except GpurunError as error:
         caller.send(Refused.of(error))
         return
-    told = False
+    answered = False
     while not job.done:
-        ready(job.fds(), None if len(job.fds()) > 1 else POLL)
+        job.wait()
         job.advance()
-        if not told and (news := job.granted or job.news or job.refused):
-            caller.send(news)
+        message = job.granted or job.queued or job.refused
+        if message and not answered:
+            caller.send(message)
             caller.close()
-            told = True
+            answered = True
         elif job.done and job.refused and not job.granted:
-            display.say(job.refused.message)
+            display.say(job.refused.message)  # The caller has gone, so this goes to the job's log.

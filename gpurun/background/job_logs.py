@@ -10,11 +10,12 @@ from gpurun.text import printable
 
 
 def new_name() -> str:
-    """A path, without an ending, that nothing has yet. Ids will not do: a home folder may serve several machines."""
+    """An unused path with no extension. A job's id is not unique enough, as machines may share a home folder."""
     return os.path.join(paths.state_folder(), time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex())
 
 
 def make_folder(path: str) -> None:
+    """Make a private folder for logs, unless it exists."""
     try:
         os.makedirs(path, 0o700, exist_ok=True)
     except OSError as error:
@@ -25,7 +26,8 @@ def make_folder(path: str) -> None:
 
 
 def open_log(path: str) -> int:
-    """For appending, so that nothing is ever overwritten. A new file is private."""
+    """Open a log for appending, so that nothing is ever overwritten. A new file is private."""
+    # With O_NONBLOCK, opening a FIFO that has no reader fails instead of hanging.
     try:
         fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY | os.O_NONBLOCK | os.O_CLOEXEC, 0o600)
     except OSError as error:

@@ -1,122 +1,155 @@
-"""A job that runs as our child, so that its exit status is always known. Detached jobs and sweeps are made of these."""
+"""Running a job as our child, so that its exit status is always known. Detached jobs and sweeps both run this way."""
 
 import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
 
+from gpurun import log
 from gpurun.client import display
-from gpurun.client.connection import KeeperConnection, News
+from gpurun.client.connection import KeeperConnection, KeeperMessage
 from gpurun.client.start import start_keeper
 from gpurun.errors import GpurunError
 from gpurun.host import daemon, processes
 from gpurun.host.processes import ProcessHandle
+from gpurun.host.system import ready
 from gpurun.model.ticket import PREEMPTED
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Ending, Exited, Granted, LeaseRequest, Queued, Refused
 
-Body = Callable[
-    [Granted, int | None, int], int
-]  # Given the grant, the job's lock and its mark: exec, or give a status.
-POLL = 0.5  # Call `advance` this often, while `fds` lacks the child or its keeper.
+# What the child runs. It is given the grant, the job's lock and its mark, and either execs or returns an exit status.
+JobMain = Callable[[Granted, int | None, int], int]
+_POLL_INTERVAL = 0.5
 
 
-class Supervised:
-    """The child is forked at once, so that the ticket can name it, and waits at a start_signal for the grant."""
+class Supervisor:
+    """Runs one job in a child process, and queues it again if it is preempted.
 
-    def __init__(self, ask: LeaseRequest, body: Body, output: int) -> None:
-        self._body = body
+    The child is forked at once, so that the ticket can name it. It then waits until the grant is passed on to it.
+    """
+
+    def __init__(self, asked: LeaseRequest, main: JobMain, output: int) -> None:
+        self._main = main
         self._output = output
         self.id: int | None = None
-        self.news: Queued | None = None
+        self.queued: Queued | None = None  # The latest message about the wait.
         self.granted: Granted | None = None
         self.refused: Refused | None = None
-        self.cause: str | None = None  # Why gpurun ended it.
+        self.cause: str | None = None  # Why gpurun ended the job.
         self.status: int | None = None
         self.withdrawn = False
-        self._connection = KeeperConnection(
-            self._fork(ask._replace(supervised=True)), start=lambda: start_keeper(output)
-        )
+        asked = self._fork_child(asked._replace(supervised=True))
+        self._connection = KeeperConnection(asked, start=lambda: start_keeper(output))
 
     @property
     def done(self) -> bool:
         return self.status is not None
 
     def fds(self) -> list[int]:
-        return [
-            *([] if self.refused else self._connection.fds()),
-            *([] if self._child.fd is None else [self._child.fd]),
-        ]
+        """The descriptors that become readable when `advance` has work: the keeper's and the child's, if they exist."""
+        fds = []
+        if not self.refused:
+            fds += self._connection.fds()
+        if self._child.fd is not None:
+            fds.append(self._child.fd)
+        return fds
+
+    def wait(self) -> None:
+        """Wait until `advance` may have work. This polls while the keeper or the child has no descriptor."""
+        fds = self.fds()
+        ready(fds, None if len(fds) > 1 else _POLL_INTERVAL)
 
     def advance(self) -> None:
-        """Deal with whatever has happened. Never waits for more."""
-        alive = self._child.alive  # Before the news, as the keeper says why before it signals.
-        while self.refused is None and (news := self._connection.receive(0, revive=alive)) is not None:
-            self._hear(news)
+        """Handle whatever has happened, without waiting for more."""
+        # The keeper sends the cause before it signals the job. So check the child first, and then read the messages.
+        alive = self._child.alive
+        while self.refused is None:
+            message = self._connection.receive(0, restart=alive)
+            if message is None:
+                break
+            self._handle(message)
         if not alive or (self.refused and not self.granted):
             self._reap()
 
     def withdraw(self) -> None:
-        """Leave the queue. Only before the grant."""
+        """Leave the queue. Call this only before the grant."""
         self.withdrawn = True
-        self._start_signal.close()
+        self._to_child.close()
 
     def kill(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._child.pid, signal.SIGKILL)  # Unreaped, so the number is still its own.
+        with suppress(ProcessLookupError, PermissionError):  # The group is empty, or has changed its user.
+            os.killpg(self._child.pid, signal.SIGKILL)  # The child is not reaped yet, so its pid has not been reused.
 
-    def _fork(self, ask: LeaseRequest) -> LeaseRequest:
+    def _fork_child(self, asked: LeaseRequest) -> LeaseRequest:
+        """Fork the child, and return the request with the child's pid and mark."""
         mark = processes.new_mark()
-        self._start_signal, theirs = Channel.pair()
-        pid = daemon.fork(lambda: os._exit(self._live(theirs, mark)))
-        theirs.close()
+        self._to_child, to_parent = Channel.pair()
+        pid = daemon.fork(lambda: os._exit(self._run_child(to_parent, mark)))
+        to_parent.close()
         self._child = ProcessHandle(pid)
-        return ask._replace(pid=pid, mark=mark)
+        return asked._replace(pid=pid, mark=mark)
 
-    def _live(self, start_signal: Channel, mark: int) -> int:
+    def _run_child(self, parent: Channel, mark: int) -> int:
+        """In the child: wait for the grant, and run the job. Returns the exit status."""
         os.setsid()
         os.dup2(self._output, 1)
         os.dup2(self._output, 2)
-        daemon.close_all_except({1, 2, start_signal.fileno()})
+        daemon.close_all_except({1, 2, parent.fileno()})
         daemon.default_signals()
         try:
-            granted = start_signal.receive(Granted)
-            lock = start_signal.take_fd()
-            start_signal.close()
-            return self._body(granted, lock, mark)
-        except EOFError:
+            granted = parent.receive(Granted)
+        except EOFError:  # The request was refused or withdrawn, or the supervisor has died.
             return GpurunError.status
+        lock = parent.take_fd()
+        parent.close()
+        try:
+            return self._main(granted, lock, mark)
         except GpurunError as error:
             display.say(str(error))
             return error.status
 
-    def _hear(self, news: News) -> None:
-        if isinstance(news, Refused):
-            self.refused = news
-        elif isinstance(news, Ending):
-            self.cause = news.cause
-        elif isinstance(news, Queued):
-            self.id, self.news = news.id, news
+    def _handle(self, message: KeeperMessage) -> None:
+        if isinstance(message, Refused):
+            self.refused = message
+        elif isinstance(message, Ending):
+            self.cause = message.cause
+        elif isinstance(message, Queued):
+            self.id = message.id
+            self.queued = message
         else:
-            lock = self._connection.keeper.take_fd()
-            if self.granted is None:  # A keeper that replaces a killed one announces the grant again.
-                self.id, self.granted = news.id, news
-                with suppress(OSError):  # Withdrawn.
-                    self._start_signal.send(news, lock)
-            if lock is not None:
-                os.close(lock)
+            self._start_child(message)
+
+    def _start_child(self, granted: Granted) -> None:
+        lock = self._connection.keeper.take_fd()
+        if self.granted is None:  # A keeper that replaces a killed one announces the grant again.
+            self.id = granted.id
+            self.granted = granted
+            if self._to_child.fileno() >= 0:  # `withdraw` closes it.
+                with log.on_failure(f"cannot pass the grant on to job {granted.id}", OSError):
+                    self._to_child.send(granted, lock)
+        if lock is not None:
+            os.close(lock)
 
     def _reap(self) -> None:
-        self._start_signal.close()
-        status = os.waitstatus_to_exitcode(os.waitpid(self._child.pid, 0)[1])
+        """Collect the child's exit status and report it. Then either queue the job again, or finish."""
+        self._to_child.close()
+        _, wait_status = os.waitpid(self._child.pid, 0)
+        status = os.waitstatus_to_exitcode(wait_status)
         self._child.close()
-        connection = self._connection
         if self.granted:
-            connection.keeper.send(Exited(status))
+            self._connection.keeper.send(Exited(status))
         if self.cause == PREEMPTED and self.refused is None:
-            self.granted = self.cause = self.news = None
-            connection.ask = self._fork(connection.ask._replace(request=connection.ask.request.requeued()))
-            connection.keeper.send(connection.ask)
+            self._requeue()
             return
-        connection.keeper.close()
-        self.status = self.refused.error().status if self.refused and not self.granted else status
+        self._connection.keeper.close()
+        if self.refused and not self.granted:
+            status = self.refused.error().status
+        self.status = status
+
+    def _requeue(self) -> None:
+        log.debug(f"job {self.id} was preempted, and queues again")
+        self.granted = self.cause = self.queued = None
+        connection = self._connection
+        asked = connection.asked._replace(request=connection.asked.request.requeued())
+        connection.asked = self._fork_child(asked)
+        connection.keeper.send(connection.asked)

@@ -17,6 +17,7 @@ from gpurun.client.command import Command
 from gpurun.client.connection import lease_request
 from gpurun.driver.variables import MASK
 from gpurun.errors import NotFound, UsageError
+from gpurun.model.request import Request
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Granted, LeaseRequest, Refused
 from gpurun.text import printable
@@ -43,44 +44,52 @@ The exit status is the command's own. Before it starts: 75 no GPU now or in time
 
 
 class _Gpurun(click.Command):
+    """A click command whose help starts with examples, and has its options in sections."""
+
     def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write(EXAMPLES + "\n")
         formatter.write_usage(ctx.command_path, SYNOPSIS)
-        flags = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
-        records = {flag.name: record for flag in flags if (record := flag.get_help_record(ctx))}
-        sections = {title: [records.pop(each.name) for each in group] for title, group in options.SECTIONS.items()}
-        sections["How"] += records.values()
-        for title, rows in sections.items():
+        rows = {}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                rows[parameter.name] = row
+        sections = {title: [rows.pop(option.name) for option in group] for title, group in options.SECTIONS.items()}
+        sections["How"] += rows.values()  # --version and --help are left.
+        for title, section_rows in sections.items():
             with formatter.section(title):
-                formatter.write_dl(rows)
+                formatter.write_dl(section_rows)
         self.format_epilog(ctx, formatter)
 
 
 def _parameters() -> list[click.Parameter]:
-    """Values stay text here, as they must be read the same way from the environment and from files."""
-
-    def option(flags: str, help_: str, **settings: Any) -> click.Option:
-        made = click.Option(flags.split(), **settings)
-        made.help = help_  # Given any earlier, it would make click import inspect.
-        return made
-
-    def shown(flags: str, help_: str, text: Callable[[click.Context], str]) -> click.Option:
-        def show(context: click.Context, _: click.Parameter, given: bool) -> None:
-            if given:
-                click.echo(text(context))
-                context.exit()
-
-        return option(flags, help_, is_flag=True, is_eager=True, expose_value=False, callback=show)
-
+    """The click parameters. Values stay text, as they must be parsed in the same way as variables and files."""
+    parameters: list[click.Parameter] = []
+    for option in options.OPTIONS.values():
+        is_flag = None if option.metavar else True
+        parameters.append(_option(option.flags, option.help, metavar=option.metavar, is_flag=is_flag))
     return [
-        *(
-            option(each.flags, each.help, metavar=each.metavar, is_flag=not each.metavar or None)
-            for each in options.OPTIONS.values()
-        ),
-        shown("--version", "Show the version and exit.", lambda _: f"gpurun {__version__}"),
-        shown("-h --help", "Show this message and exit.", click.Context.get_help),
+        *parameters,
+        _printing_option("--version", "Show the version and exit.", lambda _: f"gpurun {__version__}"),
+        _printing_option("-h --help", "Show this message and exit.", click.Context.get_help),
         click.Argument(["words"], nargs=-1, type=click.UNPROCESSED),
     ]
+
+
+def _option(flags: str, help_text: str, **settings: Any) -> click.Option:
+    option = click.Option(flags.split(), **settings)
+    option.help = help_text  # Passing it to the constructor would make click import inspect, which is slow.
+    return option
+
+
+def _printing_option(flags: str, help_text: str, text: Callable[[click.Context], str]) -> click.Option:
+    """A flag that prints a text and exits."""
+
+    def show(context: click.Context, _: click.Parameter, given: bool) -> None:
+        if given:
+            click.echo(text(context))
+            context.exit()
+
+    return _option(flags, help_text, is_flag=True, is_eager=True, expose_value=False, callback=show)
 
 
 @click.command(
@@ -97,57 +106,98 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
     before_command = sys.argv[1 : len(sys.argv) - len(words)]
     hints.refuse_separate_unit(before_command, words)
     retype = partial(hints.retyped, before_command, words)
+    settings = _settings(context, values, retype)
+    through_slurm = _goes_through_slurm(settings)
+    if through_slurm:
+        from gpurun.cli import slurm
+
+        settings = slurm.honoured(settings)
+    request = options.request_from(settings)
+    job = command.split(words, environment.inherited())
+    is_sweep = options.value(settings, "each_line") is not None
+    if not job.words and not is_sweep:
+        raise UsageError("there is no command to run.\nFor example: gpurun python train.py   (more: gpurun --help)")
+    request = request._replace(command=redaction.shown(words))
+    if request.name:
+        request = request._replace(name=redaction.redacted(request.name))
+    # A sweep or Slurm gets the VAR=value words as part of the command, because a line may be filled into them.
+    template = words if job.words else ()
+    if through_slurm:
+        keeper.close()
+        return slurm.main(template, request, settings)
+
+    job = _prepared(job, request, settings)
+    asked = _lease_request(job, request, settings, arrived)
+    if is_sweep:
+        from gpurun.cli import sweep
+
+        return sweep.main(job._replace(words=template), asked, keeper, settings, retype)
+    return _run_one(job, asked, keeper, settings, retype)
+
+
+def _settings(context: click.Context, values: dict[str, Any], retype: display.Retype) -> options.Layer:
+    """The settings in force: the typed options over the environment and the files."""
     typed = {
         name: value
         for name, value in values.items()
         if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
     }
-    settings = options.merged([options.from_command_line(typed, retype), *options.below_command_line()])
-    # A default must not send on to Slurm the very calls that run inside its jobs.
-    through_slurm = options.value(settings, "slurm") and ("slurm" in typed or "SLURMD_NODENAME" not in os.environ)
-    if through_slurm:
-        from gpurun.cli import slurm
+    return options.merged([options.from_command_line(typed, retype), *options.below_command_line()])
 
-        settings = slurm.honoured(settings)
+
+def _goes_through_slurm(settings: options.Layer) -> bool:
+    """Whether to hand the job to Slurm. Inside a Slurm job, only a typed --slurm does that, and a default does not."""
+    if not options.value(settings, "slurm"):
+        return False
+    return settings["slurm"].rank == options.COMMAND_LINE or "SLURMD_NODENAME" not in os.environ
+
+
+def _prepared(job: Command, request: Request, settings: options.Layer) -> Command:
+    """`job` with its program located and its environment complete. Any warnings about it are shown."""
     setting = partial(options.value, settings)
-    request = options.request_from(settings)
-    job = command.split(words, environment.inherited())
-    if not job.words and setting("each_line") is None:
-        raise UsageError("there is no command to run.\nFor example: gpurun python train.py   (more: gpurun --help)")
-    request = request._replace(command=redaction.shown(words), name=request.name and redaction.redacted(request.name))
-    if through_slurm:
-        keeper.close()
-        return slurm.main(words if job.words else (), request, settings)
-    if job.words and not (setting("each_line") and "{}" in job.words[0]):
-        job = job._replace(path=_locate(job, quiet=bool(setting("quiet"))))
-    if containers.container_run(job.words):  # What the command leaves behind is the container itself.
-        request = request._replace(container=True, kill_leftovers=False)
     if setting("detach") or setting("each_line") is not None:
         job = job._replace(environment=environment.for_background(job.environment))
-    if job.words:
-        for warning in command.warnings(job, request.gpus):
-            display.say(warning)
-    ask = lease_request(request, job.environment, arrived)._replace(quiet=bool(setting("quiet")))
-    if setting("detach"):
-        ask = ask._replace(outer_mark=None, outer_job=None)  # It outlives any job around it, so it is no part of that.
+    if not job.words:
+        return job
+    program_varies = setting("each_line") and "{}" in job.words[0]
+    if not program_varies:
+        job = job._replace(path=_locate(job, quiet=bool(setting("quiet"))))
+    for warning in command.warnings(job, request.gpus):
+        display.say(warning)
+    return job
 
-    if setting("each_line") is not None:
-        from gpurun.cli import sweep
 
-        return sweep.main(job._replace(words=words) if job.words else job, ask, keeper, settings, retype)
+def _lease_request(job: Command, request: Request, settings: options.Layer, arrived: float) -> LeaseRequest:
+    if containers.container_run(job.words):  # What the command leaves behind is the container itself.
+        request = request._replace(container=True, kill_leftovers=False)
+    asked = lease_request(request, job.environment, arrived)._replace(quiet=bool(options.value(settings, "quiet")))
+    if options.value(settings, "detach"):  # A detached job outlives any job around it, so it does not nest in one.
+        asked = asked._replace(outer_mark=None, outer_job=None)
+    return asked
+
+
+def _run_one(
+    job: Command, asked: LeaseRequest, keeper: Channel, settings: options.Layer, retype: display.Retype
+) -> int:
+    """Preview, detach or run a single job. Returns the exit status, unless this process becomes the job."""
+    setting = partial(options.value, settings)
     if setting("dry_run"):
-        return dry_run(job, ask, keeper, retype)
+        return _dry_run(job, asked, keeper, retype)
     if setting("detach"):
         from gpurun.background.detach import detach
 
-        keeper.close()
-        body = partial(command.exec_job, job, request=request)
-        return display.announce(ask, detach(ask, body, setting("output"), retype))
-    return foreground.run(job, ask, keeper, bool(setting("verbose")), retype)
+        keeper.close()  # The supervisor starts a keeper of its own.
+        job_main = partial(command.exec_job, job, request=asked.request)
+        display.announce_detached(detach(asked, job_main, setting("output"), retype), asked.quiet)
+        return 0
+    return foreground.run(job, asked, keeper, bool(setting("verbose")), retype)
 
 
 def _locate(job: Command, quiet: bool) -> str:
-    """Find the command, and point to gpuctl if it has a command of that name. `top` and `install` are programs too."""
+    """The program's path. If gpuctl has a command of the same name, point that out.
+
+    That is only a hint if the program exists, because `top` and `install` are real programs too.
+    """
     hint = hints.gpuctl_command(job.words)
     try:
         path = command.locate(job)
@@ -160,26 +210,35 @@ def _locate(job: Command, quiet: bool) -> str:
     return path
 
 
-def dry_run(job: Command, ask: LeaseRequest, keeper: Channel, retype: display.Retype) -> int:
-    news = foreground.preview(ask, keeper, retype)
-    if isinstance(news, Granted):
-        limit = "" if news.time is None else f", for at most {format_duration(news.time)}"
-        click.echo(f"Would start now on GPU {','.join(news.labels)}{limit}:")
-        words, settings = command.adapted(job, news, ask.mark, ask.request)
-        shown = [MASK]
-        if environment.TORCH_PORT in settings and launchers.find(job.words, settings):
-            shown.insert(0, environment.TORCH_PORT)
-        click.echo(f"  {printable(shlex.join([*(f'{name}={settings[name]}' for name in shown), *words]))}")
-        command.late_warning(job, news, ask.request)
-    elif ask.request.wait:
-        click.echo("\n  ".join((f"Would wait, {display.standing(news._replace(summary=''))}.", *news.holders)))
-    else:
-        refused = Refused("Unavailable", "\n  ".join((f"{news.reason}.", *news.holders)), news.fits_within)
-        error = display.refusal(refused, ask, retype)
-        click.echo(f"Would exit {error.status}: {error}")
-        return error.status
-    return 0
+def _dry_run(job: Command, asked: LeaseRequest, keeper: Channel, retype: display.Retype) -> int:
+    """Say what would happen to the job now, and return the status that a refusal would give, or 0."""
+    answer = foreground.preview(asked, keeper, retype)
+    if isinstance(answer, Granted):
+        _show_start(job, asked, answer)
+        return 0
+    if asked.request.wait:
+        status = display.queue_status(answer._replace(summary=""))  # The holders are listed in full instead.
+        click.echo("\n  ".join([f"Would wait, {status}.", *answer.holders]))
+        return 0
+    refused = Refused("Unavailable", "\n  ".join([f"{answer.reason}.", *answer.holders]), answer.fits_within)
+    error = display.refusal(refused, asked, retype)
+    click.echo(f"Would exit {error.status}: {error}")
+    return error.status
+
+
+def _show_start(job: Command, asked: LeaseRequest, granted: Granted) -> None:
+    """Show the GPUs that the job would get, and its command line with the variables that matter."""
+    limit = "" if granted.time is None else f", for at most {format_duration(granted.time)}"
+    click.echo(f"Would start now on GPU {','.join(granted.labels)}{limit}:")
+    words, variables = command.adapted(job, granted, asked.mark, asked.request)
+    names = [MASK]
+    if environment.TORCH_PORT in variables and launchers.find(job.words, variables):
+        names.insert(0, environment.TORCH_PORT)
+    assignments = [f"{name}={variables[name]}" for name in names]
+    click.echo(f"  {printable(shlex.join([*assignments, *words]))}")
+    command.warn_after_grant(job, granted, asked.request)
 
 
 def main(keeper: Channel, arrived: float) -> int:
+    """Run the gpurun command. `keeper` is already starting, and `arrived` is when this process began."""
     return common.invoke(gpurun, "gpurun", (keeper, arrived))

@@ -1,4 +1,4 @@
-"""`gpurun --slurm`."""
+"""`gpurun --slurm`, which hands the job to srun or sbatch."""
 
 import os
 import shlex
@@ -18,7 +18,11 @@ from gpurun.text import printable
 
 
 def honoured(settings: options.Layer) -> options.Layer:
-    """What was asked for this call must be honoured or refused. Defaults in files are about this machine's queue."""
+    """The settings that Slurm can honour.
+
+    Any other that was given for this call raises UsageError. Other defaults from files are dropped, because they are
+    meant for this machine's own queue.
+    """
     for name, setting in settings.items():
         if name not in slurm.HONOURED and setting.is_explicit and setting.value is not False:
             raise UsageError(
@@ -29,26 +33,40 @@ def honoured(settings: options.Layer) -> options.Layer:
 
 
 def main(words: Sequence[str], request: Request, settings: options.Layer) -> int:
+    """Run or submit the job through Slurm, and return the exit status."""
     setting = partial(options.value, settings)
-    job = slurm.Job(request, setting("nodes"), files.machine().slurm_arguments)
-    source, script = setting("each_line"), ""
-    if setting("detach"):
-        commands = [words] if source is None else [lines.words(line, words) for line in lines.read(source, words)]
-        command, script = job.sbatch(
-            commands, array=source is not None, max_parallel=setting("max_parallel"), log=setting("output")
-        )
-    elif source is not None:
-        raise UsageError("Slurm runs a sweep as a job array, in the background. Add -d.")
-    else:
-        command = job.srun(words, quiet=setting("quiet") or not (os.isatty(2) or setting("verbose")))
-
-    shown = printable(shlex.join(command))
+    command, script = _slurm_command(words, request, settings)
     if setting("dry_run"):
-        click.echo(shown + ("\n".join((" <<'END'", *map(printable, script.split("\n")[:-1]), "END")) if script else ""))
+        click.echo(_as_shell_text(command, script))
         return 0
     if setting("verbose"):
-        display.say(shown)
+        display.say(printable(shlex.join(command)))
     if not script:
         slurm.exec_srun(command, environment.inherited())
-    click.echo(slurm.submit(command, script, environment.for_background(environment.inherited())))
+    display.print_job_id(slurm.submit(command, script, environment.for_background(environment.inherited())))
     return 0
+
+
+def _slurm_command(words: Sequence[str], request: Request, settings: options.Layer) -> tuple[list[str], str]:
+    """The sbatch command with its script, or the srun command with an empty script."""
+    setting = partial(options.value, settings)
+    job = slurm.Job(request, setting("nodes"), files.machine().slurm_arguments)
+    source = setting("each_line")
+    if setting("detach"):
+        commands = [words] if source is None else [lines.words(line, words) for line in lines.read(source, words)]
+        return job.sbatch(
+            commands, array=source is not None, max_parallel=setting("max_parallel"), log=setting("output")
+        )
+    if source is not None:
+        raise UsageError("Slurm runs a sweep as a job array, in the background. Add -d.")
+    wants_messages = os.isatty(2) or setting("verbose")
+    return job.srun(words, quiet=setting("quiet") or not wants_messages), ""
+
+
+def _as_shell_text(command: Sequence[str], script: str) -> str:
+    """The command as it could be typed, with the script as a here-document."""
+    shown = printable(shlex.join(command))
+    if not script:
+        return shown
+    script_lines = [printable(line) for line in script.split("\n")[:-1]]
+    return "\n".join([f"{shown} <<'END'", *script_lines, "END"])

@@ -1,11 +1,14 @@
 """Starting a sweep, and showing its progress."""
 
+import math
 import os
 import shlex
 import signal
+from functools import partial
 
 import click
 
+from gpurun import log
 from gpurun.agent import options, redaction
 from gpurun.background import job_logs, lines
 from gpurun.background.detach import detach
@@ -13,6 +16,7 @@ from gpurun.background.lines import Line
 from gpurun.background.sweep import Sweep
 from gpurun.client import display, foreground
 from gpurun.client.command import Command
+from gpurun.errors import GpurunError
 from gpurun.host import system
 from gpurun.model.request import Request
 from gpurun.protocol.channel import Channel
@@ -20,85 +24,116 @@ from gpurun.protocol.messages import Granted, LeaseRequest
 from gpurun.text import counted, printable, shorten
 from gpurun.units import format_duration
 
-_SHOWN = 10
-_PLAIN_EVERY = 300.0
+_MAX_FAILURES_SHOWN = 10
+_FIRST_REPORT_DELAY = 5.0  # These two are for the plain progress lines, where no bar can be drawn.
+_REPORT_INTERVAL = 300.0
+_BAR_WIDTH = 20
 
 
-def main(job: Command, ask: LeaseRequest, keeper: Channel, settings: options.Layer, retype: display.Retype) -> int:
-    source, output = options.value(settings, "each_line"), options.value(settings, "output")
-    todo = lines.read(source, job.words)
-    foreground.preview(ask, keeper, retype)  # Refuses what can never be granted, before anything is left behind.
-    if options.value(settings, "dry_run"):
-        click.echo(f"Would run {counted(len(todo), 'job')}:")
-        for line in todo:
-            click.echo(f"  [{line.number}] {printable(shlex.join(lines.words(line, job.words)))}")
+def main(job: Command, asked: LeaseRequest, keeper: Channel, settings: options.Layer, retype: display.Retype) -> int:
+    """Run, detach or preview a sweep whose template is `job`. Returns the exit status."""
+    setting = partial(options.value, settings)
+    source, output = setting("each_line"), setting("output")
+    all_lines = lines.read(source, job.words)
+    foreground.preview(asked, keeper, retype)  # This refuses an impossible request before any file is made.
+    if setting("dry_run"):
+        _show_commands(all_lines, job)
         return 0
 
     folder = job_logs.new_name()
     job_logs.make_folder(os.path.dirname(folder))
 
-    def run(each: LeaseRequest, out: int) -> int:
+    def run(for_each_line: LeaseRequest, output_fd: int) -> int:
         job_logs.make_folder(folder)
-        sweep = Sweep(todo, job, each, options.value(settings, "max_parallel"), folder)
-        with _Audience(out, ask.quiet) as audience:
-            sweep.run(audience)
-        return _conclude(sweep, ask.quiet, retype)
+        sweep = Sweep(all_lines, job, for_each_line, setting("max_parallel"), folder)
+        with _Display(output_fd, asked.quiet) as observer:
+            sweep.run(observer)
+        return _conclude(sweep, asked.quiet, retype)
 
-    if not options.value(settings, "detach"):
-        return run(ask, job_logs.open_log(output) if output else 1)
+    def run_detached(granted: Granted, *_: object) -> int:
+        return run(asked._replace(request=asked.request.requeued()._replace(sweep=granted.id)), 1)
 
-    def body(granted: Granted, *_: object) -> int:
-        return run(ask._replace(request=ask.request.requeued()._replace(sweep=granted.id)), 1)
+    if setting("detach"):
+        request = _request_for_sweep(asked.request, len(all_lines), source)
+        display.announce_detached(detach(asked._replace(request=request), run_detached, output, retype), asked.quiet)
+        return 0
+    try:
+        return run(asked, job_logs.open_log(output) if output else 1)
+    except GpurunError:
+        raise
+    except Exception as error:  # For a detached sweep, `daemon.fork` logs this.
+        log.error("the sweep failed", error)
+        raise
 
-    request = ask.request
-    summary = (
-        f"sweep of {counted(len(todo), 'line')}: {request.command or redaction.redacted(os.path.basename(source))}"
-    )
-    whole = Request(gpus=0, wait=True, after=request.after, name=request.name, command=summary)
-    return display.announce(ask, detach(ask._replace(request=whole), body, output, retype))
+
+def _show_commands(all_lines: list[Line], template: Command) -> None:
+    click.echo(f"Would run {counted(len(all_lines), 'job')}:")
+    for line in all_lines:
+        click.echo(f"  [{line.number}] {printable(shlex.join(lines.words(line, template.words)))}")
+
+
+def _request_for_sweep(for_each_line: Request, count: int, source: str) -> Request:
+    """The request of a detached sweep itself. It takes no GPU, but gives the sweep an id to wait for or cancel."""
+    subject = for_each_line.command or redaction.redacted(os.path.basename(source))
+    summary = f"sweep of {counted(count, 'line')}: {subject}"
+    return Request(gpus=0, wait=True, after=for_each_line.after, name=for_each_line.name, command=summary)
 
 
 def _conclude(sweep: Sweep, quiet: bool, retype: display.Retype) -> int:
+    """Report how the sweep ended, and return its exit status. If a signal stopped it, die of that signal."""
     if sweep.error:
         display.say(str(sweep.error))
     if not sweep.unfinished():
         if not quiet:
-            display.say(f"{_tally(sweep)}. The logs are in {printable(sweep.folder)}")
+            display.say(f"{_totals(sweep)}. The logs are in {printable(sweep.folder)}")
         return 0
-    report = [f"{_tally(sweep)}" + (f", {len(sweep.pending)} not run." if sweep.pending else ".")]
-    for line, outcome in sorted(sweep.failed.items())[:_SHOWN]:
-        report.append(f"  line {line.number} ({outcome}): {shorten(printable(line.text), 100)}")
-    report += [f"  and {len(sweep.failed) - _SHOWN} more"] * (len(sweep.failed) > _SHOWN)
-    report.append(f"Each line's log is in {printable(sweep.folder)}")
-    report.append(f"To run what did not succeed: {retype('--each-line', sweep.save_unfinished())}")
-    display.say("\n".join(report))
+    display.say(_failure_report(sweep, retype("--each-line", sweep.save_unfinished())))
     if sweep.signal is not None:
         signal.signal(sweep.signal, signal.SIG_DFL)
         signal.raise_signal(sweep.signal)
     return sweep.error.status if sweep.error else 1
 
 
-def _tally(sweep: Sweep) -> str:
+def _failure_report(sweep: Sweep, retry_command: str) -> str:
+    not_run = f", {len(sweep.pending)} not run" if sweep.pending else ""
+    report = [f"{_totals(sweep)}{not_run}."]
+    for line, outcome in sorted(sweep.failed.items())[:_MAX_FAILURES_SHOWN]:
+        report.append(f"  line {line.number} ({outcome}): {shorten(printable(line.text), 100)}")
+    if len(sweep.failed) > _MAX_FAILURES_SHOWN:
+        report.append(f"  and {len(sweep.failed) - _MAX_FAILURES_SHOWN} more")
+    report.append(f"Each line's log is in {printable(sweep.folder)}")
+    report.append(f"To run what did not succeed: {retry_command}")
+    return "\n".join(report)
+
+
+def _totals(sweep: Sweep) -> str:
     return f"{sweep.succeeded} of {counted(sweep.total, 'line')} done, {len(sweep.failed)} failed"
 
 
-def _outlook(sweep: Sweep) -> str:
-    left = sweep.time_left()
-    if not sweep.running and (news := next((run.job.news for run in sweep.runs if run.job.news), None)):
-        return f"waiting: {news.reason}"
-    return f"{len(sweep.running)} running" + ("" if left is None else f", {format_duration(round(left))} left")
+def _activity(sweep: Sweep) -> str:
+    """What the sweep is doing now, such as `2 running, 5m left`, or why it waits."""
+    if not sweep.running:
+        for attempt in sweep.attempts:
+            if attempt.job.queued:
+                return f"waiting: {attempt.job.queued.reason}"
+    text = f"{len(sweep.running)} running"
+    time_left = sweep.time_left()
+    if time_left is not None:
+        text += f", {format_duration(round(time_left))} left"
+    return text
 
 
-class _Audience:
-    """Labelled output, under a progress bar on a terminal and with a plain line now and then elsewhere."""
+class _Display:
+    """Shows a sweep's labelled output, with a progress bar on a terminal and a plain line now and then elsewhere."""
 
-    def __init__(self, out: int, quiet: bool) -> None:
-        self._out = out
+    def __init__(self, output_fd: int, quiet: bool) -> None:
+        self._output_fd = output_fd
         self._quiet = quiet
-        self._drawn = self._complained = False
-        self._next = system.now() + 5
+        self._drawn = False
+        self._write_failed = False
+        self._next_report = system.now() + _FIRST_REPORT_DELAY
 
-    def __enter__(self) -> "_Audience":
+    def __enter__(self) -> "_Display":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -106,14 +141,12 @@ class _Audience:
 
     def output(self, line: Line, text: bytes) -> None:
         self._clear()
-        data = b"[%d] %s\n" % (line.number, text)
         try:
-            while data:
-                data = data[os.write(self._out, data) :]
+            display.write_all(self._output_fd, b"[%d] %s\n" % (line.number, text))
         except OSError as error:
-            if not self._complained:
+            if not self._write_failed:
                 display.say(f"cannot write the sweep's output: {error.strerror}. Each line still has its own log.")
-            self._complained = True
+            self._write_failed = True
 
     def event(self, text: str) -> None:
         self._clear()
@@ -125,9 +158,9 @@ class _Audience:
         if display.is_watched():
             display.redraw(_bar(sweep))
             self._drawn = True
-        elif system.now() >= self._next:
-            self.event(f"{_tally(sweep)}, {_outlook(sweep)}.")
-            self._next = system.now() + _PLAIN_EVERY
+        elif system.now() >= self._next_report:
+            self.event(f"{_totals(sweep)}, {_activity(sweep)}.")
+            self._next_report = system.now() + _REPORT_INTERVAL
 
     def _clear(self) -> None:
         if self._drawn:
@@ -135,8 +168,8 @@ class _Audience:
             self._drawn = False
 
 
-def _bar(sweep: Sweep, width: int = 20) -> str:
-    done = width * sweep.succeeded // sweep.total
-    failed = min(-(-width * len(sweep.failed) // sweep.total), width - done)
-    bar = ("#" * done + "x" * failed).ljust(width, ".")
-    return f"[{bar}] {sweep.succeeded}/{sweep.total} done, {len(sweep.failed)} failed, {_outlook(sweep)}"
+def _bar(sweep: Sweep) -> str:
+    done = _BAR_WIDTH * sweep.succeeded // sweep.total
+    failed = math.ceil(_BAR_WIDTH * len(sweep.failed) / sweep.total)  # Rounded up, so that even one failure shows.
+    bar = ("#" * done + "x" * failed).ljust(_BAR_WIDTH, ".")[:_BAR_WIDTH]
+    return f"[{bar}] {sweep.succeeded}/{sweep.total} done, {len(sweep.failed)} failed, {_activity(sweep)}"

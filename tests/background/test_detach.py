@@ -4,18 +4,19 @@ import os
 import signal
 import sys
 
+import pytest
 from harness import UNTIL_GO, Terminal
 
 
 def test_a_detached_job_keeps_the_callers_state_and_its_log_and_environment_are_private(one):
     holder = one.hold()
     script = 'echo "$SECRET $CUDA_VISIBLE_DEVICES"; pwd; umask; echo err >&2; cat; exit 7'
-    number = one.detach("sh", "-c", script, env={"SECRET": "hunter2"}, umask=0o027)
+    job_id = one.detach("sh", "-c", script, env={"SECRET": "hunter2"}, umask=0o027)
     assert not [path for path in one.ledger.iterdir() if path.is_file() and b"hunter2" in path.read_bytes()]
     holder.finish()
-    assert "exit 7" in one.run("gpuctl", "wait", number, status=7).stderr
-    assert one.run("gpuctl", "logs", number).stdout == f"hunter2 0\n{one.work}\n0027\nerr\n"
-    assert os.stat(one.record(number)["log"]).st_mode & 0o777 == 0o600
+    assert "exit 7" in one.run("gpuctl", "wait", job_id, status=7).stderr
+    assert one.run("gpuctl", "logs", job_id).stdout == f"hunter2 0\n{one.work}\n0027\nerr\n"
+    assert os.stat(one.record(job_id)["log"]).st_mode & 0o777 == 0o600
 
 
 def test_it_survives_the_closing_of_its_terminal(one):
@@ -40,14 +41,36 @@ def test_output_is_appended_and_a_log_that_cannot_be_written_fails_at_once(one):
     assert not (one.work / "new").exists()
 
 
+@pytest.mark.parametrize("flags", ["", "--each-line lines"])
+def test_if_the_id_cannot_be_written_the_error_gives_it_and_the_job_stays_queued(one, flags):
+    (one.work / "lines").write_text("ran\n")
+    holder = one.hold()
+    stderr = one.shell(f"gpurun -d {flags} touch ran >/dev/full", status=125).stderr
+    assert "job 2 was submitted" in stderr
+    assert "No space left on device" in stderr
+    assert "Exception ignored" not in stderr
+    assert 2 in one.jobs()
+    holder.finish()
+    one.run("gpuctl", "wait", 2)
+    assert (one.work / "ran").exists()
+
+
+@pytest.mark.parametrize("flags", ["", "--each-line lines"])
+def test_with_stdout_closed_a_job_is_detached_without_an_error(one, flags):
+    (one.work / "lines").write_text("ran\n")
+    assert one.shell(f"gpurun -d {flags} touch ran >&-").stderr == ""
+    one.run("gpuctl", "wait", 1)
+    assert (one.work / "ran").exists()
+
+
 def test_the_exit_status_is_recorded_even_if_the_keeper_is_killed(one):
-    number = one.detach("sh", "-c", f"{UNTIL_GO}; exit 9")
-    keeper = one.ticket(number)["keeper"]
-    one.kill_keeper(number)
-    one.until(lambda: one.ticket(number)["keeper"] != keeper, "a new keeper")
+    job_id = one.detach("sh", "-c", f"{UNTIL_GO}; exit 9")
+    keeper = one.ticket(job_id)["keeper"]
+    one.kill_keeper(job_id)
+    one.until(lambda: one.ticket(job_id)["keeper"] != keeper, "a new keeper")
     one.refusal(status=75)
     (one.work / "go").touch()
-    one.run("gpuctl", "wait", number, status=9)
+    one.run("gpuctl", "wait", job_id, status=9)
     one.run("gpuctl", "wait", one.detach("sh", "-c", "kill -USR2 $$"), status=128 + signal.SIGUSR2)
 
 
@@ -77,25 +100,25 @@ def test_after_waits_for_success_and_is_cancelled_by_failure(four):
 
 
 def test_a_preempted_detached_job_queues_again_under_its_id(one):
-    number = one.detach("--preemptible", "sh", "-c", f"echo attempt; {UNTIL_GO}")
-    waiting = one.spawn("gpuctl", "wait", number)
-    one.until(lambda: one.run("gpuctl", "logs", number).stdout, "the first attempt")
-    bully = one.hold()
-    one.until_state(number, "waiting")
+    job_id = one.detach("--preemptible", "sh", "-c", f"echo attempt; {UNTIL_GO}")
+    waiting = one.spawn("gpuctl", "wait", job_id)
+    one.until(lambda: one.run("gpuctl", "logs", job_id).stdout, "the first attempt")
+    preemptor = one.hold()
+    one.until_state(job_id, "waiting")
     (one.work / "go").touch()
-    bully.finish()
+    preemptor.finish()
     assert waiting.wait(60) == 0
-    assert one.run("gpuctl", "logs", number).stdout.count("attempt") == 2
-    attempts = [(job["cause"], job["requeued"]) for job in one.json("history")["jobs"] if job["id"] == number]
+    assert one.run("gpuctl", "logs", job_id).stdout.count("attempt") == 2
+    attempts = [(job["cause"], job["requeued"]) for job in one.json("history")["jobs"] if job["id"] == job_id]
     assert attempts == [("preempted", True), ("exited", False)]
 
 
 def test_jobs_that_a_reboot_took_are_in_the_history_as_lost_with_their_commands(one):
-    numbers = [one.detach("sleep", "600"), one.detach("echo", "queued")]
+    job_ids = [one.detach("sleep", "600"), one.detach("echo", "queued")]
     one.power_cut()
     for _ in ("before anybody has tidied up", "and after"):
         lost = [
-            (job["id"], job["outcome"], job["command"]) for job in one.json("history")["jobs"] if job["id"] in numbers
+            (job["id"], job["outcome"], job["command"]) for job in one.json("history")["jobs"] if job["id"] in job_ids
         ]
         assert sorted(lost) == [
             (1, "lost: the machine went down", "sleep 600"),
@@ -105,23 +128,23 @@ def test_jobs_that_a_reboot_took_are_in_the_history_as_lost_with_their_commands(
     one.run("gpuctl", "wait", 1, status=125)
 
 
-def test_a_keeper_that_is_replaced_while_the_policy_is_broken_comes_back_when_it_is_mended(one):
+def test_a_keeper_that_is_replaced_while_the_policy_is_broken_comes_back_when_it_is_fixed(one):
     running, waiter = one.detach("sleep", "600"), one.queue()
     one.configure("[")
-    keepers = {number: one.ticket(number)["keeper"] for number in (running, waiter.id)}
-    for number in keepers:
-        one.kill_keeper(number)
+    keepers = {job_id: one.ticket(job_id)["keeper"] for job_id in (running, waiter.id)}
+    for job_id in keepers:
+        one.kill_keeper(job_id)
     one.refusal()
     one.configure("")
-    one.until(lambda: all(one.ticket(number)["keeper"] != pid for number, pid in keepers.items()), "new keepers")
+    one.until(lambda: all(one.ticket(job_id)["keeper"] != pid for job_id, pid in keepers.items()), "new keepers")
     one.run("gpuctl", "cancel", running)
     assert waiter.started().id == 2
 
 
 def test_what_a_background_python_job_prints_reaches_its_log_at_once_unless_the_caller_chose(two):
     words = (sys.executable, "-c", "import time; print('epoch 1'); time.sleep(600)")
-    number = two.detach(*words)
-    two.until(lambda: two.run("gpuctl", "logs", number).stdout == "epoch 1\n", "the line to be logged")
+    job_id = two.detach(*words)
+    two.until(lambda: two.run("gpuctl", "logs", job_id).stdout == "epoch 1\n", "the line to be logged")
     show = ("sh", "-c", 'echo "[${PYTHONUNBUFFERED-unset}]"')
     assert two.run("gpurun", *show).stdout == "[unset]\n"
     assert two.run("gpurun", "--each-line", "-", *show, input="a").stdout == "[1] [1]\n"

@@ -1,4 +1,4 @@
-"""--each-line."""
+"""Sweeps, which --each-line starts."""
 
 import signal
 from collections import Counter
@@ -52,8 +52,8 @@ def test_with_no_command_each_line_is_a_shell_command(one):
 )
 def test_files_as_people_save_them_give_the_clean_files_jobs(tmp_path, data):
     (tmp_path / "lines").write_bytes(data)
-    found = lines.read(str(tmp_path / "lines"), ["x"])
-    assert [lines.words(line, ["x"]) for line in found] == [("x", "a", "1"), ("x", "b c", "é")]
+    parsed = lines.read(str(tmp_path / "lines"), ["x"])
+    assert [lines.words(line, ["x"]) for line in parsed] == [("x", "a", "1"), ("x", "b c", "é")]
 
 
 @pytest.mark.parametrize(
@@ -94,11 +94,14 @@ def test_output_is_labelled_in_whole_lines_and_kept_in_a_log_for_each(four):
 
 
 def test_failed_lines_can_be_fed_back(two):
-    job = ("sh", "-c", '[ -e mended ] || [ "$0" = ok ] || exit 3; echo "$0"')
-    said = sweep(two, "ok\n'not ok'\nok\nbad\n", *job, status=1).stderr
-    assert "2 of 4 lines done, 2 failed" in said
-    (two.work / "mended").touch()
-    assert sorted(two.shell(said.splitlines()[-1].partition(": ")[2]).stdout.splitlines()) == ["[1] not ok", "[2] bad"]
+    job = ("sh", "-c", '[ -e fixed ] || [ "$0" = ok ] || exit 3; echo "$0"')
+    stderr = sweep(two, "ok\n'not ok'\nok\nbad\n", *job, status=1).stderr
+    assert "2 of 4 lines done, 2 failed" in stderr
+    (two.work / "fixed").touch()
+    assert sorted(two.shell(stderr.splitlines()[-1].partition(": ")[2]).stdout.splitlines()) == [
+        "[1] not ok",
+        "[2] bad",
+    ]
 
 
 def test_max_parallel_limits_the_jobs_that_run_at_once(four):
@@ -126,7 +129,7 @@ def test_bad_lines_cost_no_gpu_and_at_most_one_more_run_for_each_other_gpu(four)
     assert "1 of 13 lines done, 12 failed" in done.stderr
 
 
-def test_a_sweep_outlasts_a_slip_in_the_policy_file(one):
+def test_a_sweep_outlasts_a_mistake_in_the_policy_file(one):
     (one.work / "lines").write_text(f"echo [ >{one.env['GPURUN_CONFIG']}\ntrue\n")
     running = one.spawn("gpurun", "--each-line", "lines", "--max-parallel", "1")
     one.until_said(running, "will go on when this is mended")
@@ -135,24 +138,24 @@ def test_a_sweep_outlasts_a_slip_in_the_policy_file(one):
 
 
 def test_a_long_sweep_keeps_few_requests_in_the_queue_and_one_cancel_ends_it(two):
-    number = int(sweep(two, numbers(10_000), "-d", "sh", "-c", "exec sleep 600", "{}").stdout)
+    job_id = int(sweep(two, numbers(10_000), "-d", "sh", "-c", "exec sleep 600", "{}").stdout)
 
     def lines_by_state():
-        return Counter(job["state"] for job in two.jobs().values() if job["sweep"] == number)
+        return Counter(job["state"] for job in two.jobs().values() if job["sweep"] == job_id)
 
     two.until(lambda: lines_by_state() == {"running": 2, "waiting": 3}, "the sweep to fill its part of the queue")
     pids = [job["pid"] for job in two.jobs().values()]
-    two.run("gpuctl", "cancel", number)
-    assert "cancelled by" in two.run("gpuctl", "wait", number, status=128 + signal.SIGTERM).stderr
+    two.run("gpuctl", "cancel", job_id)
+    assert "cancelled by" in two.run("gpuctl", "wait", job_id, status=128 + signal.SIGTERM).stderr
     two.until(lambda: not two.jobs(), "the queue to empty")
     assert not any(map(is_alive, pids))
-    assert "9998 not run" in two.run("gpuctl", "logs", number).stdout
+    assert "9998 not run" in two.run("gpuctl", "logs", job_id).stdout
 
 
 def test_a_detached_sweep_ends_with_a_status_that_others_can_wait_on(two):
-    number = int(sweep(two, numbers(3), "-d", "echo").stdout)
-    two.run("gpurun", "--after", number, "true")
-    assert "[3] 3" in two.run("gpuctl", "logs", number).stdout
+    job_id = int(sweep(two, numbers(3), "-d", "echo").stdout)
+    two.run("gpurun", "--after", job_id, "true")
+    assert "[3] 3" in two.run("gpuctl", "logs", job_id).stdout
     two.run("gpuctl", "wait", sweep(two, numbers(2), "-d", "false").stdout.strip(), status=1)
 
 
