@@ -1,4 +1,4 @@
-"""What looking costs: the CPU of `gpuctl top`, and how `gpuctl report` grows with the history.
+"""The cost of monitoring: the CPU of `gpuctl top`, and how `gpuctl report` grows with the history.
 
 Run it with: .venv/bin/python benchmarks/watching.py
 """
@@ -21,7 +21,7 @@ SCREEN = {"TERM": "xterm", "COLUMNS": "80", "LINES": "24"}
 
 
 def top_cpu() -> float:
-    """With 8 GPUs held and 8 jobs waiting, at 80x24. Its reader is counted too."""
+    """The part of a core that top and its reader use, at 80x24, with 8 GPUs held and 8 jobs waiting."""
     jobs = [subprocess.Popen(["gpurun", "-q", "-w", "cat"], stdin=subprocess.PIPE) for _ in range(16)]
     bench.until(lambda: bench.jobs("waiting") == 8)
     screen, terminal = os.openpty()
@@ -32,7 +32,7 @@ def top_cpu() -> float:
         while (left := end - time.monotonic()) > 0:
             if select.select([screen], [], [], left)[0]:
                 os.read(screen, 65536)
-        return sum(sum(each.cpu_times()[:2]) for each in (top, *top.children()))
+        return sum(sum(process.cpu_times()[:2]) for process in (top, *top.children()))
 
     before, after = spent_after(2), spent_after(SECONDS)
     for process in (top, *jobs):
@@ -42,7 +42,7 @@ def top_cpu() -> float:
 
 
 def report_cost(ledger: Path, jobs: int) -> tuple[float, int]:
-    """Seconds, and peak resident KiB."""
+    """The seconds and the peak resident KiB that a report takes on a history of this many jobs."""
     record = Record(
         1, 0, EXITED, 1e9, 1e9 + 900, 1e9 + 5, 0, command="python train.py --lr 0.1", gpus=("GPU-" + "0" * 36,)
     )

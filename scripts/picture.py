@@ -46,7 +46,7 @@ try:
         line = Text()
         chars = (terminal.screen.buffer[row][column] for column in range(92))
         for (colour, bold), run in groupby(chars, lambda char: (char.fg.replace("brown", "yellow"), char.bold)):
-            line.append("".join(char.data for char in run), colour + " bold" * bold)
+            line.append("".join(char.data for char in run), f"{colour} bold" if bold else colour)
         console.print(line)
     svg = console.export_svg(title="gpuctl top")
     # Rich links a web font, which a README may not load.

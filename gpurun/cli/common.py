@@ -1,4 +1,4 @@
-"""What both commands do with click."""
+"""Running a click command, reading its values and printing its results."""
 
 import json
 import sys
@@ -10,37 +10,42 @@ import click
 from gpurun.errors import BadValue, UsageError
 from gpurun.text import printable
 
+_MAX_QUOTED_LENGTH = 60
+_FORMULA_PREFIXES = ("=", "+", "-", "@")
+
 
 def invoke(command: click.Command, name: str, state: Any = None) -> int:
-    """Run `command` with our error format and exit status instead of click's."""
+    """Run `command` and return its exit status. click's own errors are raised as UsageError."""
     try:
         status = command.main(prog_name=name, standalone_mode=False, obj=state)
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
+        command_path = context.command_path if context and not context.command.hidden else name
         message = printable(error.format_message())
-        raise UsageError(
-            f"{message[0].lower()}{message[1:]}\nFor help: {context.command_path if context else name} --help"
-        ) from None
+        raise UsageError(f"{message[0].lower()}{message[1:]}\nFor help: {command_path} --help") from None
     return status if isinstance(status, int) else 0
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg]
-    """A gpuctl value, read by the same function that reads gpurun's."""
+    """A click type that reads its value with one of gpurun's parsers, so that both programs accept the same forms."""
 
     def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
         self.name = name
         self._parse = parse
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        what = f"{param.opts[-1]} " if isinstance(param, click.Option) else ""
         try:
             return self._parse(str(value))
-        except BadValue as bad:
-            examples = " or ".join(filter(None, (bad.example, bad.other)))
-            raise UsageError(f"{what}{printable(str(value)[:60])} {bad.problem}.\nFor example: {examples}") from None
+        except BadValue as error:
+            typed = printable(str(value)[:_MAX_QUOTED_LENGTH])
+            if isinstance(param, click.Option):
+                typed = f"{param.opts[-1]} {typed}"
+            examples = " or ".join(example for example in (error.example, error.other) if example)
+            raise UsageError(f"{typed} {error.problem}.\nFor example: {examples}") from None
 
 
 def say(text: str) -> None:
+    """Print one of gpuctl's messages on stderr."""
     click.echo(f"gpuctl: {text}", err=True)
 
 
@@ -48,15 +53,22 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def print_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+def print_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
     import csv
-
-    def field(value: Any) -> Any:
-        if not isinstance(value, str | list):
-            return value
-        text = printable(value if isinstance(value, str) else " ".join(map(str, value)))
-        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text  # A spreadsheet would run it.
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(columns)
-    writer.writerows([field(row[name]) for name in columns] for row in rows)
+    for row in rows:
+        writer.writerow([_csv_field(row[name]) for name in columns])
+
+
+def _csv_field(value: object) -> object:
+    """A value made safe for CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if isinstance(value, list):
+        value = " ".join(map(str, value))
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    if text.lstrip().startswith(_FORMULA_PREFIXES):
+        return f"'{text}"
+    return text

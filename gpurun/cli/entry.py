@@ -1,4 +1,4 @@
-"""The two programs. Each starts its slow helper first, and imports the rest while that gets ready."""
+"""The entry points of gpurun and gpuctl, which turn every failure into a message and an exit status."""
 
 import gc
 import os
@@ -8,46 +8,98 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from gpurun import log
 from gpurun.deferral import deferring
 from gpurun.errors import GpurunError
 
 
 def gpurun() -> NoReturn:
-    def main() -> int:
-        gc.disable()  # Importing makes no garbage, only work for the collector. Whatever lives long turns it on again.
-        from gpurun.client.start import start_keeper
-        from gpurun.host import system
-
-        arrived = system.now()
-        keeper = start_keeper()
-        with deferring("inspect"):  # click needs it for help alone.
-            from gpurun.cli import run
-
-        return run.main(keeper, arrived)
-
-    _guarded("gpurun", main)
+    _run_and_exit("gpurun", _gpurun_main)
 
 
 def gpuctl() -> NoReturn:
-    def main() -> int:
-        from gpurun.cli import gpuctl
-
-        return gpuctl.main()
-
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `gpuctl history | head`
-    _guarded("gpuctl", main)
+    _run_and_exit("gpuctl", _gpuctl_main)
 
 
-def _guarded(program: str, main: Callable[[], int]) -> NoReturn:
+def _gpurun_main() -> int:
+    """Start the keeper first, so that it gets ready while the rest is being imported."""
+    gc.disable()  # Imports make no garbage, so collecting only slows them. Long-lived processes enable it again.
+    from gpurun.client.start import start_keeper
+    from gpurun.host import system
+
+    arrived = system.now()
+    keeper = start_keeper()
+    with deferring("inspect"):  # click needs this module only to print help.
+        from gpurun.cli import run
+
+    return run.main(keeper, arrived)
+
+
+def _gpuctl_main() -> int:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End silently in a pipeline such as `gpuctl history | head`.
+    _open_closed_streams()
+    from gpurun.cli import gpuctl
+
+    return gpuctl.main()
+
+
+def _open_closed_streams() -> None:
+    """Put /dev/null in place of each standard stream that the caller has closed.
+
+    gpurun must not do this, because its command inherits the caller's streams unchanged.
+    """
+    # `open` takes the lowest free descriptor, so in this order each stream gets its usual one.
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            stream = open(os.devnull, mode, errors="backslashreplace")  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)
+
+
+def _run_and_exit(program: str, main: Callable[[], int]) -> NoReturn:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Die of it, as a shell expects, with no traceback.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C kills the process, as a shell expects: no traceback.
     try:
-        sys.exit(main())
-    except GpurunError as error:
-        message, status = str(error), error.status
-    except OSError as error:
-        where = f"{error.filename!r}: " if error.filename else ""
-        message, status = f"{where}{error.strerror or error}.", GpurunError.status
-    with suppress(OSError):
-        os.write(2, f"{program}: {message}\n".encode(errors="backslashreplace"))
+        status = main()
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except Exception as error:
+        output_failed = not _flush_or_discard("stdout")
+        message = _describe(program, error, output_failed)
+        status = error.status if isinstance(error, GpurunError) else GpurunError.status
+        _flush_or_discard("stderr")
+        with suppress(OSError):  # There is nowhere left to report a failure of stderr.
+            os.write(2, f"{program}: {message}\n".encode(errors="backslashreplace"))
     sys.exit(status)
+
+
+def _flush_or_discard(name: str) -> bool:
+    """Flush a standard stream, and return whether that worked.
+
+    A stream that fails is closed. Otherwise Python would flush it again at exit, print the error and exit with 120.
+    """
+    stream = getattr(sys, name)
+    if stream is None or stream.closed:
+        return True
+    try:
+        stream.flush()
+    except OSError:
+        with suppress(OSError):  # Closing repeats the failed flush, but still closes the stream.
+            stream.close()
+        return False
+    return True
+
+
+def _describe(program: str, error: Exception, output_failed: bool) -> str:
+    """The message for the user. An exception that no code expected is also logged, with its traceback."""
+    if isinstance(error, GpurunError):
+        return str(error)
+    if isinstance(error, OSError):
+        cause = error.strerror or error
+        if error.filename:
+            return f"{error.filename!r}: {cause}."
+        if output_failed:
+            return f"cannot write the output: {cause}."
+        return f"{cause}."
+    log.error(f"{program} failed", error)
+    return f"internal error ({type(error).__name__}).\nThis is a bug in gpurun. {log.HINT}"

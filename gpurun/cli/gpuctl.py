@@ -8,35 +8,42 @@ import click
 
 from gpurun import __version__
 from gpurun.cli import common
-from gpurun.cli.commands import COMMANDS
+from gpurun.cli.commands import COMMANDS, HIDDEN_COMMANDS
 from gpurun.text import did_you_mean
 
 
 class _Gpuctl(click.Group):
+    """A group that imports each command when it is needed, and runs `status` if no command is given."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for names in COMMANDS.values() for name in names]
+        return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        for module, names in COMMANDS.items():
-            if cmd_name in names:
-                found = vars(importlib.import_module(f"gpurun.cli.commands.{module}")).values()
-                return next(each for each in found if isinstance(each, click.Command) and each.name == cmd_name)
+        module_name = COMMANDS.get(cmd_name) or HIDDEN_COMMANDS.get(cmd_name)
+        if module_name is not None:
+            module = importlib.import_module(f"gpurun.cli.commands.{module_name}")
+            commands = {value.name: value for value in vars(module).values() if isinstance(value, click.Command)}
+            return commands[cmd_name]
         if not ctx.resilient_parsing:
-            public = [name for name in self.list_commands(ctx) if not name.startswith("_")]
-            ctx.fail(f"There is no command {cmd_name}. {did_you_mean(cmd_name, public)}")
+            ctx.fail(f"There is no command {cmd_name}. {did_you_mean(cmd_name, COMMANDS)}")
         return None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, ["status", *args] if args in ([], ["--json"]) else args)
+        if args in ([], ["--json"]):
+            args = ["status", *args]
+        return super().parse_args(ctx, args)
 
 
 @click.group(cls=_Gpuctl, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="%(prog)s %(version)s")
 def gpuctl() -> None:
-    """See and manage what gpurun runs."""
+    """Show and manage gpurun's jobs and GPUs.
+
+    With no command, gpuctl shows the status. For help with a command: gpuctl COMMAND --help
+    """
 
 
 def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # Names can hold what the locale cannot show.
+        sys.stdout.reconfigure(errors="replace")  # A job's name can have characters that the locale cannot encode.
     return common.invoke(gpuctl, "gpuctl")

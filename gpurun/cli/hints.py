@@ -11,26 +11,50 @@ from gpurun.text import printable
 
 
 def retyped(typed: Sequence[str], command: Sequence[str], *added: str, instead: Collection[str] = ()) -> str:
-    """The user's line with `added` put in, less the options named in `instead` and those that `added` overrides."""
+    """The user's command line with the words `added`.
+
+    The options that are named in `instead` are left out, and so are those that conflict with the added ones.
+    """
     dropped = set(instead)
-    for option in filter(None, map(options.option_for, added)):
-        if option.name not in instead:
-            dropped.update(options.conflicting(option.name))
-    kept = [word for option, words in _split(typed) if option.name not in dropped for word in words]
-    separator = ["--"] if command and command[0].startswith("-") else []
-    return printable(shlex.join(["gpurun", *kept, *added, *separator, *command]))
+    for word in added:
+        added_option = options.option_for(word)
+        if added_option is not None and added_option.name not in instead:
+            dropped.update(options.conflicting(added_option.name))
+    line = ["gpurun"]
+    for option, words in _split_options(typed):
+        if option.name not in dropped:
+            line += words
+    line += added
+    if command and command[0].startswith("-"):
+        line.append("--")
+    return printable(shlex.join([*line, *command]))
 
 
 def refuse_separate_unit(typed: Sequence[str], command: Sequence[str]) -> None:
-    """In `-t 2 hours python`, the unit would be taken for the command."""
-    if not (typed and command):
+    """Raise UsageError for a line such as `-t 2 hours python`, in which the unit would be taken for the command."""
+    typed_options = list(_split_options(typed))
+    if not typed_options or not command:
         return
-    for option, words in list(_split(typed))[-1:]:
-        value = words[-1] if len(words) > 1 else words[0].partition("=")[2] or words[0][2:]
-        if value[-1:].isdigit() and not _accepts(option, value) and _accepts(option, f"{value} {command[0]}"):
-            line = shlex.join(["gpurun", *typed[:-1], typed[-1] + command[0], *command[1:]])
-            problem = f"{option.long_flag} {printable(value)} has a space before its unit"
-            raise UsageError(f"{problem}.\nFor example: {printable(line)}")
+    option, words = typed_options[-1]
+    value = _value_of(words)
+    if value[-1:].isdigit() and not _accepts(option, value) and _accepts(option, f"{value} {command[0]}"):
+        line = shlex.join(["gpurun", *typed[:-1], typed[-1] + command[0], *command[1:]])
+        problem = f"{option.long_flag} {printable(value)} has a space before its unit"
+        raise UsageError(f"{problem}.\nFor example: {printable(line)}")
+
+
+def gpuctl_command(words: Sequence[str]) -> str | None:
+    """The same words as a gpuctl command line, or None if gpuctl has no such command."""
+    if words[0] in COMMANDS:
+        return printable(shlex.join(["gpuctl", *words]))
+    return None
+
+
+def _value_of(words: list[str]) -> str:
+    """The value in the words of one option, which has the form `-t 2`, `--time=2` or `-t2`."""
+    if len(words) > 1:
+        return words[-1]
+    return words[0].partition("=")[2] or words[0][2:]
 
 
 def _accepts(option: Option, value: str) -> bool:
@@ -41,7 +65,7 @@ def _accepts(option: Option, value: str) -> bool:
     return True
 
 
-def _split(typed: Sequence[str]) -> Iterator[tuple[Option, list[str]]]:
+def _split_options(typed: Sequence[str]) -> Iterator[tuple[Option, list[str]]]:
     """Each option that click has accepted, with its words. A cluster such as `-wg2` is taken apart."""
     words = list(typed)
     while words:
@@ -49,7 +73,7 @@ def _split(typed: Sequence[str]) -> Iterator[tuple[Option, list[str]]]:
         is_long = word.startswith("--")
         flag = word.partition("=")[0] if is_long else word[:2]
         option = options.option_for(flag)
-        if option is None:  # The `--` before the command.
+        if option is None:  # This is the `--` before the command.
             return
         if option.metavar is None:
             yield option, [flag]
@@ -59,10 +83,3 @@ def _split(typed: Sequence[str]) -> Iterator[tuple[Option, list[str]]]:
             yield option, [flag, words.pop(0)]
         else:
             yield option, [word]
-
-
-def gpuctl_command(words: Sequence[str]) -> str | None:
-    """The same words after `gpuctl`, if that has such a command."""
-    if any(words[0] in names for names in COMMANDS.values()):
-        return printable(shlex.join(["gpuctl", *words]))
-    return None

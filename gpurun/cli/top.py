@@ -12,96 +12,147 @@ from rich.segment import ControlType, Segments
 from rich.text import Text
 
 from gpurun.cli.views import parts
-from gpurun.cli.views.top import Frames
+from gpurun.cli.views.top import TopView
 from gpurun.errors import GpurunError, UsageError
 from gpurun.host import system
-from gpurun.host.system import ready
+from gpurun.model.gpu import Reading
 from gpurun.report.overview import overview
 from gpurun.state.machine import Machine
 from gpurun.state.poller import GpuPoller
 
-_QUIT = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_STDIN, _STDOUT = 0, 1
+_QUIT_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class _Screen:
+    """The terminal, while top has all of it."""
+
     def __init__(self) -> None:
         self.console = parts.console()
-        self._modes = termios.tcgetattr(0)
-        self.shown: list[Text] = []
+        self._saved_modes = termios.tcgetattr(_STDIN)
+        self._painted: list[Text] = []
 
-    def take(self) -> None:
-        tty.setcbreak(0)
+    def enter(self) -> None:
+        tty.setcbreak(_STDIN)
         self.console.set_alt_screen(True)
         self.console.show_cursor(False)
 
-    def give_back(self) -> None:
-        with suppress(OSError, termios.error):  # The terminal may be gone.
+    def leave(self) -> None:
+        with suppress(OSError, termios.error):  # The terminal may have hung up.
             self.console.show_cursor(True)
             self.console.set_alt_screen(False)
-            termios.tcsetattr(0, termios.TCSAFLUSH, self._modes)
+            termios.tcsetattr(_STDIN, termios.TCSAFLUSH, self._saved_modes)
+
+    def suspend(self) -> None:
+        """Stop the process as Ctrl-Z does, with the terminal restored until the process is continued."""
+        self.leave()
+        signal.raise_signal(signal.SIGSTOP)
+        self.enter()
+
+    def invalidate(self) -> None:
+        """Make the next `paint` redraw the whole screen."""
+        self._painted = []
 
     def paint(self, lines: list[Text]) -> None:
-        """Only the lines that have changed."""
+        """Show `lines`, writing only those that have changed."""
         with self.console as console:
-            if not self.shown:
+            if not self._painted:
                 console.clear()
-            for row in range(max(len(lines), len(self.shown))):
-                if lines[row : row + 1] != self.shown[row : row + 1]:
-                    console.control(Control.move_to(0, row), Control((ControlType.ERASE_IN_LINE, 2)))
-                    if row < len(lines):
-                        console.print(Segments(lines[row].render(console)), end="", crop=False)
-        self.shown = lines
+            for row in range(max(len(lines), len(self._painted))):
+                if row < min(len(lines), len(self._painted)) and lines[row] == self._painted[row]:
+                    continue
+                console.control(Control.move_to(0, row), Control((ControlType.ERASE_IN_LINE, 2)))
+                if row < len(lines):
+                    console.print(Segments(lines[row].render(console)), end="", crop=False)
+        self._painted = lines
+
+
+class _Top:
+    """A running `gpuctl top`, with the status that it read last."""
+
+    def __init__(self, machine: Machine, interval: float) -> None:
+        self._machine = machine
+        self._interval = interval
+        self._poller = GpuPoller(machine, detailed=True)
+        self._screen = _Screen()
+        self._view = TopView(unicode=self._screen.console.encoding.startswith("utf"))
+        self._error: str | None = None
+        self._update(self._poller.read(system.now()))
+        self._next_reading = system.now() + interval
+
+    def run(self) -> None:
+        signal_fd = _catch_signals()
+        self._screen.enter()
+        try:
+            self._loop(signal_fd)
+        finally:
+            self._screen.leave()
+            self._poller.stop()
+
+    def _loop(self, signal_fd: int) -> None:
+        self._paint()
+        while True:
+            timeout = (self._poller.deadline or self._next_reading) - system.now()
+            ready = system.ready([_STDIN, signal_fd, *self._poller.fds()], timeout)
+            signals = os.read(signal_fd, 64) if signal_fd in ready else b""
+            if any(number in signals for number in _QUIT_SIGNALS):
+                return
+            if _STDIN in ready and _read_quit_key():
+                return
+            if signal.SIGTSTP in signals:
+                self._screen.suspend()
+            if signals:  # The terminal was resized, or the shell has used it.
+                self._screen.invalidate()
+            refreshed = self._refresh_if_due()
+            if signals or refreshed:
+                self._paint()
+
+    def _refresh_if_due(self) -> bool:
+        """Ask for a new reading when it is time to. Return whether there is a new status or an error to show."""
+        if system.now() < self._next_reading:
+            return False
+        try:
+            reading = self._poller.fetch(self._next_reading, shared=False)
+            if reading is None:
+                return False
+            self._machine.folder.refresh()
+            self._update(reading)
+        except GpurunError as error:  # The last status stays on the screen, below the error.
+            self._error = str(error).partition("\n")[0]
+        self._next_reading = system.now() + self._interval
+        return True
+
+    def _update(self, reading: Reading) -> None:
+        self._status = overview(self._machine, reading)
+        self._host_load = f"CPU {psutil.cpu_percent():.0f}%  RAM {psutil.virtual_memory().percent:.0f}%"
+        self._error = None
+        self._view.add_samples(self._status)
+
+    def _paint(self) -> None:
+        width, height = self._screen.console.size
+        self._screen.paint(self._view.draw(self._status, self._host_load, self._error, width, height))
 
 
 def run(machine: Machine, interval: float) -> None:
-    if not (os.isatty(0) and os.isatty(1)) or parts.console().is_dumb_terminal:
-        raise UsageError("top needs a terminal.\nFor one look: gpuctl status")
-    poller, screen = GpuPoller(machine, detailed=True), _Screen()
-    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    frames = Frames(screen.console.encoding.startswith("utf"))
-    state, host, trouble = overview(machine, poller.read(system.now())), _host(), None
-    frames.note(state)
-    due, changed = system.now() + interval, True
-    signal.set_wakeup_fd(wakeup)
-    for number in (*_QUIT, signal.SIGWINCH, signal.SIGTSTP):
+    """Show the status, and update it every `interval` seconds until the user quits."""
+    if not (os.isatty(_STDIN) and os.isatty(_STDOUT)) or parts.console().is_dumb_terminal:
+        raise UsageError("top needs a terminal.\nTo print the status once: gpuctl status")
+    _Top(machine, interval).run()
+
+
+def _catch_signals() -> int:
+    """Return a descriptor from which the numbers of top's signals can be read, one byte for each."""
+    read_fd, write_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(write_fd)
+    for number in (*_QUIT_SIGNALS, signal.SIGWINCH, signal.SIGTSTP):
         signal.signal(number, lambda *_: None)
-    screen.take()
-    try:
-        while True:
-            if changed:
-                screen.paint(frames.draw(state, host, trouble, *screen.console.size))
-            woken = ready([0, signals, *poller.fds()], (poller.deadline or due) - system.now())
-            caught = os.read(signals, 64) if signals in woken else b""
-            if any(number in caught for number in _QUIT) or (0 in woken and _wants_out()):
-                return
-            if signal.SIGTSTP in caught:
-                screen.give_back()
-                signal.raise_signal(signal.SIGSTOP)
-                screen.take()
-            if changed := bool(caught):
-                screen.shown = []
-            if system.now() >= due:
-                try:
-                    if (reading := poller.fetch(due, shared=False)) is None:
-                        continue
-                    machine.folder.refresh()
-                    state, host, trouble = overview(machine, reading), _host(), None
-                    frames.note(state)
-                except GpurunError as error:
-                    trouble = str(error).partition("\n")[0]
-                due, changed = system.now() + interval, True
-    finally:
-        screen.give_back()
-        poller.stop()
+    return read_fd
 
 
-def _wants_out() -> bool:
+def _read_quit_key() -> bool:
+    """Read the keys that were pressed. Return True if one was q, or if the terminal has hung up."""
     try:
-        keys = os.read(0, 64)
+        keys = os.read(_STDIN, 64)
     except OSError:
         return True
     return not keys or b"q" in keys.lower()
-
-
-def _host() -> str:
-    return f"CPU {psutil.cpu_percent():.0f}%  RAM {psutil.virtual_memory().percent:.0f}%"

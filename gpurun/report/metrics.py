@@ -1,62 +1,99 @@
-"""The overview in Prometheus's text format."""
+"""The status in Prometheus's text format."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from typing import NamedTuple
 
-from gpurun.report.overview import Json
+from gpurun.report.documents import GpuStatus, JobStatus, Status, seconds_waited
 from gpurun.text import printable
 
-Sample = tuple[Mapping[str, object], float | None]
+Labels = Mapping[str, object]
 _GPU_STATES = ("idle", "exclusive", "shared", "unmanaged", "reserved", "drained", "unavailable")
 _JOB_STATES = ("waiting", "running", "lingering", "orphaned", "reserved")
 
 
-def exposition(overview: Json, usage: Mapping[str, float]) -> str:
+class _Gauge(NamedTuple):
+    """A metric and its samples. A sample whose value is None is not printed."""
+
+    name: str
+    help: str
+    samples: Sequence[tuple[Labels, float | None]]
+
+
+def exposition(status: Status, usage: Mapping[str, float]) -> str:
+    """The text that `gpuctl metrics` prints. `usage` is each user's fair-share usage, in GPU-seconds."""
+    versions = {"driver": status["driver"], "cuda": status["cuda"]}
+    usage_samples = [({"user": user}, round(seconds, 3)) for user, seconds in usage.items()]
+    gauges = chain(
+        [_Gauge("driver_info", "The driver's versions.", [(versions, 1)])],
+        _gpu_state_gauges(status["gpus"]),
+        _gpu_use_gauges(status["gpus"]),
+        _job_gauges(status["jobs"], status["time"]),
+        [_Gauge("user_usage_seconds", "Decayed GPU time of ended jobs, as fair share counts it.", usage_samples)],
+    )
     lines = []
-    for name, meaning, samples in _gauges(overview, usage):
-        lines += [f"# HELP gpurun_{name} {meaning}", f"# TYPE gpurun_{name} gauge"]
-        lines += [f"gpurun_{name}{_labels(labels)} {float(value)!r}" for labels, value in samples if value is not None]
+    for gauge in gauges:
+        name = f"gpurun_{gauge.name}"
+        lines += [f"# HELP {name} {gauge.help}", f"# TYPE {name} gauge"]
+        for labels, value in gauge.samples:
+            if value is not None:
+                lines.append(f"{name}{_format_labels(labels)} {float(value)!r}")
     return "\n".join(lines) + "\n"
 
 
-def _gauges(overview: Json, usage: Mapping[str, float]) -> Iterator[tuple[str, str, Iterable[Sample]]]:
-    gpus = [({"gpu": gpu["label"], "uuid": gpu["uuid"] or ""}, gpu) for gpu in overview["gpus"]]
-    jobs, now = overview["jobs"], overview["time"]
-    yield "driver_info", "The driver's versions.", [({"driver": overview["driver"], "cuda": overview["cuda"]}, 1)]
-    yield "gpu_info", "Each GPU's model.", [(labels | {"model": gpu["name"]}, 1) for labels, gpu in gpus]
-    states = [(labels | {"state": state}, gpu["state"] == state) for labels, gpu in gpus for state in _GPU_STATES]
-    yield "gpu_state", "1 for the state that the GPU is in.", states
-    health = [(labels, len(gpu["health"])) for labels, gpu in gpus]
-    yield "gpu_health_problems", "How many things are wrong with the GPU.", health
-    problems = [(labels | {"problem": text}, 1) for labels, gpu in gpus for text in gpu["health"]]
-    yield "gpu_health_info", "1 for each thing that is wrong with the GPU.", problems
-    for kind in ("total", "used", "booked"):
-        yield f"gpu_memory_{kind}_bytes", f"Memory {kind}.", [(labels, gpu[f"memory_{kind}"]) for labels, gpu in gpus]
-    loads = [(labels, gpu["utilization"] / 100) for labels, gpu in gpus if gpu["utilization"] is not None]
-    yield "gpu_utilization_ratio", "The part of the time that a kernel was running.", loads
-    unmanaged = [(labels, len(gpu["unmanaged"])) for labels, gpu in gpus]
-    yield "gpu_unmanaged_processes", "Compute processes outside any lease.", unmanaged
+def _gpu_state_gauges(gpus: list[GpuStatus]) -> Iterator[_Gauge]:
+    yield _Gauge("gpu_info", "Each GPU's model.", [(_gpu_labels(gpu, model=gpu["name"]), 1) for gpu in gpus])
+    states = [(_gpu_labels(gpu, state=state), gpu["state"] == state) for gpu in gpus for state in _GPU_STATES]
+    yield _Gauge("gpu_state", "1 for the state that the GPU is in.", states)
+    counts = [(_gpu_labels(gpu), len(gpu["health"])) for gpu in gpus]
+    yield _Gauge("gpu_health_problems", "How many things are wrong with the GPU.", counts)
+    problems = [(_gpu_labels(gpu, problem=problem), 1) for gpu in gpus for problem in gpu["health"]]
+    yield _Gauge("gpu_health_info", "1 for each thing that is wrong with the GPU.", problems)
 
-    counts = Counter(job["state"] for job in jobs)
-    yield "jobs", "Jobs in each state.", [({"state": state}, counts[state]) for state in _JOB_STATES]
+
+def _gpu_use_gauges(gpus: list[GpuStatus]) -> Iterator[_Gauge]:
+    yield _Gauge("gpu_memory_total_bytes", "Memory total.", [(_gpu_labels(gpu), gpu["memory_total"]) for gpu in gpus])
+    yield _Gauge("gpu_memory_used_bytes", "Memory used.", [(_gpu_labels(gpu), gpu["memory_used"]) for gpu in gpus])
+    booked = [(_gpu_labels(gpu), gpu["memory_booked"]) for gpu in gpus]
+    yield _Gauge("gpu_memory_booked_bytes", "Memory booked.", booked)
+    loads = [(_gpu_labels(gpu), gpu["utilization"] / 100) for gpu in gpus if gpu["utilization"] is not None]
+    yield _Gauge("gpu_utilization_ratio", "The part of the time that a kernel was running.", loads)
+    unmanaged = [(_gpu_labels(gpu), len(gpu["unmanaged"])) for gpu in gpus]
+    yield _Gauge("gpu_unmanaged_processes", "Compute processes outside any lease.", unmanaged)
+
+
+def _job_gauges(jobs: list[JobStatus], now: float) -> Iterator[_Gauge]:
+    by_state = Counter(job["state"] for job in jobs)
+    yield _Gauge("jobs", "Jobs in each state.", [({"state": state}, by_state[state]) for state in _JOB_STATES])
     by_user = Counter((job["user"], job["state"]) for job in jobs)
-    yield (
-        "user_jobs",
-        "Each user's jobs.",
-        [({"user": user, "state": state}, n) for (user, state), n in by_user.items()],
-    )
-    waits = [now - job["submitted"] for job in jobs if job["state"] == "waiting"]
-    yield "longest_wait_seconds", "How long the oldest waiter has waited.", [({}, round(max(waits, default=0), 3))]
-    yield "idle_leases", "Leases that have done no GPU work for idle_warn.", [({}, sum(bool(j["idle"]) for j in jobs))]
-    # `job` is Prometheus's own label, so the id goes by another name.
-    held = [({"id": j["id"], "user": j["user"], "name": j["name"]}, len(j["uuids"])) for j in jobs if j["uuids"]]
-    yield "job_gpus", "GPUs that each job or reservation holds.", held
-    recent = [({"user": user}, round(seconds, 3)) for user, seconds in usage.items()]
-    yield "user_usage_seconds", "Decayed GPU time of ended jobs, as fair share counts it.", recent
+    counts = [({"user": user, "state": state}, count) for (user, state), count in by_user.items()]
+    yield _Gauge("user_jobs", "Each user's jobs.", counts)
+    longest_wait = max((seconds_waited(job, now) for job in jobs if job["state"] == "waiting"), default=0)
+    yield _Gauge("longest_wait_seconds", "How long the oldest waiter has waited.", [({}, round(longest_wait, 3))])
+    idle_count = sum(1 for job in jobs if job["idle"])
+    yield _Gauge("idle_leases", "Leases that have done no GPU work for idle_warn.", [({}, idle_count)])
+    gpu_counts = [(_job_labels(job), len(job["uuids"])) for job in jobs if job["uuids"]]
+    yield _Gauge("job_gpus", "GPUs that each job or reservation holds.", gpu_counts)
 
 
-def _labels(labels: Mapping[str, object]) -> str:
-    def escaped(value: object) -> str:
-        return printable("" if value is None else str(value)).replace("\\", "\\\\").replace('"', '\\"')
+def _gpu_labels(gpu: GpuStatus, **extra: object) -> Labels:
+    return {"gpu": gpu["label"], "uuid": gpu["uuid"], **extra}
 
-    return "{" + ",".join(f'{name}="{escaped(value)}"' for name, value in labels.items()) + "}" if labels else ""
+
+def _job_labels(job: JobStatus) -> Labels:
+    # Prometheus sets a label named `job` itself, so the job's id is under `id`.
+    return {"id": job["id"], "user": job["user"], "name": job["name"]}
+
+
+def _format_labels(labels: Labels) -> str:
+    if not labels:
+        return ""
+    pairs = ",".join(f'{name}="{_escape(value)}"' for name, value in labels.items())
+    return f"{{{pairs}}}"
+
+
+def _escape(value: object) -> str:
+    if value is None:
+        return ""
+    return printable(str(value)).replace("\\", "\\\\").replace('"', '\\"')

@@ -1,15 +1,14 @@
-"""The machine as `gpuctl status --json` gives it. Every other view is drawn from this."""
+"""Building the status document, from which `gpuctl status`, `top`, `why` and `metrics` are all drawn."""
 
-from typing import Any
-
-from gpurun.driver import devices
+from gpurun.driver import devices, wording
 from gpurun.host import system, users
-from gpurun.model.gpu import Gpu, Reading
-from gpurun.model.plan import Plan
+from gpurun.model.gpu import Gpu, GpuProcess, Reading
+from gpurun.model.plan import Plan, Wait
 from gpurun.model.request import PRIORITIES
 from gpurun.model.ticket import LINGERING, ORPHANED, RUNNING, WAITING, Reservation, Ticket
+from gpurun.report.documents import VERSION, GpuStatus, JobAhead, JobStatus, Status, UnmanagedProcess, Why
 from gpurun.scheduler.gpu_state import GpuState, gpu_states_of_machine
-from gpurun.scheduler.job_use import use_of
+from gpurun.scheduler.job_use import Use, use_of
 from gpurun.state import explain
 from gpurun.state.machine import Machine
 from gpurun.state.poller import read_once
@@ -17,68 +16,68 @@ from gpurun.state.snapshot import Snapshot
 from gpurun.text import counted
 from gpurun.units import format_duration, format_size, whole
 
-VERSION = 1
-Json = dict[str, Any]
+_PRIORITY_NAMES = {level: name for name, level in PRIORITIES.items()}
+_KEEPER_ERROR = "its keeper hit an internal error: see gpuctl doctor --log"
 
 
-def overview(machine: Machine, reading: Reading) -> Json:
+def overview(machine: Machine, reading: Reading) -> Status:
+    """The status of the machine's GPUs, jobs and reservations."""
     snapshot = machine.snapshot(reading)
     plan = snapshot.plan()
     tickets = list(snapshot.tickets.values())
     gpu_states = gpu_states_of_machine(snapshot.gpus, tickets, snapshot.policy, snapshot.now, snapshot.reservations)
-    tickets.sort(
-        key=lambda ticket: (ticket.state == WAITING, plan.waits[ticket.id].place if ticket.id in plan.waits else 0)
-    )
+
+    def listing_order(ticket: Ticket) -> tuple[bool, int]:
+        wait = plan.waits.get(ticket.id)
+        return ticket.state == WAITING, wait.place if wait else 0
+
+    jobs = [_reservation(reservation, snapshot) for reservation in snapshot.reservations]
+    jobs += [_job(ticket, snapshot, plan) for ticket in sorted(tickets, key=listing_order)]
     return {
         "version": VERSION,
         "driver": reading.driver,
         "cuda": reading.cuda,
-        "time": round(snapshot.now + system.epoch(), 3),
+        "time": _unix_time(snapshot.now),
         "gpus": [_gpu(gpu, gpu_states.get(gpu.uuid), snapshot, plan) for gpu in snapshot.gpus],
-        "jobs": [
-            *(_reservation(held, snapshot) for held in snapshot.reservations),
-            *(_job(ticket, snapshot, plan) for ticket in tickets),
-        ],
+        "jobs": jobs,
     }
 
 
-def why(machine: Machine, number: int) -> Json | None:
-    """A job's entry, with who holds the GPUs that it could use and who is ahead for them. None if it is not live."""
+def why(machine: Machine, job_id: int) -> Why | None:
+    """A job's status, with who holds the GPUs that it could use and who is ahead of it. None if it has ended."""
     snapshot = machine.snapshot(read_once(machine))
-    extra: Json = {"time": _time_of_day(snapshot.now), "holders": [], "ahead": []}
-    if number not in snapshot.tickets:
-        return next((_reservation(held, snapshot) | extra for held in snapshot.reservations if held.id == number), None)
-    ticket, plan = snapshot.tickets[number], snapshot.plan()
-    if wait := plan.waits.get(number):
-        extra["holders"] = explain.holders(ticket, explain.gpu_states_for(ticket, snapshot), snapshot, plan)
-        for other in (snapshot.tickets[each] for each, its in plan.waits.items() if its.place < wait.place):
-            if other.parent == ticket.parent and not other.paused and set(other.eligible) & set(ticket.eligible):
-                extra["ahead"].append({"id": other.id, "user": users.name_of(other.uid)})
-    return _job(ticket, snapshot, plan) | extra
+    now = _unix_time(snapshot.now)
+    ticket = snapshot.tickets.get(job_id)
+    if ticket is None:
+        for reservation in snapshot.reservations:
+            if reservation.id == job_id:
+                return {**_reservation(reservation, snapshot), "time": now, "holders": [], "ahead": []}
+        return None
+    plan = snapshot.plan()
+    answer: Why = {**_job(ticket, snapshot, plan), "time": now, "holders": [], "ahead": []}
+    if job_id in plan.waits:
+        answer["holders"] = list(explain.holders(ticket, explain.gpu_states_for(ticket, snapshot), snapshot, plan))
+        answer["ahead"] = _jobs_ahead(ticket, snapshot, plan)
+    return answer
 
 
-def _gpu(gpu: Gpu, gpu_state: GpuState | None, snapshot: Snapshot, plan: Plan) -> Json:
-    holders = [
-        ticket
-        for ticket in snapshot.tickets.values()
-        if gpu.uuid in ticket.gpus and ticket.parent not in snapshot.tickets
-    ]
-    reason = gpu.fault
-    if gpu.drained:
-        state = "drained"
-    elif gpu.fault or gpu_state is None:
-        state, reason = "unavailable", gpu.fault or "is in MIG mode: lease its instances"
-    elif holders:
-        state = "exclusive" if any(ticket.request.exclusive for ticket in holders) else "shared"
-    elif not gpu_state.idle:
-        state = "unmanaged"
-        reason = (
-            None
-            if gpu_state.unmanaged_processes or gpu_state.occupants
-            else "is in use by something that cannot be seen"
-        )
-    else:
-        state = "reserved" if any(held.start <= snapshot.now for held in gpu_state.reservations) else "idle"
+def _jobs_ahead(ticket: Ticket, snapshot: Snapshot, plan: Plan) -> list[JobAhead]:
+    """The waiters that come before `ticket`, and compete with it for a GPU."""
+    ahead: list[JobAhead] = []
+    for other_id, wait in plan.waits.items():
+        if wait.place >= plan.waits[ticket.id].place:
+            continue
+        other = snapshot.tickets[other_id]
+        if other.parent == ticket.parent and not other.paused and set(other.eligible) & set(ticket.eligible):
+            ahead.append({"id": other.id, "user": users.name_of(other.uid)})
+    return ahead
+
+
+def _gpu(gpu: Gpu, gpu_state: GpuState | None, snapshot: Snapshot, plan: Plan) -> GpuStatus:
+    outer_jobs = (ticket for ticket in snapshot.tickets.values() if ticket.parent not in snapshot.tickets)
+    holders = [ticket for ticket in outer_jobs if gpu.uuid in ticket.gpus]
+    state, reason = _gpu_state_and_reason(gpu, gpu_state, holders, snapshot.now)
+    unmanaged = gpu_state.unmanaged_processes if gpu_state else ()
     return {
         "index": gpu.index,
         "instance": gpu.instance,
@@ -96,108 +95,152 @@ def _gpu(gpu: Gpu, gpu_state: GpuState | None, snapshot: Snapshot, plan: Plan) -
         "power": gpu.power,
         "jobs": [ticket.id for ticket in holders],
         "kept_for": plan.claimed[gpu.uuid][0] if gpu.uuid in plan.claimed else None,
-        "unmanaged": [
-            {
-                "pid": process.pid,
-                "user": None if process.uid is None else users.name_of(process.uid),
-                "name": process.name or None,
-                "memory": process.memory,
-            }
-            for process in (gpu_state.unmanaged_processes if gpu_state else ())
-        ],
+        "unmanaged": [_unmanaged_process(process) for process in unmanaged],
     }
 
 
-def _job(ticket: Ticket, snapshot: Snapshot, plan: Plan) -> Json:
-    request, now = ticket.request, snapshot.now
+def _gpu_state_and_reason(
+    gpu: Gpu, gpu_state: GpuState | None, holders: list[Ticket], now: float
+) -> tuple[str, str | None]:
+    if gpu.drained:
+        return "drained", gpu.fault
+    if gpu.fault or gpu_state is None:
+        return "unavailable", gpu.fault or wording.PARTITIONED_REASON
+    if any(ticket.request.exclusive for ticket in holders):
+        return "exclusive", None
+    if holders:
+        return "shared", None
+    if not gpu_state.idle:
+        if gpu_state.unmanaged_processes or gpu_state.occupants:
+            return "unmanaged", None
+        return "unmanaged", "is in use by something that cannot be seen"
+    if any(reservation.start <= now for reservation in gpu_state.reservations):
+        return "reserved", None
+    return "idle", None
+
+
+def _unmanaged_process(process: GpuProcess) -> UnmanagedProcess:
+    return {
+        "pid": process.pid,
+        "user": None if process.uid is None else users.name_of(process.uid),
+        "name": process.name or None,
+        "memory": process.memory,
+    }
+
+
+def _job(ticket: Ticket, snapshot: Snapshot, plan: Plan) -> JobStatus:
+    state = ticket.state
+    if state == RUNNING and ticket.id in snapshot.scan.closing:
+        state = LINGERING
     wait = plan.waits.get(ticket.id)
     use = use_of(ticket, snapshot.gpus, snapshot.tickets.values()) if ticket.gpus else None
-    state = LINGERING if ticket.state == RUNNING and ticket.id in snapshot.scan.closing else ticket.state
-    limited = ticket.started is not None and request.time is not None and state != ORPHANED
-    finish = (ticket.started or (wait and wait.start) or now) + (request.time or 0)
-    late = request.deadline is not None and (finish if state == WAITING else now) > request.deadline
 
-    notes = {
-        "cannot be read by this version": ticket.opaque,
-        "its keeper was killed: no time limit, ends with its processes": state == ORPHANED and not ticket.opaque,
-        "the command has ended, but other processes remain": state == LINGERING,
-        f"being ended: {(ticket.ending or '').replace('-', ' ')}": ticket.ending,
-        f"idle for {format_duration(now - (ticket.idle_since or now))}": ticket.idle_since is not None,
-        f"uses {format_size((use and use.memory) or 0)}, booked {format_size((use and use.booked) or 0)}": use
-        and use.outgrown,
-        f"strayed onto GPU {devices.labels(use.strayed if use else ())}": use and use.strayed,
-        "late": late,
-    }
-    reason = "; ".join(note for note, applies in notes.items() if applies) or None
+    job = _blank_job(ticket.id, ticket.uid, state, ticket.gpus, ticket.labels, snapshot)
+    _add_request(job, ticket)
+    _add_times(job, ticket, wait, snapshot.now)
+    _add_use(job, ticket, use)
+
     if state == WAITING:
-        reason = (explain.reason(ticket, wait, snapshot) if wait else "about to start") + "; late" * late
-    return _entry(ticket.id, ticket.uid, state, ticket.gpus, ticket.labels, snapshot) | {
-        "name": request.name or request.command,
-        "command": request.command,
-        "pid": None if ticket.opaque or ticket.job.namespace != system.pid_namespace() else ticket.job.pid,
-        "reason": reason,
-        "wants": _wants(ticket),
-        "gpu_count": len(ticket.gpus) or request.gpus,
-        "mode": request.mode,
-        "pool": request.pool,
-        "priority": next((name for name, level in PRIORITIES.items() if level == request.priority), None),
-        "preemptible": request.preemptible,
-        "parent": ticket.parent,
-        "sweep": request.sweep,
-        "place": wait.place if wait else None,
-        "submitted": None if ticket.opaque else _time_of_day(ticket.arrived),
-        "started": _time_of_day(ticket.started),
-        "time_limit": request.time,
-        "ends": _time_of_day(finish if limited else None),
-        "estimated_start": _time_of_day(wait.start if wait else None),
-        "fits_within": wait.fits_within if wait else None,
-        "deadline": _time_of_day(request.deadline),
-        "late": late,
-        "memory_booked": use.booked if use else request.memory,
-        "memory_used": use.memory if use else None,
-        "outgrown": bool(use and use.outgrown),
-        "strayed": [gpu.index for gpu in use.strayed] if use else [],
-        "idle": ticket.idle_since is not None,
-    }
+        notes = [explain.reason(ticket, wait, snapshot) if wait else "about to start"]
+        if ticket.keeper_failed:
+            notes.append(_KEEPER_ERROR)
+    else:
+        notes = _state_notes(ticket, state) + _use_notes(ticket, use, snapshot.now)
+    if job["late"]:
+        notes.append("late")
+    job["reason"] = "; ".join(notes) or None
+    return job
 
 
-def _reservation(held: Reservation, snapshot: Snapshot) -> Json:
-    return _entry(held.id, held.uid, "reserved", held.gpus, held.labels, snapshot) | {
-        "name": held.name,
-        "reason": explain.reserved(held, snapshot.now),
-        "holder": held.holder or users.name_of(held.uid),
-        "gpu_count": len(held.gpus),
-        "started": _time_of_day(held.start),
-        "ends": _time_of_day(held.end),
-    }
+def _add_request(job: JobStatus, ticket: Ticket) -> None:
+    """Fill in what the job is, and what it asks for."""
+    request = ticket.request
+    job["name"] = request.name or request.command
+    job["command"] = request.command
+    if not ticket.opaque and ticket.job.namespace == system.pid_namespace():
+        job["pid"] = ticket.job.pid
+    job["wants"] = _wants(ticket)
+    job["gpu_count"] = len(ticket.gpus) or request.gpus
+    job["mode"] = request.mode
+    job["pool"] = request.pool
+    job["priority"] = _PRIORITY_NAMES.get(request.priority)
+    job["preemptible"] = request.preemptible
+    job["parent"] = ticket.parent
+    job["sweep"] = request.sweep
 
 
-def _entry(
-    number: int, uid: int, state: str, uuids: tuple[str, ...], then: tuple[str, ...], snapshot: Snapshot
-) -> Json:
-    """The keys of every job, whatever its kind. A GPU that we cannot see goes by its label at the grant."""
-    known = dict(zip(uuids, then, strict=False)) | {gpu.uuid: gpu.label for gpu in snapshot.gpus}
-    labels = [known.get(uuid, "?") for uuid in uuids]
-    indices = [label.partition(":")[0] for label in labels]
-    return {
-        "id": number,
-        "user": users.name_of(uid),
-        "uid": uid,
-        "name": "",
-        "pid": None,
-        "state": state,
-        "gpus": [whole(index) for index in indices],
-        "labels": labels,
-        "uuids": list(uuids),
-        "reason": None,
-    } | dict.fromkeys(_OPTIONAL)
+def _add_times(job: JobStatus, ticket: Ticket, wait: Wait | None, now: float) -> None:
+    """Fill in the job's place in the queue, and when it arrived, starts and ends."""
+    request = ticket.request
+    if not ticket.opaque:
+        job["submitted"] = _unix_time(ticket.arrived)
+    if wait:
+        job["place"] = wait.place
+        job["fits_within"] = wait.fits_within
+        if wait.start is not None:
+            job["estimated_start"] = _unix_time(wait.start)
+    job["time_limit"] = request.time
+    if ticket.started is not None:
+        job["started"] = _unix_time(ticket.started)
+        if request.time is not None and job["state"] != ORPHANED:
+            job["ends"] = _unix_time(_expected_end(ticket, wait, now))
+    job["late"] = False
+    if request.deadline is not None:
+        job["deadline"] = _unix_time(request.deadline)
+        if job["state"] == WAITING:
+            job["late"] = _expected_end(ticket, wait, now) > request.deadline
+        else:
+            job["late"] = now > request.deadline
 
 
-_OPTIONAL = (
-    *("command", "wants", "gpu_count", "mode", "pool", "priority", "preemptible", "parent", "sweep", "holder", "place"),
-    *("submitted", "started", "time_limit", "ends", "estimated_start", "fits_within", "deadline", "late"),
-    *("memory_booked", "memory_used", "outgrown", "strayed", "idle"),
-)
+def _expected_end(ticket: Ticket, wait: Wait | None, now: float) -> float:
+    """When the job's time limit runs out. A waiter with no estimated start is taken to start now."""
+    estimated_start = wait.start if wait else None
+    start = ticket.started or estimated_start or now
+    return start + (ticket.request.time or 0)
+
+
+def _add_use(job: JobStatus, ticket: Ticket, use: Use | None) -> None:
+    """Fill in what the job has booked, and what it really uses."""
+    job["idle"] = ticket.idle_since is not None
+    if use is None:
+        job["memory_booked"] = ticket.request.memory
+        job["outgrown"] = False
+        job["strayed"] = []
+    else:
+        job["memory_booked"] = use.booked
+        job["memory_used"] = use.memory
+        job["outgrown"] = use.outgrown
+        job["strayed"] = [gpu.index for gpu in use.strayed]
+
+
+def _state_notes(ticket: Ticket, state: str) -> list[str]:
+    """Notes about the keeper and the ending of a job that has started."""
+    notes = []
+    if ticket.opaque:
+        notes.append("cannot be read by this version")
+    elif state == ORPHANED:
+        cause = "failed (see gpuctl doctor --log)" if ticket.keeper_failed else "was killed"
+        notes.append(f"its keeper {cause}: no time limit, ends with its processes")
+    elif ticket.keeper_failed:
+        notes.append(_KEEPER_ERROR)
+    if state == LINGERING:
+        notes.append("the command has ended, but other processes remain")
+    if ticket.ending:
+        notes.append(f"being ended: {ticket.ending.replace('-', ' ')}")
+    return notes
+
+
+def _use_notes(ticket: Ticket, use: Use | None, now: float) -> list[str]:
+    """Notes about a job that is idle, or uses more than it was granted."""
+    notes = []
+    if ticket.idle_since is not None:
+        notes.append(f"idle for {format_duration(now - (ticket.idle_since or now))}")
+    if use and use.outgrown:
+        notes.append(f"uses {format_size(use.memory or 0)}, booked {format_size(use.booked or 0)}")
+    if use and use.strayed:
+        notes.append(f"strayed onto GPU {devices.labels(use.strayed)}")
+    return notes
 
 
 def _wants(ticket: Ticket) -> str:
@@ -209,5 +252,63 @@ def _wants(ticket: Ticket) -> str:
     return part if count == 1 else f"{count} x {part}"
 
 
-def _time_of_day(moment: float | None) -> float | None:
-    return None if moment is None else round(moment + system.epoch(), 3)
+def _reservation(reservation: Reservation, snapshot: Snapshot) -> JobStatus:
+    job = _blank_job(reservation.id, reservation.uid, "reserved", reservation.gpus, reservation.labels, snapshot)
+    job["name"] = reservation.name
+    job["reason"] = explain.reserved(reservation, snapshot.now)
+    job["holder"] = reservation.holder or users.name_of(reservation.uid)
+    job["gpu_count"] = len(reservation.gpus)
+    job["started"] = _unix_time(reservation.start)
+    job["ends"] = _unix_time(reservation.end)
+    return job
+
+
+def _blank_job(
+    job_id: int, uid: int, state: str, uuids: tuple[str, ...], stored_labels: tuple[str, ...], snapshot: Snapshot
+) -> JobStatus:
+    """An entry with every key in its printed order, and with only the values that jobs and reservations share."""
+    # A GPU that cannot be seen from here keeps the label that it had when it was granted.
+    label_of = dict(zip(uuids, stored_labels, strict=False))
+    label_of.update((gpu.uuid, gpu.label) for gpu in snapshot.gpus)
+    labels = [label_of.get(uuid, "?") for uuid in uuids]
+    return {
+        "id": job_id,
+        "user": users.name_of(uid),
+        "uid": uid,
+        "name": "",
+        "pid": None,
+        "state": state,
+        "gpus": [whole(label.partition(":")[0]) for label in labels],
+        "labels": labels,
+        "uuids": list(uuids),
+        "reason": None,
+        "command": None,
+        "wants": None,
+        "gpu_count": None,
+        "mode": None,
+        "pool": None,
+        "priority": None,
+        "preemptible": None,
+        "parent": None,
+        "sweep": None,
+        "holder": None,
+        "place": None,
+        "submitted": None,
+        "started": None,
+        "time_limit": None,
+        "ends": None,
+        "estimated_start": None,
+        "fits_within": None,
+        "deadline": None,
+        "late": None,
+        "memory_booked": None,
+        "memory_used": None,
+        "outgrown": None,
+        "strayed": None,
+        "idle": None,
+    }
+
+
+def _unix_time(boot_time: float) -> float:
+    """Convert a time on the boot clock to seconds since the Unix epoch."""
+    return round(boot_time + system.epoch(), 3)

@@ -1,4 +1,4 @@
-"""The policy in force, value by value, with where each comes from."""
+"""The machine's current settings, and where each one comes from, for `gpuctl config`."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -13,55 +13,75 @@ from gpurun.units import format_duration, format_size
 DEFAULT = "default"
 
 
-class Shown(NamedTuple):
+class SettingRow(NamedTuple):
+    """One setting, as `gpuctl config` lists it."""
+
     key: str
-    value: Any  # In bytes and seconds.
-    text: str
-    source: str
+    value: Any  # Sizes are in bytes, and durations in seconds.
+    text: str  # The value as people write it.
+    source: str  # A file's path, a variable's name, or DEFAULT.
 
 
-def in_force(config: Config) -> Iterator[Shown]:
-    def source(key: str) -> str:
-        return config.sources.get(key, DEFAULT)
-
-    def shown(key: str, value: Any, parse: Callable[[Any], Any]) -> Shown:
-        return _shown(key, value, parse, source(key))
-
-    ledger = files.ledger_path()
-    moved = "GPURUN_STATE_DIR" if os.environ.get("GPURUN_STATE_DIR") else DEFAULT
-    yield Shown("ledger", ledger, ledger, "enforced mode" if paths.is_enforced() else moved)
+def current(config: Config) -> Iterator[SettingRow]:
+    """Every setting outside [defaults]. Of a pool's settings, only those that differ from their defaults."""
+    yield _ledger_row()
     for key, parse in schema.POLICY_KEYS.items():
-        yield shown(f"policy.{key}", getattr(config.policy, key), parse)
+        yield _row(config, f"policy.{key}", getattr(config.policy, key), parse)
     for key, parse in schema.GUARD_KEYS.items():
-        yield shown(f"guard.{key}", getattr(config.guard, key) or "exclusive", parse)
-    enforce = manifest.required().enforce if paths.is_enforced() else config.enforce
-    for key, parse in schema.ENFORCE_KEYS.items():
-        setting = shown(f"enforce.{key}", getattr(enforce, key), parse)
-        yield setting if setting.value == getattr(config.enforce, key) else setting._replace(source=paths.MANIFEST)
+        yield _row(config, f"guard.{key}", getattr(config.guard, key) or "exclusive", parse)
+    yield from _enforce_rows(config)
     arguments = config.slurm_arguments
-    yield Shown("slurm.args", arguments, " ".join(arguments) or "none", source("slurm.args"))
-    yield Shown("batch.cpu_slots", config.cpu_slots, str(config.cpu_slots).lower(), source("batch.cpu_slots"))
+    yield SettingRow("slurm.args", arguments, " ".join(arguments) or "none", _source(config, "slurm.args"))
+    cpu_slots = config.cpu_slots
+    yield SettingRow("batch.cpu_slots", cpu_slots, str(cpu_slots).lower(), _source(config, "batch.cpu_slots"))
     for pool in config.policy.pools:
         for key, parse in schema.POOL_KEYS.items():
             if getattr(pool, key) != Pool._field_defaults[key]:
-                yield shown(f"pools.{pool.name}.{key}", getattr(pool, key), parse)
+                yield _row(config, f"pools.{pool.name}.{key}", getattr(pool, key), parse)
 
 
-def _shown(key: str, value: Any, parse: Callable[[Any], Any], source: str) -> Shown:
-    if key == "policy.shares":
-        return Shown(key, dict(value), ", ".join(f"{name} = {share:g}" for name, share in value) or "equal", source)
-    if value is None:
-        text = "off"
-    elif parse is schema.size:
-        text = format_size(value)
-    elif parse in (schema.duration, schema.period):
-        text = format_duration(value)
+def _ledger_row() -> SettingRow:
+    if paths.is_enforced():
+        source = "enforced mode"
+    elif os.environ.get("GPURUN_STATE_DIR"):
+        source = "GPURUN_STATE_DIR"
     else:
-        text = (
-            (", ".join(value) or "none")
-            if isinstance(value, tuple)
-            else str(value).lower()
-            if isinstance(value, bool)
-            else str(value)
-        )
-    return Shown(key, value, text, source)
+        source = DEFAULT
+    ledger = files.ledger_path()
+    return SettingRow("ledger", ledger, ledger, source)
+
+
+def _enforce_rows(config: Config) -> Iterator[SettingRow]:
+    """The [enforce] settings. In enforced mode the installed ones apply, even if the configuration has changed."""
+    enforce = manifest.required().enforce if paths.is_enforced() else config.enforce
+    for key, parse in schema.ENFORCE_KEYS.items():
+        row = _row(config, f"enforce.{key}", getattr(enforce, key), parse)
+        if row.value != getattr(config.enforce, key):
+            row = row._replace(source=paths.MANIFEST)
+        yield row
+
+
+def _row(config: Config, key: str, value: Any, parse: Callable[[Any], Any]) -> SettingRow:
+    if key == "policy.shares":
+        shares = ", ".join(f"{name} = {share:g}" for name, share in value)
+        return SettingRow(key, dict(value), shares or "equal", _source(config, key))
+    return SettingRow(key, value, _format_value(value, parse), _source(config, key))
+
+
+def _source(config: Config, key: str) -> str:
+    return config.sources.get(key, DEFAULT)
+
+
+def _format_value(value: Any, parse: Callable[[Any], Any]) -> str:
+    """A value as people write it. The key's parser tells whether a number is a size or a duration."""
+    if value is None:
+        return "off"
+    if parse is schema.size:
+        return format_size(value)
+    if parse in (schema.duration, schema.period):
+        return format_duration(value)
+    if isinstance(value, tuple):
+        return ", ".join(value) or "none"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value)

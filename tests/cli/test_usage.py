@@ -32,7 +32,7 @@ from gpurun.cli.completion import subcommands
         (["--ids", "\x1b[2J"], "\\x1b[2J"),
     ],
 )
-def test_bad_usage_names_the_cause_and_the_cure(one, flags, says):
+def test_bad_usage_names_the_cause_and_the_fix(one, flags, says):
     assert says in one.refusal(*flags)
 
 
@@ -74,3 +74,15 @@ def test_help_opens_with_examples_and_version_and_no_command(one):
     assert "no command" in one.run("gpurun", "A=1", status=125).stderr
     assert "Did you mean status?" in one.run("gpuctl", "stats", status=125).stderr
     assert not one.ledger.exists()
+
+
+@pytest.mark.parametrize(
+    "line", ["--help", "words", "_word", "zzz", "_words", "_words --help", "_words nonsense", "_words jobs extra"]
+)
+def test_gpuctl_never_names_its_hidden_command(one, line):
+    done = one.run("gpuctl", *line.split(), status=0 if line == "--help" else 125)
+    assert "_words" not in done.stdout + done.stderr
+
+
+def test_gpurun_does_not_point_to_the_hidden_command(one):
+    assert "gpuctl" not in one.run("gpurun", "_words", "jobs", status=127).stderr

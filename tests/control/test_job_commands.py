@@ -16,7 +16,7 @@ def test_cancel_ends_running_and_waiting_jobs_and_says_so_everywhere(one):
     assert (running.wait(30), waiting.wait(30)) == (-signal.SIGTERM, 125)
     assert all("cancelled by" in job.said for job in (running, waiting))
     assert "cancelled by" in one.run("gpuctl", "wait", detached, status=125).stderr
-    assert all(one.record(number)["ended_by_gpurun"] for number in (1, 2, 3))
+    assert all(one.record(job_id)["ended_by_gpurun"] for job_id in (1, 2, 3))
     assert "already ended" in one.run("gpuctl", "cancel", running.id).stderr
     assert not (one.work / "ran").exists()
 
@@ -31,10 +31,10 @@ def test_an_orphan_can_be_cancelled(one):
     assert one.record(1)["cause"] == "cancelled"
 
 
-@pytest.mark.parametrize("words", [["cancel", 1], ["wait", 1], ["logs"], ["why"], ["extend"]])
+@pytest.mark.parametrize("words", [["cancel", 1, 77], ["wait", 1, 77], ["logs", 77], ["why", 77], ["extend", 77, "1h"]])
 def test_an_unknown_id_fails_at_once_and_touches_nothing(one, words):
     job = one.hold()
-    assert "there is no job 77" in one.run("gpuctl", *words, 77, *["1h"] * (words == ["extend"]), status=125).stderr
+    assert "there is no job 77" in one.run("gpuctl", *words, status=125).stderr
     assert job.finish() == 0
 
 
@@ -44,9 +44,9 @@ def test_only_the_owner_or_root_may_cancel_or_extend(one):
     job = one.hold("-t", "1h", uid=A)
     for words in (["cancel", 1], ["extend", 1, "1h"]):
         assert "Only its owner or root" in one.run("gpuctl", *words, uid=B, status=125).stderr
-    knock = "import socket, sys; _, path, text = sys.argv; s = socket.socket(socket.AF_UNIX); s.connect(path); "
-    knock += "s.send(text.encode()); print(s.recv(999))"
-    refusal = one.run("python3", "-c", knock, one.ledger / "1.sock", json.dumps({"verb": "cancel"}), uid=B).stdout
+    client = "import socket, sys; _, path, text = sys.argv; s = socket.socket(socket.AF_UNIX); s.connect(path); "
+    client += "s.send(text.encode()); print(s.recv(999))"
+    refusal = one.run("python3", "-c", client, one.ledger / "1.sock", json.dumps({"verb": "cancel"}), uid=B).stdout
     assert "not yours" in refusal  # The keeper asks the kernel, whatever the caller checked.
     one.run("gpuctl", "extend", 1, "1h", uid=A)
     one.run("gpuctl", "cancel", 1)
@@ -54,15 +54,15 @@ def test_only_the_owner_or_root_may_cancel_or_extend(one):
 
 
 def test_logs_can_be_followed_until_the_job_ends(one):
-    number = one.detach("sh", "-c", f"echo first; {UNTIL_GO}; echo last")
-    follower = one.spawn("gpuctl", "logs", "-f", number)
+    job_id = one.detach("sh", "-c", f"echo first; {UNTIL_GO}; echo last")
+    follower = one.spawn("gpuctl", "logs", "-f", job_id)
     assert follower.line() == "first"
     (one.work / "go").touch()
     assert (follower.line(), follower.wait(30)) == ("last", 0)
     assert "has no log" in one.run("gpuctl", "logs", one.hold().id, status=125).stderr
 
 
-def test_extend_moves_the_limit_unless_that_delays_the_waiter_that_is_drained_for(two):
+def test_extend_moves_the_limit_unless_that_delays_a_waiter_that_has_claimed_the_gpu(two):
     short, long = two.hold("-t", "10m"), two.hold("-t", "1h")
     two.run("gpuctl", "extend", long.id, "1h")
     assert two.jobs()[long.id]["time_limit"] == 7200
@@ -93,5 +93,5 @@ def test_why_says_what_behind_whom_and_until_when(one):
 
 
 def test_wait_does_not_call_it_success_when_a_job_exits_0_at_its_time_limit(one):
-    number = one.detach("-t", "1s", "sh", "-c", "trap 'exit 0' TERM; sleep 600 & wait")
-    assert "time limit" in one.run("gpuctl", "wait", number, status=128 + signal.SIGTERM).stderr
+    job_id = one.detach("-t", "1s", "sh", "-c", "trap 'exit 0' TERM; sleep 600 & wait")
+    assert "time limit" in one.run("gpuctl", "wait", job_id, status=128 + signal.SIGTERM).stderr

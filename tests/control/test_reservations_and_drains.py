@@ -17,17 +17,17 @@ def reserve(box, *flags, **options):
 
 
 def test_a_reservation_is_for_its_holder_alone_across_reboots_until_released(box):
-    number = reserve(box, "-t", "1h", "--devices", "1", uid=A)
+    reservation_id = reserve(box, "-t", "1h", "--devices", "1", uid=A)
     box.power_cut()
-    assert (box.states(), box.jobs()[number]["state"]) == (["idle", "reserved"], "reserved")
+    assert (box.states(), box.jobs()[reservation_id]["state"]) == (["idle", "reserved"], "reserved")
     assert box.mask(uid=A) == "1"
     box.hold(uid=B)
     assert f"reserved for {A}" in box.refusal("-t", "1m", uid=B, status=75)
     waiter = box.queue(uid=B)
-    box.run("gpuctl", "release", number, uid=B, status=125)
+    box.run("gpuctl", "release", reservation_id, uid=B, status=125)
     box.run("gpuctl", "release", uid=A)
     assert waiter.started().mask == "1"
-    assert box.record(number)["cause"] == "released"
+    assert box.record(reservation_id)["cause"] == "released"
     assert {row["user"]: row["reserved_hours"] > 0 for row in box.json("report")["users"]} == {
         str(A): True,
         str(B): False,
@@ -35,9 +35,9 @@ def test_a_reservation_is_for_its_holder_alone_across_reboots_until_released(box
 
 
 def test_a_reservation_expires_by_itself(box):
-    number = reserve(box, "-g", "all", "-t", "2s", uid=A)
+    reservation_id = reserve(box, "-g", "all", "-t", "2s", uid=A)
     box.mask("-w", uid=B)
-    first, job = box.record(number), box.record(number + 1)
+    first, job = box.record(reservation_id), box.record(reservation_id + 1)
     assert (first["cause"], job["started"] >= first["ended"]) == ("expired", True)
 
 
@@ -61,11 +61,11 @@ def test_reserving_obeys_the_policy_and_the_queue(box):
 def test_before_a_class_only_jobs_that_will_be_over_start(box):
     box.policy(operators=[str(C)])
     assert "no such group" in box.run("gpuctl", "reserve", "-t", "1h", "--for", "@nonesuch", status=125).stderr
-    number = reserve(box, "-g", "2", "-t", "24h", "--at", "2h", "--for", "@7000", uid=C)
+    reservation_id = reserve(box, "-g", "2", "-t", "24h", "--at", "2h", "--for", "@7000", uid=C)
     assert "gpurun -t 1h5" in box.refusal(uid=B, status=75)
     assert box.mask("-t", "1h", uid=B) == "0"
     box.run("gpuctl", "reserve", "-t", "1h", "--at", "3h", status=75)
-    box.run("gpuctl", "release", number)
+    box.run("gpuctl", "release", reservation_id)
     assert box.mask(uid=B) == "0"
 
 
@@ -106,7 +106,7 @@ def test_a_card_that_has_just_been_lost_can_be_drained_by_index(box):
     assert box.states() == ["idle", "drained"]
 
 
-def test_ones_own_reservation_is_drawn_on_first_and_keeps_its_pools_terms(box):
+def test_ones_own_reservation_is_used_first_and_keeps_its_pools_terms(box):
     box.configure('[pools.short]\ngpus = ["1-7"]\nmode = "exclusive"\nmax_time = "1h"')
     reserve(box, "-t", "1h", "--pool", "short", uid=A)
     job = box.hold(uid=A)

@@ -16,22 +16,22 @@ from gpurun.units import GIB
 def test_history_tells_what_to_book_next_time(two):
     busy, idle = two.spawn("gpurun", *CUDA_JOB, 5000, "busy"), two.spawn("gpurun", *HOLD).started()
     busy.line()
-    number = 3 - idle.id
-    two.until(lambda: two.ticket(number).get("busy"), "a sample")
+    job_id = 3 - idle.id
+    two.until(lambda: two.ticket(job_id).get("busy"), "a sample")
     two.until(lambda: "busy" in two.ticket(idle.id), "a sample")
     idle.finish()
     busy.finish()
-    assert (two.record(number)["suggested_booking"], two.record(idle.id)["busy"]) == (6 * GIB, 0)
+    assert (two.record(job_id)["suggested_booking"], two.record(idle.id)["busy"]) == (6 * GIB, 0)
     assert "-m 6G" in two.run("gpuctl", "history").stdout
 
 
 def test_the_report_sums_hours_waits_and_peaks_across_rotated_files(one, monkeypatch):
     folder, now = Folder(str(one.ledger), follow=True), time.time()
     monkeypatch.setattr(history, "ROTATE_AT", 1000)
-    for number in range(1, 101):  # Back to back for 100 hours, each on half a GPU, having waited `number` seconds.
-        end = now - (100 - number) * 3600
-        record = Record(number, 0, "exited", end - 3600 - number, end, end - 3600, status=number % 10 // 9)
-        history.append(folder, record._replace(gpus=("GPU-0",), weight=0.5, busy=0.2, peak_memory=number))
+    for job_id in range(1, 101):  # Back to back for 100 hours, each on half a GPU, having waited `job_id` seconds.
+        end = now - (100 - job_id) * 3600
+        record = Record(job_id, 0, "exited", end - 3600 - job_id, end, end - 3600, status=job_id % 10 // 9)
+        history.append(folder, record._replace(gpus=("GPU-0",), weight=0.5, busy=0.2, peak_memory=job_id))
     history.append(folder, record._replace(id=101, gpus=("GPU-0",), weight=1, parent=100))
     assert len(list(one.ledger.glob("history*"))) > 10
     (row,) = one.json("report")["users"]

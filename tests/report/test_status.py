@@ -19,8 +19,8 @@ def busy(machine):
     box = machine(8)
     box.gpus[7].lost = True
     box.hardware.save()
-    box.stranger = box.spawn(*CUDA_JOB, 5000, "busy")
-    box.stranger.line()
+    box.unmanaged_process = box.spawn(*CUDA_JOB, 5000, "busy")
+    box.unmanaged_process.line()
     box.spawn("gpurun", "-g", "4", "-t", "8h", "-n", "a-long-name-" * 8, *CUDA_JOB, 20000, "busy").line()
     for _ in range(2):
         box.hold("-f", "1/3")
@@ -54,7 +54,7 @@ def test_status_json_keeps_its_contract(busy):
     assert max(map(len, table.splitlines())) <= 80
     for pattern in (
         "CUDA 13.0",
-        rf"unmanaged .*pid {busy.stranger.pid}",
+        rf"unmanaged .*pid {busy.unmanaged_process.pid}",
         r"1-4 +running",
         "fallen off",
         "fewer than 4",
@@ -69,7 +69,7 @@ def test_top_fits_80x24_follows_resizes_honours_no_color_and_quits_on_q(busy):
     terminal.expect("▇▇▇")
     screen = terminal.expect(" more")
     assert [line[0] for line in screen.splitlines()[2:10]] == list("01234567")
-    for text in ("q quits", f"pid {busy.stranger.pid}", "a-long-name", "fewer than 4 GPUs are free"):
+    for text in ("q quits", f"pid {busy.unmanaged_process.pid}", "a-long-name", "fewer than 4 GPUs are free"):
         assert text in screen
     terminal.resize(120, 40)
     busy.until(lambda: terminal.text.count(" true ") == 9, "the whole queue to show")

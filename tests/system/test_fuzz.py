@@ -35,7 +35,7 @@ from gpurun.model.request import SHARED, Allocation, Request
 from gpurun.model.ticket import RUNNING, Claim, Job, Record, Reservation, Ticket
 from gpurun.protocol import root_calls, wire
 from gpurun.protocol.messages import Granted, LeaseRequest, Read
-from gpurun.report import metrics, overview, records
+from gpurun.report import metrics, overview, records, usage
 from gpurun.state.machine import Machine
 from gpurun.units import GIB
 
@@ -217,7 +217,7 @@ def test_the_files_of_the_ledger(here):
         metrics.exposition(state, {})
         status.show(screen, state)
         history.history(screen, [records.row(each) for each in records.latest(machine, 9, 0, None)])
-        history.report(screen, records.report(machine, 0), 0)
+        history.report(screen, usage.by_user(machine, 0), 0)
         with locks.mutex(machine.folder) as mutex:
             assert machine.accounts.next_id(mutex) > 0
 

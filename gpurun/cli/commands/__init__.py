@@ -1,7 +1,6 @@
 """The subcommands of gpuctl."""
 
-# By module, in the order of the help. Only the module of the command that is run is imported.
-COMMANDS = {
+_NAMES_BY_MODULE = {
     "status": ("status", "top", "why", "metrics"),
     "jobs": ("cancel", "wait", "logs", "extend", "adopt"),
     "reservations": ("reserve", "release", "drain", "resume"),
@@ -10,5 +9,10 @@ COMMANDS = {
     "doctor": ("doctor",),
     "sandbox": ("sandbox",),
     "install": ("install", "uninstall", "fence"),
-    "shell": ("shell-init", "_words"),
+    "shell": ("shell-init",),
 }
+
+# Each command's module, in the order of the help. Only the module of the command that is run gets imported.
+COMMANDS = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+# Commands that only the completion scripts call. No message names them.
+HIDDEN_COMMANDS = {"_words": "shell"}

@@ -1,4 +1,4 @@
-"""`gpuctl config`."""
+"""The command that shows the settings."""
 
 import click
 
@@ -9,30 +9,35 @@ from gpurun.cli.common import print_json
 from gpurun.client.mode import open_machine
 from gpurun.config import files
 from gpurun.report import settings
+from gpurun.report.documents import VERSION
+from gpurun.report.settings import SettingRow
 from gpurun.state.poller import read_once
 
 
 @click.command()
 @params.as_json
-@click.option("--gres", "for_slurm", is_flag=True, help="Print this machine's lines for Slurm's configuration.")
+@click.option("--gres", "for_slurm", is_flag=True, help="Print Slurm's configuration lines for this machine instead.")
 def config(as_json: bool, for_slurm: bool) -> None:
-    """The settings in force, and where each comes from."""
+    """Show the current settings, and where each one comes from."""
     if for_slurm:
         click.echo("\n".join(gres.lines(read_once(open_machine(lenient=True)))))
         return
-    defaults = options.merged(options.below_command_line())
-    found = [
-        *(settings.Shown(f"defaults.{name}", each.value, each.text, each.source) for name, each in defaults.items()),
-        *settings.in_force(files.machine()),
-    ]
+    rows = []
+    for name, default in options.merged(options.below_command_line()).items():
+        rows.append(SettingRow(f"defaults.{name}", default.value, default.text, default.source))
+    rows += settings.current(files.machine())
     if as_json:
-        values = {each.key: {"value": each.value, "text": each.text, "source": each.source} for each in found}
-        print_json({"version": 1, "settings": values})
-        return
+        by_key = {row.key: {"value": row.value, "text": row.text, "source": row.source} for row in rows}
+        print_json({"version": VERSION, "settings": by_key})
+    else:
+        _print_table(rows)
+
+
+def _print_table(rows: list[SettingRow]) -> None:
     from gpurun.cli.views import parts
 
-    rows = parts.table(parts.column("Setting"), parts.wrapping("Value"), parts.wrapping("From"))
-    for each in found:
-        style = "dim" if each.source == settings.DEFAULT else ""
-        rows.add_row(parts.cell(each.key, style), parts.cell(each.text, style), parts.cell(each.source, style))
-    parts.console().print(rows)
+    table = parts.table(parts.column("Setting"), parts.wrapping_column("Value"), parts.wrapping_column("From"))
+    for row in rows:
+        style = "dim" if row.source == settings.DEFAULT else ""
+        table.add_row(parts.cell(row.key, style), parts.cell(row.text, style), parts.cell(row.source, style))
+    parts.console().print(table)

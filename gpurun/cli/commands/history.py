@@ -1,4 +1,4 @@
-"""Commands that show the past."""
+"""Commands that show past jobs and usage."""
 
 import click
 
@@ -7,31 +7,42 @@ from gpurun.cli.common import print_csv, print_json
 from gpurun.client.mode import open_machine
 from gpurun.errors import UsageError
 from gpurun.host import users
-from gpurun.model.ticket import Record
-from gpurun.report import records
+from gpurun.report import records, usage
+from gpurun.report.documents import VERSION, HistoryRow, UsageRow
 from gpurun.text import printable
 
-VERSION = 1
+_DEFAULT_TABLE_ROWS = 20
 
 
 @click.command()
-@click.option("-n", "--last", type=params.COUNT, help="Only the last N. [default: 20 in a table, without --since]")
-@click.option("-u", "--user", metavar="USER", help="Only this user's.")
+@click.option(
+    "-n",
+    "--last",
+    type=params.COUNT,
+    help=f"List only the last N jobs. [default: {_DEFAULT_TABLE_ROWS}, or all with --since, --json or --csv]",
+)
+@click.option("-u", "--user", metavar="USER", help="List only the jobs of this user name or uid.")
 @params.since
 @params.as_json
 @params.as_csv
 def history(last: int | None, user: str | None, since: float | None, as_json: bool, as_csv: bool) -> None:
-    """Past jobs, and why each ended."""
-    uid = None if user is None else users.uid_of(user)
-    if user is not None and uid is None:
-        raise UsageError(f"there is no user {printable(user)} here. A uid will do too.")
+    """List past jobs, and why each one ended.
+
+    Busy is the part of the run in which the job's GPUs did work. Peak is the most memory that it used on one GPU,
+    which tells how much to book next time with gpurun -m.
+    """
+    uid = None
+    if user is not None:
+        uid = users.uid_of(user)
+        if uid is None:
+            raise UsageError(f"there is no user {printable(user)} here. Give a user name or a numeric uid.")
     if last is None and since is None and not (as_json or as_csv):
-        last = 20
+        last = _DEFAULT_TABLE_ROWS
     rows = map(records.row, records.latest(open_machine(lenient=True), last, since or 0, uid))
     if as_json:
         print_json({"version": VERSION, "jobs": list(rows)})
     elif as_csv:
-        print_csv(list(records.row(Record(0, 0, "", 0, 0))), rows)
+        print_csv(list(HistoryRow.__annotations__), rows)
     else:
         from gpurun.cli.views import history as views
         from gpurun.cli.views import parts
@@ -44,12 +55,16 @@ def history(last: int | None, user: str | None, since: float | None, as_json: bo
 @params.as_json
 @params.as_csv
 def report(since: float | None, as_json: bool, as_csv: bool) -> None:
-    """Each user's GPU-hours, how busy they were, and their waits."""
-    rows = records.report(open_machine(lenient=True), since or 0)
+    """Show each user's GPU-hours, waiting times and peak memory.
+
+    Held is the GPU-hours that the user's jobs had, and Busy is those in which the GPUs did work. Wait is the mean time
+    in the queue, and Worst is the longest. Running jobs count up to now.
+    """
+    rows = usage.by_user(open_machine(lenient=True), since or 0)
     if as_json:
         print_json({"version": VERSION, "since": since, "users": rows})
     elif as_csv:
-        print_csv(list(records.Sum().row(0)), rows)
+        print_csv(list(UsageRow.__annotations__), rows)
     else:
         from gpurun.cli.views import history as views
         from gpurun.cli.views import parts

@@ -1,4 +1,4 @@
-"""Commands on one's own jobs."""
+"""Commands that control jobs."""
 
 import sys
 
@@ -17,26 +17,28 @@ from gpurun.model.ticket import Record, Reservation
 from gpurun.state import explain
 from gpurun.units import whole
 
-_IDS = click.argument("numbers", metavar="ID...", type=params.JOB, nargs=-1, required=True)
-_ID = click.argument("number", metavar="ID", type=params.JOB)
 
-
-def _pid(text: str) -> int:
-    if (pid := whole(text)) is None:
+def _parse_pid(text: str) -> int:
+    pid = whole(text)
+    if pid is None:
         raise BadValue("is not a process id", "9120")
     return pid
 
 
 @click.command()
-@_IDS
-def cancel(numbers: tuple[int, ...]) -> None:
-    """End jobs: TERM, then KILL after the grace period."""
+@params.job_ids
+def cancel(job_ids: tuple[int, ...]) -> None:
+    """Remove waiting jobs from the queue, and kill running ones.
+
+    A running job gets SIGTERM, and then SIGKILL after the grace period. The job's owner and root may cancel it. In
+    enforced mode, operators may too.
+    """
     queue = open_queue(lenient=True)
-    found = [jobs.find(queue.machine, number) for number in dict.fromkeys(numbers)]
-    for job in found:
+    targets = [jobs.find(queue.machine, job_id) for job_id in dict.fromkeys(job_ids)]
+    for job in targets:
         require_owner_or_operator(queue.machine, job, "cancel")
-    # Waiters first, or one would start on the GPU of a job that is cancelled just before it.
-    for job in sorted(found, key=lambda job: bool(job.gpus)):
+    # Waiters are cancelled first. Otherwise one could start on the GPU of a job that was cancelled just before.
+    for job in sorted(targets, key=lambda job: bool(job.gpus)):
         if isinstance(job, Record):
             say(f"job {job.id} had already ended ({explain.outcome(job)}).")
         elif isinstance(job, Reservation):
@@ -47,44 +49,61 @@ def cancel(numbers: tuple[int, ...]) -> None:
 
 
 @click.command()
-@_IDS
-def wait(numbers: tuple[int, ...]) -> int:
-    """Wait for jobs, and exit as the first that failed did."""
+@params.job_ids
+def wait(job_ids: tuple[int, ...]) -> int:
+    """Wait until jobs have ended.
+
+    The exit status is 0 if all of them succeeded. Otherwise the first failed job in the list decides: the status is
+    that job's own, or 128 + N if signal N killed it.
+    """
     queue = open_queue(lenient=True)
-    for number in numbers:
-        jobs.find(queue.machine, number)
+    for job_id in job_ids:  # An unknown id fails now, and not after a long wait for the other jobs.
+        jobs.find(queue.machine, job_id)
     status = 0
-    for number in numbers:
-        record = waiting.wait(queue, number)
+    for job_id in job_ids:
+        record = waiting.wait(queue, job_id)
         if not record.succeeded:
-            say(f"job {number}: {explain.outcome(record)}.")
+            say(f"job {job_id}: {explain.outcome(record)}.")
         status = status or waiting.exit_status(record)
     return status
 
 
 @click.command()
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
-@_ID
-def logs(number: int, follow: bool) -> None:
-    """Print a detached job's output."""
-    for chunk in waiting.read_log(open_queue(lenient=True), number, follow):
+@params.job_id
+def logs(job_id: int, follow: bool) -> None:
+    """Print the output of a background job.
+
+    This works for a job that was started with gpurun -d, and for each job of a sweep.
+    """
+    for chunk in waiting.read_log(open_queue(lenient=True), job_id, follow):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
 
 
 @click.command()
-@_ID
+@params.job_id
 @click.argument("duration", type=params.DURATION)
-def extend(number: int, duration: float) -> None:
-    """Add to a running job's time limit, if that delays nobody."""
-    say(f"job {number} {open_queue(lenient=True).extend(number, duration)}.")
+def extend(job_id: int, duration: float) -> None:
+    """Add time to a running job's time limit.
+
+    DURATION is the time to add, such as 30m or 2h. It is refused if that would delay a waiting job or a reservation,
+    or exceed the pool's time limit.
+    """
+    say(f"job {job_id} {open_queue(lenient=True).extend(job_id, duration)}.")
 
 
 @click.command()
-@click.argument("pid", type=Parsed("pid", _pid))
-@click.option("-n", "--name", type=params.TEXT, default="", help="A label for listings.")
+@click.argument("pid", type=Parsed("pid", _parse_pid))
+@click.option(
+    "-n", "--name", type=params.TEXT, default="", help="A name for the job, shown in the status and the history."
+)
 def adopt(pid: int, name: str) -> None:
-    """Put a running process of yours under a lease, and print the id."""
+    """Turn a process that is already running into a job.
+
+    Use this for a process of yours that was started without gpurun. It gets a lease on the GPUs that it uses, and the
+    new job's id is printed. This is not possible in enforced mode.
+    """
     from gpurun.client import adoption
 
     command = redaction.shown(processes.command_line(pid))

@@ -1,4 +1,4 @@
-"""Commands that keep GPUs from the queue."""
+"""Commands that reserve GPUs, or take them out of service."""
 
 import time
 
@@ -16,21 +16,34 @@ from gpurun.state import explain
 _GPUS = click.argument("gpus", metavar="LIST|all", type=params.GPU_LIST)
 
 
-def _future(text: str) -> float:
-    if (when := units.parse_when(text, time.time())) < time.time() - 60:
+def _parse_future_time(text: str) -> float:
+    when = units.parse_when(text, time.time())
+    if when < time.time() - 60:
         raise BadValue("is in the past", "14:00")
     return when
 
 
 @click.command()
-@click.option("-g", "--gpus", metavar="N|all", help="How many GPUs. [default: 1]")
-@click.option("-t", "--time", "length", type=params.DURATION, required=True, help="For how long.")
-@click.option("--devices", type=params.GPU_LIST, help="Exactly these GPUs.")
-@click.option("--pool", type=params.TEXT, metavar="NAME", help="Choose only in this pool.")
-@click.option("--gpu-model", "model", type=params.TEXT, help="Choose only GPUs whose name has TEXT.")
-@click.option("-n", "--name", type=params.TEXT, default="", help="A label for listings.")
-@click.option("--at", type=Parsed("when", _future), help="Begin then: 14:00, 2030-01-31T14:00. For administrators.")
-@click.option("--for", "holder", type=params.TEXT, metavar="USER|@GROUP", help="For others. For administrators.")
+@click.option("-g", "--gpus", metavar="N|all", help="How many GPUs to reserve. [default: 1]")
+@click.option(
+    "-t", "--time", "length", type=params.DURATION, required=True, help="How long to reserve them, such as 3h."
+)
+@click.option("--devices", type=params.GPU_LIST, help="Reserve exactly these GPUs, such as 0,1.")
+@click.option("--pool", type=params.TEXT, metavar="NAME", help="Choose only GPUs in this pool.")
+@click.option("--gpu-model", "model", type=params.TEXT, help="Choose only GPUs whose model name contains TEXT.")
+@click.option("-n", "--name", type=params.TEXT, default="", help="A name for the reservation, shown in the status.")
+@click.option(
+    "--at",
+    type=Parsed("when", _parse_future_time),
+    help="Begin at a later time: 14:00 or 2030-01-31T14:00. For administrators only.",
+)
+@click.option(
+    "--for",
+    "holder",
+    type=params.TEXT,
+    metavar="USER|@GROUP",
+    help="Reserve for another user or for a group. For administrators only.",
+)
 def reserve(
     gpus: str | None,
     length: float,
@@ -41,42 +54,62 @@ def reserve(
     at: float | None,
     holder: str | None,
 ) -> None:
-    """Hold GPUs with no command, and print the reservation's id.
+    """Set GPUs aside for a period of time.
 
-    The holder's gpurun calls draw on them. Others can use them only for jobs that will be over before it begins.
+    This prints the reservation's id. The gpurun calls of the user or group that it is for use the reserved GPUs first.
+    Other users can start a job on them only if it is preemptible, or if its time limit ends before the reservation
+    begins. A reservation never ends a running job.
     """
-    from gpurun.cli.views.parts import moment
+    from gpurun.cli.views.parts import local_time
 
-    count = Parsed("n", options.gpu_count).convert(gpus, None, None) if gpus else None if devices else 1
+    if gpus:
+        count = Parsed("n", options.gpu_count).convert(gpus, None, None)
+    elif devices:
+        count = None
+    else:
+        count = 1
     request = reserving.request_for(count, length, devices or (), pool, model, name)
-    held, warnings = open_queue().reserve(request, at, holder)
-    period = f"from {moment(held.start)} until {moment(held.end)}" if at else f"until {moment(held.end)}"
+    reservation, warnings = open_queue().reserve(request, at, holder)
+    period = f"until {local_time(reservation.end)}"
+    if at:
+        period = f"from {local_time(reservation.start)} {period}"
     say(
-        f"GPU {','.join(held.labels)} reserved for {explain.holder_of(held)} {period}. "
-        f"To end it: gpuctl release {held.id}"
+        f"GPU {','.join(reservation.labels)} reserved for {explain.holder_of(reservation)} {period}. "
+        f"To end it: gpuctl release {reservation.id}"
     )
     for warning in warnings:
         say(f"warning: {warning}")
-    click.echo(held.id)
+    click.echo(reservation.id)
 
 
 @click.command()
-@click.argument("numbers", metavar="[ID]...", type=params.JOB, nargs=-1)
-def release(numbers: tuple[int, ...]) -> None:
-    """End reservations: by default, all that you hold for yourself."""
+@click.argument("reservation_ids", metavar="[ID]...", type=params.JOB, nargs=-1)
+def release(reservation_ids: tuple[int, ...]) -> None:
+    """End reservations.
+
+    With no ID, this ends all the reservations that you have made for yourself.
+    """
     queue = open_queue()
-    numbers = numbers or tuple(held.id for held in reserving.own_reservations(queue.machine))
-    if not numbers:
+    reservation_ids = reservation_ids or tuple(
+        reservation.id for reservation in reserving.own_reservations(queue.machine)
+    )
+    if not reservation_ids:
         raise UsageError("you hold no reservation.\nTo see all of them: gpuctl status")
-    queue.release(numbers)
-    say(f"reservation {', '.join(map(str, numbers))} released.")
+    queue.release(reservation_ids)
+    say(f"reservation {', '.join(map(str, reservation_ids))} released.")
 
 
 @click.command()
 @_GPUS
-@click.option("--reason", type=params.TEXT, default="", help="Shown to everyone who wonders.")
+@click.option(
+    "--reason", type=params.TEXT, default="", help="Why the GPUs are out of service. All users see this in the status."
+)
 def drain(gpus: tuple[str, ...], reason: str) -> None:
-    """Take GPUs out of service, across reboots. Running jobs go on."""
+    """Take GPUs out of service, for example before a repair.
+
+    LIST names the GPUs, such as 2 or 0,1. Running jobs continue, and no new job starts on them. They stay drained,
+    even after a reboot, until gpuctl resume. For administrators only.
+    """
     labels = ",".join(open_queue().set_drained(gpus, True, reason))
     say(f"GPU {labels} drained: running jobs go on, and no new ones start. To undo: gpuctl resume {labels}")
 
@@ -84,5 +117,8 @@ def drain(gpus: tuple[str, ...], reason: str) -> None:
 @click.command()
 @_GPUS
 def resume(gpus: tuple[str, ...]) -> None:
-    """Put drained GPUs back in service."""
+    """Put drained GPUs back in service.
+
+    LIST names the GPUs, such as 2 or 0,1. For administrators only.
+    """
     say(f"GPU {','.join(open_queue().set_drained(gpus, False))} back in service.")

@@ -1,4 +1,4 @@
-"""Commands that shells call."""
+"""Commands that a shell's startup file and its completions call."""
 
 import os
 import re
@@ -14,43 +14,70 @@ from gpurun.driver.variables import GUARD_VARIABLE
 from gpurun.errors import GpurunError, UsageError
 from gpurun.install import guard_files
 from gpurun.paths import ENFORCED_LEDGER
+from gpurun.state.machine import Machine
 from gpurun.state.poller import read_once
 from gpurun.text import printable
 
 
 @click.command("shell-init")
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
-@click.option("--guard", is_flag=True, help="Make CUDA programs take a lease by themselves.")
-@click.option("--wrap", metavar="CMD,...", default="", help="Send these commands through gpurun -w.")
+@click.option("--guard", is_flag=True, help="Make CUDA programs take a lease even if they are started without gpurun.")
+@click.option(
+    "--wrap", metavar="CMD,...", default="", help="Run these commands through gpurun -w whenever you type them."
+)
 def shell_init(shell: str, guard: bool, wrap: str) -> None:
-    """Print completions, aliases and the guard, for a login profile.
+    """Print code for your shell's startup file.
+
+    The code sets up tab completion, and whatever --guard and --wrap ask for. Add one of these lines to the file:
 
     \b
-    bash, zsh:  eval "$(gpuctl shell-init bash --guard)"
-    fish:       gpuctl shell-init fish --guard | source
+    bash:  eval "$(gpuctl shell-init bash)"
+    zsh:   eval "$(gpuctl shell-init zsh)"
+    fish:  gpuctl shell-init fish | source
     """
     from gpurun.cli.completion import SCRIPTS
 
-    names = wrap.replace(",", " ").split()
-    for name in names:
-        if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.+-]*", name) or name in ("gpurun", "gpuctl", "command"):
-            raise UsageError(f"--wrap cannot take {printable(name)}. Give plain command names, such as torchrun,ncu.")
-    library = None
-    try:
-        library = str(guard_files.build()) if guard else None
-    except (GpurunError, OSError) as error:  # A login must go on, with all the rest.
-        say(f"the guard is off: {error}")
-    gpurun = os.path.join(os.path.dirname(os.path.abspath(sys.argv[0])), "gpurun")
-    code = (_fish if shell == "fish" else _posix)(
-        gpurun if os.path.exists(gpurun) else "gpurun", names, library, SCRIPTS[shell]()
-    )
+    wrapped = _parse_wrapped(wrap)
+    guard_library = _build_guard() if guard else None
+    make_code = _fish_code if shell == "fish" else _posix_code
+    code = make_code(_gpurun_path(), wrapped, guard_library, SCRIPTS[shell]())
     click.echo(os.fsencode(code), nl=False)
 
 
-# In both: a profiler's value of the variable is left alone, and a shell that holds GPUs runs wrapped commands on those.
-def _posix(gpurun: str, names: list[str], library: str | None, completions: str) -> str:
-    code = f'[ -n "${{{GUARD_VARIABLE}-}}" ] || export {GUARD_VARIABLE}={shlex.quote(library)}\n' if library else ""
+def _parse_wrapped(text: str) -> list[str]:
+    """The command names in the value of --wrap. They go into shell code unquoted, so only plain ones are allowed."""
+    names = text.replace(",", " ").split()
     for name in names:
+        if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.+-]*", name) or name in ("gpurun", "gpuctl", "command"):
+            raise UsageError(f"--wrap cannot take {printable(name)}. Give plain command names, such as torchrun,ncu.")
+    return names
+
+
+def _build_guard() -> str | None:
+    """The path of the guard's library, or None if it cannot be built. A login must still get the rest of the code."""
+    try:
+        return str(guard_files.build())
+    except (GpurunError, OSError) as error:
+        say(f"the guard is off: {error}")
+        return None
+
+
+def _gpurun_path() -> str:
+    """The gpurun that is installed beside this gpuctl, or else the bare name."""
+    path = os.path.join(os.path.dirname(os.path.abspath(sys.argv[0])), "gpurun")
+    return path if os.path.exists(path) else "gpurun"
+
+
+def _posix_code(gpurun: str, wrapped: list[str], guard_library: str | None, completions: str) -> str:
+    """The startup code for bash and zsh.
+
+    The guard's variable is left alone if it is set, because profilers use it too. A shell that is itself inside a job
+    runs the wrapped commands directly, on that job's GPUs.
+    """
+    code = ""
+    if guard_library:
+        code += f'[ -n "${{{GUARD_VARIABLE}-}}" ] || export {GUARD_VARIABLE}={shlex.quote(guard_library)}\n'
+    for name in wrapped:
         code += f'function {name} {{ if [ -e "${{GPURUN_STATE_DIR:-{DEFAULT_LEDGER}}}/${{GPURUN_JOB-}}.lock" ] || '
         code += f'[ -e "{ENFORCED_LEDGER}/${{GPURUN_JOB-}}.lock" ]; '
         code += f'then command {name} "$@"; '
@@ -58,31 +85,38 @@ def _posix(gpurun: str, names: list[str], library: str | None, completions: str)
     return f"{code}case $- in *i*)\n{completions};; esac\n"
 
 
-def _fish(gpurun: str, names: list[str], library: str | None, completions: str) -> str:
-    def quote(text: str) -> str:
-        return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
-
-    code = f'test -n "${GUARD_VARIABLE}"; or set -gx {GUARD_VARIABLE} {quote(library)}\n' if library else ""
-    for name in names:
+def _fish_code(gpurun: str, wrapped: list[str], guard_library: str | None, completions: str) -> str:
+    """The startup code for fish, which does the same as that of `_posix_code`."""
+    code = ""
+    if guard_library:
+        code += f'test -n "${GUARD_VARIABLE}"; or set -gx {GUARD_VARIABLE} {_fish_quote(guard_library)}\n'
+    for name in wrapped:
         code += f"function {name}; set -l ledger $GPURUN_STATE_DIR {DEFAULT_LEDGER}; "
         code += f'if test -e "$ledger[1]/$GPURUN_JOB.lock"; or test -e "{ENFORCED_LEDGER}/$GPURUN_JOB.lock"; '
         code += f"command {name} $argv; "
-        code += f"else; command {quote(gpurun)} -w {name} $argv; end; end\n"
+        code += f"else; command {_fish_quote(gpurun)} -w {name} $argv; end; end\n"
     return f"{code}if status is-interactive\n{completions}end\n"
 
 
-@click.command("_words", hidden=True)
+def _fish_quote(text: str) -> str:
+    escaped = text.replace("\\", "\\\\").replace("'", "\\'")
+    return f"'{escaped}'"
+
+
+@click.command("_words", hidden=True, add_help_option=False)
 @click.argument("kind", type=click.Choice(["jobs", "pools", "gpus"]))
-def words(kind: str) -> None:
-    """For completions, which expand what they are given, so only plain words are."""
-    machine = open_machine(lenient=True)
+def completion_words(kind: str) -> None:
+    """Print the job ids, pool names or GPU labels that the completion scripts offer."""
+    for word in _words_of_kind(open_machine(lenient=True), kind):
+        if re.fullmatch(r"[\w:.+-]+", word):  # A shell expands the words that it gets, so only plain ones are safe.
+            click.echo(word)
+
+
+def _words_of_kind(machine: Machine, kind: str) -> list[str]:
     if kind == "jobs":
         snapshot = machine.snapshot(None)
-        found = [str(number) for number in (*snapshot.tickets, *(held.id for held in snapshot.reservations))]
-    else:
-        found = (
-            [pool.name for pool in machine.policy.pools]
-            if kind == "pools"
-            else [gpu.label for gpu in read_once(machine).gpus]
-        )
-    click.echo("".join(f"{word}\n" for word in found if re.fullmatch(r"[\w:.+-]+", word)), nl=False)
+        reservation_ids = [reservation.id for reservation in snapshot.reservations]
+        return [str(job_id) for job_id in [*snapshot.tickets, *reservation_ids]]
+    if kind == "pools":
+        return [pool.name for pool in machine.policy.pools]
+    return [gpu.label for gpu in read_once(machine).gpus]

@@ -1,1 +1,1 @@
-"""Drawing what gpuctl reports. Users' text goes in only through `cell`."""
+"""The tables and screens that gpuctl draws. Text that comes from users must go through `parts.cell`."""

@@ -1,74 +1,88 @@
-"""`gpuctl history` and `gpuctl report`."""
+"""The tables of `gpuctl history` and `gpuctl report`."""
 
 from rich.console import Console
 from rich.text import Text
 
-from gpurun.cli.views.parts import cell, column, moment, percent, size, span, table, wrapping
-from gpurun.report.overview import Json
+from gpurun.cli.views.parts import cell, column, duration, local_time, percent, size, table, wrapping_column
+from gpurun.report.documents import HistoryRow, UsageRow
 from gpurun.text import gpu_range
 
 
-def history(console: Console, records: list[Json]) -> None:
-    if not records:
+def history(console: Console, jobs: list[HistoryRow]) -> None:
+    if not jobs:
         console.print("No job has ended yet.")
         return
     rows = table(
         column("Job", "right"),
-        column("User", most=10),
-        column("GPU", most=7),
+        column("User", max_width=10),
+        column("GPU", max_width=7),
         column("Ended", "right"),
         column("Ran", "right"),
         column("Busy", "right"),
         column("Peak", "right"),
-        wrapping("Name, and how it ended"),
+        wrapping_column("Name, and how it ended"),
     )
-    for record in records:
-        name = cell(record["name"])
-        name.truncate(max(console.width - 60, 20), overflow="ellipsis")
-        fine = record["exit_status"] == 0 and not record["ended_by_gpurun"]
-        outcome = cell(record["outcome"] + ", late" * record["late"], "green" if fine else "yellow")
+    for job in jobs:
         rows.add_row(
-            str(record["id"]),
-            cell(record["user"]),
-            cell(gpu_range(record["labels"])),
-            moment(record["ended"]),
-            span(record["ran"]),
-            percent(None if record["busy"] is None else 100 * record["busy"]),
-            size(record["peak_memory"]),
-            Text(": ").join(filter(None, (name, outcome))),
+            str(job["id"]),
+            cell(job["user"]),
+            cell(gpu_range(job["labels"])),
+            local_time(job["ended"]),
+            duration(job["ran"]),
+            percent(None if job["busy"] is None else 100 * job["busy"]),
+            size(job["peak_memory"]),
+            _name_and_outcome(job, name_width=max(console.width - 60, 20)),
         )
     console.print(rows)
-    if measured := next((record for record in reversed(records) if record["suggested_booking"]), None):
-        booking = size(measured["suggested_booking"])
-        console.print(
-            cell(f"To share a GPU, book a little over the peak: for job {measured['id']}, -m {booking}.", "dim")
-        )
+    measured = [job for job in jobs if job["suggested_booking"]]
+    if measured:
+        last = measured[-1]
+        booking = size(last["suggested_booking"])
+        console.print(cell(f"To share a GPU, book a little over the peak: for job {last['id']}, -m {booking}.", "dim"))
 
 
-def report(console: Console, users: list[Json], since: float) -> None:
+def _name_and_outcome(job: HistoryRow, name_width: int) -> Text:
+    name = cell(job["name"])
+    name.truncate(name_width, overflow="ellipsis")
+    outcome = job["outcome"]
+    if job["late"]:
+        outcome += ", late"
+    succeeded = job["exit_status"] == 0 and not job["ended_by_gpurun"]
+    texts = (name, cell(outcome, "green" if succeeded else "yellow"))
+    return Text(": ").join(text for text in texts if text)
+
+
+def report(console: Console, users: list[UsageRow], since: float) -> None:
+    period = f" since {local_time(since)}" if since else ""
     if not users:
-        console.print("No job has run" + (f" since {moment(since)}." if since else " yet."))
+        console.print(f"No job has run{period or ' yet'}.")
         return
-    reserved = any(user["reserved_hours"] for user in users)
-    rows = table(
-        column("User", most=12),
-        *(
-            column(title, "right")
-            for title in ("Jobs", "Held", "Busy", *["Reserved"] * reserved, "Wait", "Worst", "Peak")
-        ),
-        column(""),
-    )
-    width, most = min(max(console.width - 62 - 10 * reserved, 8), 40), max(user["gpu_hours"] for user in users) or 1
-    full, empty = "█░" if console.encoding.startswith("utf") else "#-"
+    show_reserved = any(user["reserved_hours"] for user in users)
+    titles = ["Jobs", "Held", "Busy"]
+    room_for_bar = console.width - 62
+    if show_reserved:
+        titles.append("Reserved")
+        room_for_bar -= 10
+    titles += ["Wait", "Worst", "Peak"]
+    rows = table(column("User", max_width=12), *(column(title, "right") for title in titles), column(""))
+
+    bar_width = min(max(room_for_bar, 8), 40)
+    max_hours = max(user["gpu_hours"] for user in users) or 1
+    busy_mark, idle_mark = ("█", "░") if console.encoding.startswith("utf") else ("#", "-")
     for user in users:
-        held, busy = (round(width * user[key] / most) for key in ("gpu_hours", "busy_hours"))
-        hours = [_hours(user[key]) for key in ("gpu_hours", "busy_hours", *["reserved_hours"] * reserved)]
-        bar = Text.assemble((full * busy, "green"), (empty * (held - busy), "yellow"))
-        waits = span(user["mean_wait"]), span(user["longest_wait"])
-        rows.add_row(cell(user["user"]), str(user["jobs"]), *hours, *waits, size(user["peak_memory"]), bar)
+        held_width = round(bar_width * user["gpu_hours"] / max_hours)
+        busy_width = round(bar_width * user["busy_hours"] / max_hours)
+        bar = Text.assemble((busy_mark * busy_width, "green"), (idle_mark * (held_width - busy_width), "yellow"))
+        rows.add_row(cell(user["user"]), *_usage_figures(user, show_reserved), bar)
     console.print(rows)
-    period = f" since {moment(since)}" if since else ""
-    console.print(cell(f"GPU-hours{period}: {full} busy, {empty} held but idle. Wait is the mean.", "dim"))
+    console.print(cell(f"GPU-hours{period}: {busy_mark} busy, {idle_mark} held but idle. Wait is the mean.", "dim"))
+
+
+def _usage_figures(user: UsageRow, show_reserved: bool) -> list[str]:
+    figures = [str(user["jobs"]), _hours(user["gpu_hours"]), _hours(user["busy_hours"])]
+    if show_reserved:
+        figures.append(_hours(user["reserved_hours"]))
+    return [*figures, duration(user["mean_wait"]), duration(user["longest_wait"]), size(user["peak_memory"])]
 
 
 def _hours(hours: float) -> str:

@@ -1,4 +1,4 @@
-"""What the views share."""
+"""The styles, table parts and formats that the views share."""
 
 import os
 import sys
@@ -12,6 +12,7 @@ from rich.text import Text
 from gpurun.text import printable
 from gpurun.units import format_duration, format_size
 
+_PIPE_WIDTH = 160
 STATE_STYLES = {
     "idle": "green",
     "exclusive": "blue",
@@ -26,13 +27,13 @@ STATE_STYLES = {
 
 
 def console() -> Console:
-    """Wide in a pipe, so that grep sees whole lines."""
+    """A console on stdout. It is wide in a pipe, so that grep sees whole lines."""
     piped = not sys.stdout.isatty() and "COLUMNS" not in os.environ
-    return Console(markup=False, emoji=False, highlight=False, width=160 if piped else None)
+    return Console(markup=False, emoji=False, highlight=False, width=_PIPE_WIDTH if piped else None)
 
 
 def cell(value: object, style: str = "") -> Text:
-    """Neither markup nor control characters survive this."""
+    """A value as text that is safe to print: markup is not interpreted, and control characters are escaped."""
     return Text(printable("-" if value is None else str(value)), style)
 
 
@@ -40,12 +41,12 @@ def table(*columns: Column) -> Table:
     return Table(*columns, box=None, pad_edge=False, header_style="bold")
 
 
-def column(title: str, justify: Literal["left", "right"] = "left", most: int | None = None) -> Column:
-    """One that keeps to one line. It is cut at `most`."""
-    return Column(title, justify=justify, no_wrap=True, overflow="ellipsis", max_width=most)
+def column(title: str, justify: Literal["left", "right"] = "left", max_width: int | None = None) -> Column:
+    """A column whose cells stay on one line, and are cut off at `max_width`."""
+    return Column(title, justify=justify, no_wrap=True, overflow="ellipsis", max_width=max_width)
 
 
-def wrapping(title: str) -> Column:
+def wrapping_column(title: str) -> Column:
     return Column(title, overflow="fold")
 
 
@@ -53,7 +54,7 @@ def size(value: float | None) -> str:
     return "-" if value is None else format_size(value)
 
 
-def span(seconds: float | None) -> str:
+def duration(seconds: float | None) -> str:
     return "-" if seconds is None else format_duration(seconds)
 
 
@@ -61,9 +62,11 @@ def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0f}%"
 
 
-def moment(when: float) -> str:
+def local_time(unix_time: float) -> str:
+    """The time of day, with the date unless that is today."""
     try:
-        local = time.localtime(when)
+        local = time.localtime(unix_time)
     except (OverflowError, OSError, ValueError):
         return "?"
-    return time.strftime("%H:%M" if local[:3] == time.localtime()[:3] else "%b %d %H:%M", local)
+    is_today = local[:3] == time.localtime()[:3]
+    return time.strftime("%H:%M" if is_today else "%b %d %H:%M", local)

@@ -1,4 +1,4 @@
-"""`gpuctl status`."""
+"""The tables of `gpuctl status`, and the texts that `gpuctl top` shares with them."""
 
 from collections.abc import Sequence
 
@@ -6,133 +6,179 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gpurun.cli.views.parts import STATE_STYLES, cell, column, percent, size, span, table, wrapping
-from gpurun.report.overview import Json
+from gpurun.cli.views.parts import STATE_STYLES, cell, column, duration, percent, size, table, wrapping_column
+from gpurun.driver import wording
+from gpurun.report.documents import GpuStatus, JobStatus, Status, UnmanagedProcess
 from gpurun.text import gpu_range
 
 
-def show(console: Console, overview: Json) -> None:
-    now, jobs = overview["time"], overview["jobs"]
-    holding = [job for job in jobs if job["state"] != "waiting"]
-    waiting = [job for job in jobs if job["state"] == "waiting"]
-    console.print(cell(f"Driver {overview['driver']}, CUDA {overview['cuda']}", "dim"))
-    console.print(_gpus(overview, console.width))
-    for note in health_notes(overview["gpus"]):
+def show(console: Console, status: Status) -> None:
+    started = [job for job in status["jobs"] if job["state"] != "waiting"]
+    waiting = [job for job in status["jobs"] if job["state"] == "waiting"]
+    console.print(cell(versions(status), "dim"))
+    console.print(_gpu_table(status, console.width))
+    for note in health_notes(status["gpus"]):
         console.print(note)
-    if holding:
-        console.print("", _holding(holding, now, console.width))
+    if started:
+        console.print("", _started_table(started, status["time"], console.width))
     if waiting:
-        console.print("", _waiting(waiting, now, console.width))
+        console.print("", _queue_table(waiting, status["time"], console.width))
 
 
-def model(gpu: Json) -> str:
-    name: str = gpu["name"] or "-"
-    return (
-        "MIG " + name.partition(" MIG ")[2]
-        if " MIG " in name
-        else name.removeprefix("NVIDIA ").removeprefix("GeForce ")
-    )
+def versions(status: Status) -> str:
+    return f"Driver {status['driver']}, CUDA {status['cuda']}"
 
 
-def memory(gpu: Json) -> str:
-    return "-" if gpu["memory_total"] is None else f"{size(gpu['memory_used'])}/{size(gpu['memory_total'])}"
+def model(gpu: GpuStatus) -> str:
+    return wording.short_model(gpu["name"] or "-")
 
 
-def trouble(gpu: Json) -> str:
-    """What the state does not already say."""
-    return str(gpu["reason"] or "").removeprefix("is ").removeprefix("drained").removeprefix(": ")
+def memory(gpu: GpuStatus) -> str:
+    if gpu["memory_total"] is None:
+        return "-"
+    return f"{size(gpu['memory_used'])}/{size(gpu['memory_total'])}"
 
 
-def holders(gpu: Json, jobs: list[Json]) -> list[Text]:
-    parts = [cell(trouble(gpu), "dim")] if trouble(gpu) else []
-    if gpu["state"] == "idle" and gpu["kept_for"]:
-        parts.append(cell(f"kept for job {gpu['kept_for']}", "dim"))
-    for job in jobs:
-        if job["id"] in gpu["jobs"]:
-            parts.append(cell(f"{job['user']} ({job['id']})"))
-        elif job["state"] == "reserved" and gpu["uuid"] in job["uuids"] and gpu["state"] == "reserved":
-            parts.append(cell(f"{job['holder']} ({job['id']})"))
-        elif gpu["index"] in (job["strayed"] or ()):
-            parts.append(cell(f"{job['user']} ({job['id']}, strayed)", "yellow"))
-    for process in gpu["unmanaged"]:
-        name = f"{process['name']}, " if process["name"] else ""
-        parts.append(cell(f"{process['user'] or 'unknown'} ({name}pid {process['pid']})", "yellow"))
-    return parts
+def short_reason(gpu: GpuStatus) -> str:
+    """Why the GPU cannot be granted, without the words that its state already says."""
+    return (gpu["reason"] or "").removeprefix("is ").removeprefix("drained").removeprefix(": ")
 
 
-def health_notes(gpus: Sequence[Json]) -> list[Text]:
-    """A line for each problem that a GPU's own row does not show. MIG instances only repeat their card's."""
-    problems = ((gpu, text) for gpu in gpus if gpu["instance"] is None for text in gpu["health"])
-    return [cell(f"GPU {gpu['label']} {text}.", "yellow") for gpu, text in problems if text != gpu["reason"]]
+def health_notes(gpus: Sequence[GpuStatus]) -> list[Text]:
+    """A line for each problem that a GPU's own row does not show."""
+    notes = []
+    for gpu in gpus:
+        if gpu["instance"] is not None:  # An instance only repeats the problems of its card.
+            continue
+        for problem in gpu["health"]:
+            if problem != gpu["reason"]:
+                notes.append(cell(f"GPU {gpu['label']} {problem}.", "yellow"))
+    return notes
 
 
-def elapsed(job: Json, now: float) -> str:
+def elapsed(job: JobStatus, now: float) -> str:
+    """How long the job has run, followed by its time limit if it has one."""
     if job["started"] is None or job["started"] > now:
         return "-"
-    return span(int(now - job["started"])) + (
-        "" if job["ends"] is None else f"/{span(round(job['ends'] - job['started']))}"
-    )
+    text = duration(int(now - job["started"]))
+    if job["ends"] is not None:
+        text += f"/{duration(round(job['ends'] - job['started']))}"
+    return text
 
 
-def title(job: Json) -> str:
+def waited(job: JobStatus, now: float) -> str:
+    if job["submitted"] is None:
+        return "-"
+    return duration(int(now - job["submitted"]))
+
+
+def title(job: JobStatus) -> str:
+    """The job's name, after the id of the job that it is nested in."""
     return f"(in {job['parent']}) {job['name']}" if job["parent"] else job["name"]
 
 
-def outlook(job: Json, now: float) -> str:
-    start = job["estimated_start"]
-    return str(job["reason"]) + ("" if start is None else f" (about {span(max(start - now, 1))})")
+def wait_reason(job: JobStatus, now: float) -> str:
+    """Why the job waits, and about how much longer if that is known."""
+    text = job["reason"] or ""
+    if job["estimated_start"] is not None:
+        text += f" (about {duration(max(job['estimated_start'] - now, 1))})"
+    return text
 
 
-def _gpus(overview: Json, width: int) -> Table:
+def _gpu_table(status: Status, width: int) -> Table:
     rows = table(
         column("GPU"),
-        column("Model", most=max(width // 4, 12)),
+        column("Model", max_width=max(width // 4, 12)),
         column("Memory", "right"),
         column("Use", "right"),
         column("State"),
-        wrapping("Held by"),
+        wrapping_column("Held by"),
     )
-    for gpu in overview["gpus"]:
-        state = cell(gpu["state"], STATE_STYLES[gpu["state"]])
-        held = Text(", ").join(holders(gpu, overview["jobs"]))
-        rows.add_row(gpu["label"], cell(model(gpu)), memory(gpu), percent(gpu["utilization"]), state, held)
-    return rows
-
-
-def _holding(jobs: list[Json], now: float, width: int) -> Table:
-    rows = table(
-        column("Job", "right"),
-        column("User", most=12),
-        column("GPU", most=12),
-        column("State"),
-        column("Time", "right"),
-        column("Memory", "right"),
-        wrapping("Name"),
-    )
-    for job in jobs:
-        booked = "" if job["memory_booked"] is None else f"/{size(job['memory_booked'])}"
-        name = cell(title(job))
-        name.truncate(max(width - 50, 20), overflow="ellipsis")
-        if job["reason"]:
-            name = Text("\n").join(filter(None, (name, cell(job["reason"], "dim" if job["holder"] else "yellow"))))
-        state = cell(job["state"], STATE_STYLES.get(job["state"], ""))
-        gpus = cell(gpu_range(job["labels"]))
+    for gpu in status["gpus"]:
         rows.add_row(
-            str(job["id"]), cell(job["user"]), gpus, state, elapsed(job, now), size(job["memory_used"]) + booked, name
+            gpu["label"],
+            cell(model(gpu)),
+            memory(gpu),
+            percent(gpu["utilization"]),
+            cell(gpu["state"], STATE_STYLES[gpu["state"]]),
+            _held_by(gpu, status["jobs"]),
         )
     return rows
 
 
-def _waiting(jobs: list[Json], now: float, width: int) -> Table:
+def _held_by(gpu: GpuStatus, jobs: list[JobStatus]) -> Text:
+    """The jobs and processes that are on a GPU, after any reason why it cannot be granted."""
+    entries = []
+    if reason := short_reason(gpu):
+        entries.append(cell(reason, "dim"))
+    if gpu["state"] == "idle" and gpu["kept_for"]:
+        entries.append(cell(f"kept for job {gpu['kept_for']}", "dim"))
+    for job in jobs:
+        if job["id"] in gpu["jobs"]:
+            entries.append(cell(f"{job['user']} ({job['id']})"))
+        elif job["state"] == "reserved" and gpu["state"] == "reserved" and gpu["uuid"] in job["uuids"]:
+            entries.append(cell(f"{job['holder']} ({job['id']})"))
+        elif job["strayed"] and gpu["index"] in job["strayed"]:
+            entries.append(cell(f"{job['user']} ({job['id']}, strayed)", "yellow"))
+    entries += [_unmanaged_entry(process) for process in gpu["unmanaged"]]
+    return Text(", ").join(entries)
+
+
+def _unmanaged_entry(process: UnmanagedProcess) -> Text:
+    name = f"{process['name']}, " if process["name"] else ""
+    return cell(f"{process['user'] or 'unknown'} ({name}pid {process['pid']})", "yellow")
+
+
+def _started_table(jobs: list[JobStatus], now: float, width: int) -> Table:
+    """The table of reservations, and of jobs that have started."""
     rows = table(
         column("Job", "right"),
-        column("User", most=12),
-        column("Wants"),
-        column("Waited", "right"),
-        column("Name", most=max(width // 5, 12)),
-        wrapping("Waits because"),
+        column("User", max_width=12),
+        column("GPU", max_width=12),
+        column("State"),
+        column("Time", "right"),
+        column("Memory", "right"),
+        wrapping_column("Name"),
     )
     for job in jobs:
-        waited = span(int(now - job["submitted"]))
-        rows.add_row(str(job["id"]), cell(job["user"]), job["wants"], waited, cell(title(job)), cell(outlook(job, now)))
+        booked = "" if job["memory_booked"] is None else f"/{size(job['memory_booked'])}"
+        rows.add_row(
+            str(job["id"]),
+            cell(job["user"]),
+            cell(gpu_range(job["labels"])),
+            cell(job["state"], STATE_STYLES.get(job["state"], "")),
+            elapsed(job, now),
+            size(job["memory_used"]) + booked,
+            _name_and_notes(job, name_width=max(width - 50, 20)),
+        )
+    return rows
+
+
+def _name_and_notes(job: JobStatus, name_width: int) -> Text:
+    name = cell(title(job))
+    name.truncate(name_width, overflow="ellipsis")
+    if not job["reason"]:
+        return name
+    notes = cell(job["reason"], "dim" if job["holder"] else "yellow")  # A reservation's note is not a warning.
+    return Text("\n").join(text for text in (name, notes) if text)
+
+
+def _queue_table(jobs: list[JobStatus], now: float, width: int) -> Table:
+    rows = table(
+        column("Job", "right"),
+        column("User", max_width=12),
+        column("Wants"),
+        column("Waited", "right"),
+        column("Name", max_width=max(width // 5, 12)),
+        wrapping_column("Waits because"),
+    )
+    for job in jobs:
+        rows.add_row(
+            str(job["id"]),
+            cell(job["user"]),
+            job["wants"],
+            waited(job, now),
+            cell(title(job)),
+            cell(wait_reason(job, now)),
+        )
     return rows

@@ -1,155 +1,242 @@
-"""One frame of `gpuctl top`. It is made of plain lines, as laying out tables every two seconds costs too much."""
+"""The screen of `gpuctl top`. It is made of plain lines, because laying out tables for every update is too slow."""
 
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from rich.text import Text
 
-from gpurun.cli.views import status
-from gpurun.cli.views.parts import STATE_STYLES, cell, percent, size, span
-from gpurun.report.overview import Json
+from gpurun.cli.views import status as texts
+from gpurun.cli.views.parts import STATE_STYLES, cell, percent, size
+from gpurun.report.documents import GpuStatus, JobStatus, Status, UnmanagedProcess
 from gpurun.text import gpu_range
 
-_LEVELS = "▁▂▃▄▅▆▇"  # A full block would run into the row above.
-_PLAIN_LEVELS = "_.-:=+*#"
-_KEPT = 120
-Field = tuple[object, int, str]  # The value, its width (negative to align right), and its style.
+_UNICODE_LEVELS = "▁▂▃▄▅▆▇"  # A full block would run into the row above.
+_ASCII_LEVELS = "_.-:=+*#"
+_MAX_SAMPLES = 120
+_MAX_QUEUE_LINES = 200  # No screen is taller.
+_MIN_SECTION_HEIGHT = 4  # The lines that the GPUs leave for each list of jobs.
+_HOT_CELSIUS = 85
 
 
-class Frames:
+class _Field(NamedTuple):
+    """One value in a line."""
+
+    value: object
+    width: int = 0  # A negative width aligns the value to the right, and 0 leaves it as long as it is.
+    style: str = ""
+
+
+class _GpuWidths(NamedTuple):
+    """The widths of those columns of the GPU list that depend on the GPUs and the screen."""
+
+    label: int
+    model: int
+    graph: int
+
+
+class TopView:
+    """Draws the screen, and remembers each GPU's recent load and memory use for the graphs."""
+
     def __init__(self, unicode: bool) -> None:
-        self._levels = _LEVELS if unicode else _PLAIN_LEVELS
-        self._past: defaultdict[tuple[str, str], deque[float | None]] = defaultdict(lambda: deque(maxlen=_KEPT))
+        self._levels = _UNICODE_LEVELS if unicode else _ASCII_LEVELS
+        # By GPU label and graph. Each sample is between 0 and 1, or None if it is unknown.
+        self._samples: defaultdict[tuple[str, str], deque[float | None]] = defaultdict(
+            lambda: deque(maxlen=_MAX_SAMPLES)
+        )
 
-    def note(self, overview: Json) -> None:
-        for gpu in overview["gpus"]:
-            load, total = gpu["utilization"], gpu["memory_total"]
-            self._past[gpu["label"], "load"].append(None if load is None else load / 100)
-            self._past[gpu["label"], "memory"].append(gpu["memory_used"] / total if total else None)
+    def add_samples(self, status: Status) -> None:
+        for gpu in status["gpus"]:
+            self._samples[gpu["label"], "load"].append(_fraction(gpu["utilization"], 100))
+            self._samples[gpu["label"], "memory"].append(_fraction(gpu["memory_used"], gpu["memory_total"]))
 
-    def draw(self, overview: Json, heading: str, trouble: str | None, width: int, height: int) -> list[Text]:
-        jobs, now = overview["jobs"], overview["time"]
-        clock = time.strftime("%H:%M:%S  q quits")
-        about = f"Driver {overview['driver']}, CUDA {overview['cuda']}  {heading}"
-        lines = [
-            _line((trouble or about, width - len(clock) - 1, "bold red" if trouble else "bold"), (clock, 0, "dim"))
-        ]
-        gpus = self._gpus(overview["gpus"], width)
-        holding = _holding(overview, now)
-        waiting = _waiting([job for job in jobs if job["state"] == "waiting"], now, width)
-        lines += _cut(gpus, max(height - 1 - 4 * bool(holding) - 4 * bool(waiting), height // 2))
-        room = height - len(lines) - bool(holding) - bool(waiting)
-        for_holding = max(room - len(waiting), room - room // 2)
-        for section in (_cut(holding, for_holding), _cut(waiting, room - min(len(holding), for_holding))):
-            lines += [Text(), *section] if section else []
+    def draw(self, status: Status, host_load: str, error: str | None, width: int, height: int) -> list[Text]:
+        """The lines of a screen of this size."""
+        started = _started_section(status)
+        queue = _queue_section(status, width)
+        section_count = sum(1 for section in (started, queue) if section)
+
+        lines = [_title_line(status, host_load, error, width)]
+        room_for_gpus = max(height - 1 - _MIN_SECTION_HEIGHT * section_count, height // 2)
+        lines += _cut(self._gpu_section(status["gpus"], width), room_for_gpus)
+
+        # The two lists of jobs share the rest. Each gets half, and whatever the other does not need.
+        room = height - len(lines) - section_count
+        room_for_started = max(room - len(queue), room - room // 2)
+        room_for_queue = room - min(len(started), room_for_started)
+        for section in (_cut(started, room_for_started), _cut(queue, room_for_queue)):
+            if section:
+                lines += [Text(), *section]
         for line in lines:
             line.truncate(width, overflow="ellipsis")
         return lines[:height]
 
-    def _gpus(self, gpus: Sequence[Json], width: int) -> list[Text]:
-        label = max([3, *(len(gpu["label"]) for gpu in gpus)])
-        model = min(max([5, *(len(status.model(gpu)) for gpu in gpus)]), width // 6)
-        graph = min(max((width - label - model - 40) // 2, 4), _KEPT)
-        titles = ("GPU", label), ("Model", model), ("State", 9), ("Load", graph + 5), ("Memory", graph + 12)
-        lines = [_heading(*titles, ("Temp", -4), ("Watt", -4))]
-        for gpu in gpus:
-            start = (
-                (gpu["label"], label, "bold"),
-                (status.model(gpu), model, ""),
-                (gpu["state"], max(len(gpu["state"]), 9), STATE_STYLES[gpu["state"]]),
-            )
-            if gpu["reason"] and gpu["state"] != "unmanaged":
-                lines.append(_line(*start, (status.trouble(gpu), 0, "dim")))
-                continue
-            heat = gpu["temperature"]
-            lines.append(
-                _line(
-                    *start,
-                    (self._graph(gpu["label"], "load", graph), graph, "green"),
-                    (percent(gpu["utilization"]), -4, ""),
-                    (self._graph(gpu["label"], "memory", graph), graph, "cyan"),
-                    (status.memory(gpu), -11, ""),
-                    (None if heat is None else f"{heat}C", -4, "red" if (heat or 0) >= 85 else ""),
-                    (gpu["power"], -4, ""),
-                )
-            )
-        return lines + status.health_notes(gpus)
+    def _gpu_section(self, gpus: Sequence[GpuStatus], width: int) -> list[Text]:
+        widths = _gpu_widths(gpus, width)
+        heading = _heading(
+            ("GPU", widths.label),
+            ("Model", widths.model),
+            ("State", 9),
+            ("Load", widths.graph + 5),
+            ("Memory", widths.graph + 12),
+            ("Temp", -4),
+            ("Watt", -4),
+        )
+        return [heading, *(self._gpu_line(gpu, widths) for gpu in gpus), *texts.health_notes(gpus)]
+
+    def _gpu_line(self, gpu: GpuStatus, widths: _GpuWidths) -> Text:
+        first_fields = (
+            _Field(gpu["label"], widths.label, "bold"),
+            _Field(texts.model(gpu), widths.model),
+            _Field(gpu["state"], max(len(gpu["state"]), 9), STATE_STYLES[gpu["state"]]),
+        )
+        if gpu["reason"] and gpu["state"] != "unmanaged":
+            return _line(*first_fields, _Field(texts.short_reason(gpu), style="dim"))
+        return _line(
+            *first_fields,
+            _Field(self._graph(gpu["label"], "load", widths.graph), widths.graph, "green"),
+            _Field(percent(gpu["utilization"]), -4),
+            _Field(self._graph(gpu["label"], "memory", widths.graph), widths.graph, "cyan"),
+            _Field(texts.memory(gpu), -11),
+            _temperature_field(gpu["temperature"]),
+            _Field(gpu["power"], -4),
+        )
 
     def _graph(self, label: str, kind: str, width: int) -> str:
-        top = len(self._levels) - 1
-        shown = list(self._past[label, kind])[-width:]
-        return "".join(
-            " " if part is None else self._levels[max(min(round(part * top), top), 0)] for part in shown
-        ).rjust(width)
+        samples = list(self._samples[label, kind])[-width:]
+        return "".join(self._bar(sample) for sample in samples).rjust(width)
+
+    def _bar(self, sample: float | None) -> str:
+        if sample is None:
+            return " "
+        highest = len(self._levels) - 1
+        level = round(sample * highest)
+        return self._levels[max(min(level, highest), 0)]
 
 
-def _holding(overview: Json, now: float) -> list[Text]:
-    lines = []
-    row: Sequence[object]
-    for job in overview["jobs"]:
-        if job["state"] != "waiting":
-            state = "idle" if job["idle"] and job["state"] == "running" else job["state"]
-            style = "yellow" if state == "idle" else STATE_STYLES.get(state, "")
-            about = ": ".join(
-                filter(None, (status.title(job)[:20] if job["reason"] else status.title(job), job["reason"]))
-            )
-            row = (
-                job["id"],
-                job["user"],
-                gpu_range(job["labels"]),
-                state,
-                status.elapsed(job, now),
-                size(job["memory_used"]),
-            )
-            lines.append(_holder(row, style, about, bool(job["reason"]) and not job["holder"]))
-    for gpu in overview["gpus"]:
-        for process in gpu["unmanaged"]:
-            row = None, process["user"], gpu["label"], "unmanaged", None, size(process["memory"])
-            lines.append(_holder(row, "yellow", f"pid {process['pid']} {process['name'] or ''}", False))
-    titles = ("Job", -5), ("User", 9), ("GPU", 5), ("State", 9), ("Time", -10), ("Memory", -6), ("Name", 0)
-    return [_heading(*titles), *lines] if lines else []
+def _fraction(part: int | None, whole: int | None) -> float | None:
+    if part is None or not whole:
+        return None
+    return part / whole
 
 
-def _holder(row: Sequence[object], style: str, about: str, warning: bool) -> Text:
-    fields = zip(row, (-5, 9, 5, 9, -10, -6), ("", "", "", style, "", ""), strict=True)
-    return _line(*fields, (about, 0, "yellow" if warning else ""))
+def _title_line(status: Status, host_load: str, error: str | None, width: int) -> Text:
+    clock = time.strftime("%H:%M:%S  q quits")
+    room = width - len(clock) - 1
+    if error:
+        return _line(_Field(error, room, "bold red"), _Field(clock, style="dim"))
+    return _line(_Field(f"{texts.versions(status)}  {host_load}", room, "bold"), _Field(clock, style="dim"))
 
 
-def _waiting(jobs: Sequence[Json], now: float, width: int) -> list[Text]:
-    name = max(width // 7, 8)
-    lines = [
-        _line(
-            (job["id"], -5, ""),
-            (job["user"], 9, ""),
-            (job["wants"], 7, ""),
-            (span(int(now - job["submitted"])), -6, ""),
-            (status.title(job), name, ""),
-            (status.outlook(job, now), 0, "dim"),
-        )
-        for job in jobs[:200]
-    ] + [Text()] * max(len(jobs) - 200, 0)  # No screen is that tall, but they are counted.
-    titles = ("Job", -5), ("User", 9), ("Wants", 7), ("Waited", -6), ("Name", name), ("Waits because", 0)
-    return [_heading(*titles), *lines] if lines else []
+def _gpu_widths(gpus: Sequence[GpuStatus], width: int) -> _GpuWidths:
+    longest_label = max((len(gpu["label"]) for gpu in gpus), default=0)
+    longest_model = max((len(texts.model(gpu)) for gpu in gpus), default=0)
+    label = max(longest_label, len("GPU"))
+    model = min(max(longest_model, len("Model")), width // 6)
+    room_for_graphs = width - label - model - 40
+    return _GpuWidths(label, model, graph=min(max(room_for_graphs // 2, 4), _MAX_SAMPLES))
+
+
+def _temperature_field(celsius: int | None) -> _Field:
+    if celsius is None:
+        return _Field(None, -4)
+    return _Field(f"{celsius}C", -4, "red" if celsius >= _HOT_CELSIUS else "")
+
+
+def _started_section(status: Status) -> list[Text]:
+    """The list of reservations, jobs that have started, and unmanaged processes. It is empty if there are none."""
+    lines = [_started_line(job, status["time"]) for job in status["jobs"] if job["state"] != "waiting"]
+    for gpu in status["gpus"]:
+        lines += [_unmanaged_line(process, gpu) for process in gpu["unmanaged"]]
+    if not lines:
+        return []
+    heading = _heading(("Job", -5), ("User", 9), ("GPU", 5), ("State", 9), ("Time", -10), ("Memory", -6), ("Name", 0))
+    return [heading, *lines]
+
+
+def _started_line(job: JobStatus, now: float) -> Text:
+    state = "idle" if job["idle"] and job["state"] == "running" else job["state"]
+    return _line(
+        _Field(job["id"], -5),
+        _Field(job["user"], 9),
+        _Field(gpu_range(job["labels"]), 5),
+        _Field(state, 9, "yellow" if state == "idle" else STATE_STYLES.get(state, "")),
+        _Field(texts.elapsed(job, now), -10),
+        _Field(size(job["memory_used"]), -6),
+        _name_and_notes(job),
+    )
+
+
+def _name_and_notes(job: JobStatus) -> _Field:
+    name = texts.title(job)
+    if not job["reason"]:
+        return _Field(name)
+    text = f"{name[:20]}: {job['reason']}" if name else job["reason"]
+    return _Field(text, style="" if job["holder"] else "yellow")  # A reservation's note is not a warning.
+
+
+def _unmanaged_line(process: UnmanagedProcess, gpu: GpuStatus) -> Text:
+    return _line(
+        _Field(None, -5),
+        _Field(process["user"], 9),
+        _Field(gpu["label"], 5),
+        _Field("unmanaged", 9, "yellow"),
+        _Field(None, -10),
+        _Field(size(process["memory"]), -6),
+        _Field(f"pid {process['pid']} {process['name'] or ''}"),
+    )
+
+
+def _queue_section(status: Status, width: int) -> list[Text]:
+    """The list of waiting jobs. It is empty if there are none."""
+    jobs = [job for job in status["jobs"] if job["state"] == "waiting"]
+    if not jobs:
+        return []
+    name_width = max(width // 7, 8)
+    heading = _heading(
+        ("Job", -5), ("User", 9), ("Wants", 7), ("Waited", -6), ("Name", name_width), ("Waits because", 0)
+    )
+    lines = [_queue_line(job, status["time"], name_width) for job in jobs[:_MAX_QUEUE_LINES]]
+    # The other jobs are never shown. They get blank lines, so that `_cut` counts them in its "and N more".
+    lines += [Text()] * (len(jobs) - len(lines))
+    return [heading, *lines]
+
+
+def _queue_line(job: JobStatus, now: float, name_width: int) -> Text:
+    return _line(
+        _Field(job["id"], -5),
+        _Field(job["user"], 9),
+        _Field(job["wants"], 7),
+        _Field(texts.waited(job, now), -6),
+        _Field(texts.title(job), name_width),
+        _Field(texts.wait_reason(job, now), style="dim"),
+    )
 
 
 def _cut(lines: list[Text], room: int) -> list[Text]:
+    """At most `room` lines. If some are left out, the last line says how many."""
     if len(lines) <= room:
         return lines
-    return [*lines[: room - 1], Text(f"      and {len(lines) - room + 1} more", "dim")] if room > 1 else []
+    if room <= 1:
+        return []
+    shown = lines[: room - 1]
+    return [*shown, Text(f"      and {len(lines) - len(shown)} more", "dim")]
 
 
-def _heading(*titles: tuple[str, int]) -> Text:
-    return _line(*((title, width, "bold") for title, width in titles))
+def _heading(*columns: tuple[str, int]) -> Text:
+    """A line of column titles, from each column's title and width."""
+    return _line(*(_Field(title, width, "bold") for title, width in columns))
 
 
-def _line(*fields: Field) -> Text:
+def _line(*fields: _Field) -> Text:
     line = Text(no_wrap=True)
     for value, width, style in fields:
         text = cell(value, style)
         if width:
             text.truncate(abs(width), overflow="ellipsis")
             text.align("left" if width > 0 else "right", abs(width))
-        line.append(text.plain + " " * bool(width), style)
+            text.append(" ")
+        line.append(text.plain, style)
     line.rstrip()
     return line

@@ -1,0 +1,51 @@
+"""The sentences of `gpuctl why`."""
+
+from gpurun.cli.views.parts import local_time, size
+from gpurun.client.display import safe_limit
+from gpurun.report.documents import HistoryRow, JobAhead, Why, seconds_waited
+from gpurun.text import ordinal
+from gpurun.units import format_duration
+
+_MAX_JOBS_AHEAD = 5
+
+
+def ended(job: HistoryRow) -> list[str]:
+    """The lines about a job that is in the history."""
+    lines = [f"Job {job['id']} has ended: {job['outcome']}."]
+    if job["peak_memory"]:
+        peak, booking = size(job["peak_memory"]), size(job["suggested_booking"])
+        lines.append(f"It used at most {peak} of a GPU. To share one next time: -m {booking}")
+    return lines
+
+
+def live(job: Why) -> list[str]:
+    """The lines about a job or a reservation that has not ended."""
+    if job["state"] == "waiting":
+        return _waiting(job)
+    where = f" on GPU {','.join(job['labels'])}" if job["labels"] else ""
+    notes = f" ({job['reason']})" if job["reason"] else ""
+    return [f"Job {job['id']} does not wait: it is {job['state']}{where}{notes}."]
+
+
+def _waiting(job: Why) -> list[str]:
+    now, start = job["time"], job["estimated_start"]
+    waited = format_duration(int(seconds_waited(job, now)))
+    place = f" and is {ordinal(job['place'])} in line" if job["place"] else ""
+    lines = [f"Job {job['id']} wants {job['wants']}, has waited {waited}{place}.", f"It waits because {job['reason']}."]
+    lines += [f"  {holder}" for holder in job["holders"]]
+    if job["ahead"]:
+        lines.append(f"Ahead of it: {_list_jobs(job['ahead'])}.")
+    if start is not None:
+        lines.append(f"It should start by {local_time(start)}, within {format_duration(max(start - now, 1))}.")
+    elif job["place"]:
+        lines.append("Time limits give no estimate of when it will start.")
+    if limit := safe_limit(job["fits_within"]):
+        lines.append(f"With -t {limit} it would start now.")
+    return lines
+
+
+def _list_jobs(jobs: list[JobAhead]) -> str:
+    text = ", ".join(f"{job['id']} ({job['user']})" for job in jobs[:_MAX_JOBS_AHEAD])
+    if len(jobs) > _MAX_JOBS_AHEAD:
+        text += f" and {len(jobs) - _MAX_JOBS_AHEAD} more"
+    return text

@@ -1,0 +1,170 @@
+"""The types of the JSON documents that gpuctl prints. Their keys are a released format.
+
+Memory is in bytes, durations are in seconds, and times are in seconds since the Unix epoch. None means that a value
+is unknown or does not apply.
+"""
+
+from typing import TypedDict
+
+VERSION = 1
+
+
+class UnmanagedProcess(TypedDict):
+    """A process that uses a GPU without a lease."""
+
+    pid: int
+    user: str | None
+    name: str | None
+    memory: int | None
+
+
+class GpuStatus(TypedDict):
+    """A whole GPU, or an instance of a partitioned one."""
+
+    index: int  # An instance has the index of its card.
+    instance: int | None
+    label: str  # The name that users type: `2`, or `2:0` for an instance.
+    uuid: str | None
+    name: str | None  # The model.
+    state: str  # idle, exclusive, shared, unmanaged, reserved, drained or unavailable.
+    reason: str | None  # Why it cannot be granted, worded to follow "GPU 0".
+    health: list[str]  # Its problems, each worded to follow "GPU 0".
+    memory_total: int | None
+    memory_used: int | None
+    memory_booked: int
+    utilization: int | None  # Percent.
+    temperature: int | None  # Degrees Celsius.
+    power: int | None  # Watts.
+    jobs: list[int]  # The jobs that hold it, without those nested in other jobs.
+    kept_for: int | None  # The waiting job that has claimed it.
+    unmanaged: list[UnmanagedProcess]
+
+
+class JobStatus(TypedDict):
+    """A waiting or running job, or a reservation. Most values are None for a reservation."""
+
+    id: int
+    user: str
+    uid: int
+    name: str  # The name that it was given, or else its command.
+    pid: int | None  # None if the job is in another pid namespace.
+    state: str  # waiting, running, lingering, orphaned or reserved.
+    gpus: list[int | None]  # Indices. This list and the next two are in the same order.
+    labels: list[str]
+    uuids: list[str]
+    reason: str | None  # Why it waits, or notes about a running job, separated by "; ".
+    command: str | None
+    wants: str | None  # The request in short, such as "2 GPUs".
+    gpu_count: int | None  # How many GPUs it has, or else how many it asks for.
+    mode: str | None
+    pool: str | None
+    priority: str | None
+    preemptible: bool | None
+    parent: int | None  # The job that it is nested in.
+    sweep: int | None  # The id of the sweep that it belongs to.
+    holder: str | None  # The user or @group that a reservation is for.
+    place: int | None  # In the queue, counted from 1.
+    submitted: float | None
+    started: float | None  # In the future for a reservation that has not begun.
+    time_limit: float | None
+    ends: float | None  # When its time limit or the reservation runs out.
+    estimated_start: float | None
+    fits_within: float | None  # The longest time limit with which it would start now.
+    deadline: float | None
+    late: bool | None  # It has missed its deadline, or is waiting and is expected to miss it.
+    memory_booked: int | None  # On the GPU where it has booked most.
+    memory_used: int | None  # On the GPU where it uses most.
+    outgrown: bool | None  # It uses more memory than it booked.
+    strayed: list[int] | None  # The indices of GPUs that it uses outside its lease.
+    idle: bool | None  # It has done no GPU work for `idle_warn`.
+
+
+class Status(TypedDict):
+    """What `gpuctl status --json` prints."""
+
+    version: int
+    driver: str | None  # The driver's version.
+    cuda: str | None  # The newest CUDA version that the driver supports.
+    time: float
+    gpus: list[GpuStatus]
+    jobs: list[JobStatus]  # Reservations, then jobs that have started, then the queue in order.
+
+
+class JobAhead(TypedDict):
+    """A job that is earlier in the queue, and could use some of the same GPUs."""
+
+    id: int
+    user: str
+
+
+class Why(JobStatus):
+    """What `gpuctl why --json` prints for a job or a reservation that has not ended."""
+
+    time: float
+    holders: list[str]  # Lines of text about who holds the GPUs that it waits for.
+    ahead: list[JobAhead]
+
+
+class HistoryRow(TypedDict):
+    """A job or a reservation that has ended, in `gpuctl history`."""
+
+    id: int
+    user: str
+    uid: int
+    name: str  # The name that it was given, or else its command.
+    command: str
+    gpus: list[int]  # Indices.
+    labels: list[str]
+    uuids: list[str]
+    submitted: float
+    started: float | None
+    ended: float
+    waited: float
+    ran: float | None
+    cause: str  # Why it ended, as one of the words in `gpurun.model.ticket`.
+    ended_by_gpurun: bool
+    exit_status: int | None
+    signal: int | None  # The signal that killed it.
+    outcome: str  # How it ended, as text for people.
+    requeued: bool  # It went back into the queue after this run.
+    late: bool  # It missed its deadline.
+    busy: float | None  # The part of the run, from 0 to 1, in which samples saw GPU work.
+    peak_memory: int | None  # The largest sample on any one GPU.
+    suggested_booking: int | None  # A little more than the peak, in whole GiB.
+    parent: int | None
+    sweep: int | None
+    log: str | None  # The path of a background job's output.
+
+
+class WhyEnded(HistoryRow):
+    """What `gpuctl why --json` prints for a job or a reservation that is in the history."""
+
+    state: str  # Always "ended".
+
+
+class WhyExpired(TypedDict):
+    """What `gpuctl why --json` prints for a reservation that is over, but is not in the history yet."""
+
+    id: int
+    outcome: str
+    state: str  # Always "ended".
+
+
+class UsageRow(TypedDict):
+    """One user's totals in `gpuctl report`."""
+
+    user: str
+    uid: int
+    jobs: int
+    failed: int
+    gpu_hours: float  # Held by jobs. Half a GPU for an hour counts as 0.5.
+    busy_hours: float  # The part of `gpu_hours` in which the GPUs did work.
+    reserved_hours: float  # GPU-hours held by reservations.
+    mean_wait: float | None
+    longest_wait: float | None
+    peak_memory: int | None
+
+
+def seconds_waited(job: JobStatus, now: float) -> float:
+    """How long a waiting job has been in the queue, or 0 if that is unknown."""
+    return 0 if job["submitted"] is None else now - job["submitted"]
