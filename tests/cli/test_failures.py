@@ -7,6 +7,7 @@ import pytest
 from gpurun import log
 from gpurun.cli.completion import subcommands
 
+BUFFERED = {"PYTHONUNBUFFERED": ""}  # Only buffered output can fail again when Python exits.
 LISTINGS = [
     *("status", "status --json", "why 1", "why 1 --json", "metrics", "logs 1"),
     *("history", "history --json", "history --csv", "report", "report --json", "report --csv"),
@@ -46,13 +47,13 @@ def test_messages_for_a_closed_stderr_do_not_reach_stdout(one):
     "line", [*(f"gpuctl {listing}" for listing in LISTINGS), "gpurun --help", "gpurun --dry-run true"]
 )
 def test_a_full_stdout_is_reported_in_one_line(box, line):
-    (message,) = box.shell(f"{line} >/dev/full", status=125).stderr.splitlines()
+    (message,) = box.shell(f"{line} >/dev/full", env=BUFFERED, status=125).stderr.splitlines()
     assert message.startswith(f"{line.split()[0]}: ")
     assert "No space left on device" in message
 
 
 def test_a_full_stderr_gives_the_usual_status(one):
-    one.shell("gpuctl drain 0 2>/dev/full", status=125)
+    one.shell("gpuctl drain 0 2>/dev/full", env=BUFFERED, status=125)
 
 
 @pytest.mark.parametrize("program", ["gpurun", "gpuctl"])
