@@ -1,1 +1,1 @@
-"""`gpuctl sandbox`."""
+"""`gpuctl sandbox`, which lets anyone try gpurun without a GPU."""

@@ -12,77 +12,86 @@ from pathlib import Path
 
 from gpurun.client.mode import open_ledger
 from gpurun.config import files
-from gpurun.driver import replay, standin
+from gpurun.driver import replay, standin, variables
 from gpurun.errors import GpurunError, NotFound, NotRunnable
 from gpurun.text import counted, printable
 
-_OF_THE_REAL_MACHINE = ("CUDA_VISIBLE_DEVICES", "GPURUN_JOB", "GPURUN_UUIDS", "GPURUN_MEMORY_FRACTION")
+# These describe the real machine's GPUs, or a job on them.
+_VARIABLES_TO_UNSET = (variables.MASK, "GPURUN_JOB", "GPURUN_UUIDS", "GPURUN_MEMORY_FRACTION")
 
 
-def run(gpus: int, report: str | None, words: Sequence[str], say: Callable[[str], None]) -> int:
-    """The command's exit status, or minus its signal. With no command, a shell.
+def run(gpu_count: int, report: str | None, command: Sequence[str], say: Callable[[str], None]) -> int:
+    """Run `command`, or a shell if it is empty, and return its exit status or minus the signal that killed it.
 
-    The GPUs are those of `report`, or else `gpus` ordinary ones.
+    The GPUs are those in the file `report`, or else `gpu_count` ordinary ones.
     """
     folder = Path(tempfile.mkdtemp(prefix="gpurun-sandbox-"))
-    busy = False
+    keep_folder = False
     try:
-        hardware = standin.Hardware.create(folder, gpus if report is None else 0)
-        if report is not None:
-            replay.load(report, hardware)
-            hardware.save()
-        _prepare(folder, hardware)
-        if os.statvfs(folder).f_flag & os.ST_NOEXEC:
-            raise GpurunError(
-                f"libraries cannot be loaded from {folder.parent}.\nSet TMPDIR to a folder without noexec."
-            )
-        say(f"sandbox with {counted(len(hardware.gpus), 'stand-in GPU')}: not real, and computing nothing.")
-        if not words:
+        hardware = _create_hardware(folder, gpu_count, report)
+        _set_environment(folder, hardware)
+        say(f"sandbox with {counted(len(hardware.gpus), 'stand-in GPU')}. Stand-ins are not real, and compute nothing.")
+        if not command:
             say("try gpurun and gpuctl in this shell, and leave it with exit.")
-        status = _wait_for(words or [os.environ.get("SHELL") or "/bin/sh"])
-        if busy := _has_jobs():
+            command = [os.environ.get("SHELL") or "/bin/sh"]
+        status = _run_command(command)
+        keep_folder = _has_jobs()
+        if keep_folder:
             say(f"jobs are still in the sandbox, so {folder} is left in place.")
         return status
     finally:
-        if not busy:
+        if not keep_folder:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _prepare(folder: Path, hardware: standin.Hardware) -> None:
+def _create_hardware(folder: Path, gpu_count: int, report: str | None) -> standin.Hardware:
+    """Create the stand-in GPUs, and build their driver, in `folder`."""
+    hardware = standin.Hardware.create(folder, gpu_count if report is None else 0)
+    if report is not None:
+        replay.load(report, hardware)
+        hardware.save()
     folder.chmod(0o755)
     standin.build(folder)
+    if os.statvfs(folder).f_flag & os.ST_NOEXEC:
+        raise GpurunError(f"libraries cannot be loaded from {folder.parent}.\nSet TMPDIR to a folder without noexec.")
+    return hardware
+
+
+def _set_environment(folder: Path, hardware: standin.Hardware) -> None:
+    """Make this process and its children use the sandbox's driver, ledger and policy, and this copy of gpurun."""
     os.environ.update(hardware.environment(folder))
     os.environ["GPURUN_STATE_DIR"] = str(folder / "ledger")
-    if not os.environ.get("GPURUN_CONFIG"):  # The real machine's pools name other GPUs.
-        (folder / "config.toml").touch()
-        (folder / "config.toml").chmod(0o644)
-        os.environ["GPURUN_CONFIG"] = str(folder / "config.toml")
-    for name in _OF_THE_REAL_MACHINE:
+    if not os.environ.get("GPURUN_CONFIG"):  # The real machine's policy does not fit, as its pools name other GPUs.
+        empty_policy = folder / "config.toml"
+        empty_policy.touch()
+        empty_policy.chmod(0o644)
+        os.environ["GPURUN_CONFIG"] = str(empty_policy)
+    for name in _VARIABLES_TO_UNSET:
         os.environ.pop(name, None)
-    programs = os.path.dirname(os.path.abspath(sys.argv[0]))
-    if shutil.which("gpurun") != os.path.join(programs, "gpurun"):
-        os.environ["PATH"] = f"{programs}:{os.environ.get('PATH', os.defpath)}"
+    bin_folder = os.path.dirname(os.path.abspath(sys.argv[0]))
+    if shutil.which("gpurun") != os.path.join(bin_folder, "gpurun"):
+        os.environ["PATH"] = f"{bin_folder}:{os.environ.get('PATH', os.defpath)}"
 
 
-def _wait_for(words: Sequence[str]) -> int:
+def _run_command(command: Sequence[str]) -> int:
     try:
-        child = subprocess.Popen(words, close_fds=False)
+        child = subprocess.Popen(command, close_fds=False)
     except FileNotFoundError:
-        raise NotFound(f"{printable(words[0])}: command not found.") from None
+        raise NotFound(f"{printable(command[0])}: command not found.") from None
     except OSError as error:
-        raise NotRunnable(f"cannot run {printable(words[0])}: {error.strerror}.") from None
-    for number in (signal.SIGINT, signal.SIGQUIT):  # The terminal sends these to the command as well.
-        signal.signal(number, signal.SIG_IGN)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda received, _: child.send_signal(received))
+        raise NotRunnable(f"cannot run {printable(command[0])}: {error.strerror}.") from None
+    for signum in (signal.SIGINT, signal.SIGQUIT):  # The terminal sends these to the command as well.
+        signal.signal(signum, signal.SIG_IGN)
+    for signum in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signum, lambda received, _: child.send_signal(received))
     return child.wait()
 
 
 def _has_jobs() -> bool:
-    """Keepers of jobs that have just ended get a moment to leave."""
+    """Whether the sandbox still has jobs, after the keepers of those that just ended have had a moment to exit."""
     try:
         machine = open_ledger(files.ledger_path(), lenient=True)
-    except GpurunError:
+    except GpurunError:  # No job can be using a ledger that cannot be opened.
         return False
     deadline = time.monotonic() + 1
     while any(name.endswith(".lock") for name in machine.folder.names()) and time.monotonic() < deadline:
