@@ -1,4 +1,4 @@
-"""`gpuctl doctor`, for each piece that `gpuctl install` has put in place."""
+"""Checks of what `gpuctl install` has installed: root's copy, the launcher and the fence."""
 
 import os
 import shutil
@@ -18,10 +18,11 @@ from gpurun.install import root_copy, trust
 from gpurun.model.settings import Enforce
 from gpurun.protocol import root_calls
 
-_AGAIN = "sudo gpuctl install"
+_INSTALL = "sudo gpuctl install"
 
 
 def examine(configured: Enforce) -> Iterator[Finding]:
+    """The findings about the installation. `configured` is what the policy files now say under [enforce]."""
     try:
         installed = manifest.required() if paths.is_enforced() else manifest.load()
         if "GPURUN_SANDBOX" in os.environ:
@@ -29,75 +30,85 @@ def examine(configured: Enforce) -> Iterator[Finding]:
         if installed:
             yield from _files(installed)
         if installed and installed.fence:
-            yield from _launcher()
+            yield _launcher()
             yield from _fence(installed, configured)
         elif configured != Enforce():
-            yield Finding("fence", WARNING, "[enforce] is set, but the fence is not installed", f"{_AGAIN} --fence")
+            yield Finding("fence", WARNING, "[enforce] is set, but the fence is not installed", f"{_INSTALL} --fence")
     except GpurunError as error:
         yield failure("fence", error)
 
 
 def _files(installed: Manifest) -> Iterator[Finding]:
-    expected = (installed.release, *installed.files, *[root_copy.GUARD] * installed.guard)
+    expected = [installed.release, *installed.files]
+    if installed.guard:
+        expected.append(root_copy.GUARD)
     problems = [f"{path} is missing" for path in expected if not os.path.exists(path)]
-    problems += filter(None, [trust.weakness(paths.HOME, whole=True)])
+    if weakness := trust.weakness(paths.HOME, recursive=True):
+        problems.append(weakness)
     if flaw := trust.python_flaw(installed.python):
-        problems.append(f"root's Python, {installed.python}, will not do: {flaw}")
+        problems.append(f"root's Python, {installed.python}, is not suitable: {flaw}")
     for problem in problems:
-        yield Finding("install", PROBLEM, problem, f"Find out how that came about, undo it, and then: {_AGAIN}")
+        yield Finding("install", PROBLEM, problem, f"Find out what changed it, undo that, and then run: {_INSTALL}")
     if not problems:
-        guard = ", and the guard is on for every login" * installed.guard
-        yield Finding("install", OK, f"only root can change {installed.release} and {installed.python}{guard}")
+        message = f"only root can change {installed.release} and {installed.python}"
+        if installed.guard:
+            message += ", and the guard is on for every login"
+        yield Finding("install", OK, message)
 
 
-def _launcher() -> Iterator[Finding]:
+def _launcher() -> Finding:
     try:
         status = os.stat(paths.LAUNCHER)
     except OSError:
-        yield Finding("launcher", PROBLEM, f"{paths.LAUNCHER} is missing, so users can take no lease", _AGAIN)
-        return
+        return Finding("launcher", PROBLEM, f"{paths.LAUNCHER} is missing, so users cannot get a lease", _INSTALL)
     if os.statvfs(paths.LAUNCHER).f_flag & os.ST_NOSUID:
         message = "its file system is mounted nosuid, so it cannot become root"
-        yield Finding("launcher", PROBLEM, message, f"Take nosuid off the mount of {paths.HOME}, in /etc/fstab.")
-    elif status.st_uid != 0 or stat.S_IMODE(status.st_mode) != 0o4755:
-        fix = f"In a user namespace it never is: start gpurun outside that. Otherwise: {_AGAIN}"
-        yield Finding("launcher", PROBLEM, f"{paths.LAUNCHER} is not setuid root with mode 4755", fix)
-    elif os.geteuid() != 0 and b"\nNoNewPrivs:\t1" in system.read_small_file("/proc/self/status"):
+        return Finding("launcher", PROBLEM, message, f"Take nosuid off the mount of {paths.HOME}, in /etc/fstab.")
+    if status.st_uid != 0 or stat.S_IMODE(status.st_mode) != 0o4755:
+        fix = f"If you are in a user namespace, start gpurun outside it. Otherwise: {_INSTALL}"
+        return Finding("launcher", PROBLEM, f"{paths.LAUNCHER} is not setuid root with mode 4755", fix)
+    if os.geteuid() != 0 and b"\nNoNewPrivs:\t1" in system.read_small_file("/proc/self/status"):
         fix = (
             "Start gpurun outside the sandbox or container that set it. In a systemd unit, remove NoNewPrivileges=, "
-            "and what implies it, such as DynamicUser= or SystemCallFilter=."
+            "and the settings that imply it, such as DynamicUser= or SystemCallFilter=."
         )
-        yield Finding("launcher", PROBLEM, "this process has no_new_privs, so no setuid program works for it", fix)
-    else:
-        yield Finding("launcher", OK, f"{paths.LAUNCHER} is setuid root")
+        return Finding("launcher", PROBLEM, "this process has no_new_privs, so setuid programs do not work for it", fix)
+    return Finding("launcher", OK, f"{paths.LAUNCHER} is setuid root")
 
 
 def _fence(installed: Manifest, configured: Enforce) -> Iterator[Finding]:
-    cgroups.root()
+    cgroups.root()  # This raises an error, with advice, if the machine has no cgroup v2.
     scope = installed.enforce.scope
-    if os.geteuid() == 0:
-        found = fence_rules.inspect(0, os.getpid())
-    else:
-        with closing(RootConnection()) as root:
-            found = root.call(root_calls.Inspect(os.getpid()), root_calls.Inspected)
-    if not found.standing:
-        fix = "sudo gpuctl fence. Then find out why that did not run at boot."
-        yield Finding("fence", PROBLEM, "it is down until the next job starts, so anyone can open any GPU", fix)
+    fence = _inspect_fence()
+    if not fence.standing:
+        message = "it is not attached, so anyone can open any GPU until the next job starts"
+        yield Finding("fence", PROBLEM, message, "Run sudo gpuctl fence. Then find out why it did not run at boot.")
         return
-    you = "you can open only the GPUs that you lease" if found.fenced else "you are exempt, or outside it"
-    yield Finding("fence", OK, f"it stands in cgroup {scope}, for uids from {installed.first_user} up; {you}")
+    effect = "you can open only the GPUs that you lease" if fence.fenced else "it does not restrict you"
+    yield Finding("fence", OK, f"it is attached to cgroup {scope}, for uids from {installed.first_user} up; {effect}")
     if configured != installed.enforce:
-        yield Finding("fence", WARNING, f"[enforce] in {files.MACHINE_FILE} has changed since the install", _AGAIN)
-    if not found.can_exempt:
-        message = "before Linux 6.1 no cgroup is exempt, so Slurm jobs, and containers that are not root, get no GPU"
-        yield Finding("fence", WARNING, message, 'If you use those, leave them outside: scope = "/user.slice"')
-    elif scope == "/" and shutil.which("dockerd") and os.path.isdir("/run/systemd/system") and not _docker_has_parent():
-        message = "Docker puts containers in system.slice, where those that run as a user get no GPU"
+        yield Finding("fence", WARNING, f"[enforce] in {files.MACHINE_FILE} has changed since the install", _INSTALL)
+    if not fence.can_exempt:
+        message = "before Linux 6.1 no cgroup can be exempt, so Slurm jobs and non-root containers get no GPU"
+        fix = 'If you use those, keep them outside the fence: set scope = "/user.slice" under [enforce].'
+        yield Finding("fence", WARNING, message, fix)
+    elif scope == "/" and _docker_uses_system_slice():
+        message = "Docker puts containers in system.slice, where those that do not run as root get no GPU"
         yield Finding("fence", WARNING, message, 'Set "cgroup-parent": "docker.slice" in /etc/docker/daemon.json.')
 
 
-def _docker_has_parent() -> bool:
-    try:
-        return b"cgroup-parent" in system.read_small_file("/etc/docker/daemon.json")
-    except OSError:
+def _inspect_fence() -> root_calls.Inspected:
+    """The state of the fence, as it applies to this process. Only root can ask the kernel directly."""
+    if os.geteuid() == 0:
+        return fence_rules.inspect(0, os.getpid())
+    with closing(RootConnection()) as root:
+        return root.call(root_calls.Inspect(os.getpid()), root_calls.Inspected)
+
+
+def _docker_uses_system_slice() -> bool:
+    if not shutil.which("dockerd") or not os.path.isdir("/run/systemd/system"):
         return False
+    try:
+        return b"cgroup-parent" not in system.read_small_file("/etc/docker/daemon.json")
+    except OSError:  # The file is optional, and may be private. Assume Docker's default.
+        return True

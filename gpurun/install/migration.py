@@ -1,4 +1,4 @@
-"""Between cooperative and enforced mode: what one ledger takes over from the other."""
+"""What one ledger takes over from the other when the machine switches between cooperative and enforced mode."""
 
 import os
 import shlex
@@ -17,73 +17,86 @@ from gpurun.state.machine import Machine
 from gpurun.text import counted, printable
 
 
-class Handover:
-    """Any user could have written these, so the administrator is shown each before it becomes binding."""
+class ToEnforced:
+    """The migration of drains, reservations and job ids from the cooperative ledger to root's.
+
+    Any user could have written those drains and reservations, so the administrator sees each before it is enforced.
+    """
 
     def __init__(self) -> None:
+        self._cooperative: Machine | None = None
         self._drains: list[Drain] = []
         self._reservations: list[Reservation] = []
-        self._old: Machine | None = None
-        self._jobs = 0
-        self._policy: dict[str, str] = {}  # Each policy file in the ledger, and where it belongs in /etc.
+        self._job_count = 0
+        self._policy_files: dict[str, str] = {}  # Each policy file in the ledger, and where it belongs in /etc.
         if os.path.isdir(files.DEFAULT_LEDGER):
-            old = self._old = open_ledger(files.DEFAULT_LEDGER, lenient=True)
-            names = old.folder.names()
-            overrides = old.overrides(names)
-            self._drains = [drain for drain in overrides.drains.values() if drain.drained]
-            self._reservations = [
-                held for held in reservations.load(old.folder, names) if overrides.end_of(held) > time.time()
-            ]
-            self._jobs = len(old.scan().live)
-            for path in files.policy_files(old.folder.path, None):
-                if path.startswith(f"{old.folder.path}/"):
-                    self._policy[path] = os.path.dirname(files.MACHINE_FILE) + path.removeprefix(old.folder.path)
+            self._read(open_ledger(files.DEFAULT_LEDGER, lenient=True))
+
+    def _read(self, cooperative: Machine) -> None:
+        self._cooperative = cooperative
+        folder = cooperative.folder
+        names = folder.names()
+        overrides = cooperative.overrides(names)
+        self._drains = [drain for drain in overrides.drains.values() if drain.drained]
+        for reservation in reservations.load(folder, names):
+            if overrides.end_of(reservation) > time.time():
+                self._reservations.append(reservation)
+        self._job_count = len(cooperative.scan().live)
+        for path in files.policy_files(folder.path, None):
+            if path.startswith(f"{folder.path}/"):
+                self._policy_files[path] = os.path.dirname(files.MACHINE_FILE) + path.removeprefix(folder.path)
 
     def description(self) -> str:
-        carried = [f"the drain of {printable(drain.uuid)}" for drain in self._drains]
-        carried += [
-            f"reservation {held.id} of GPU {printable(','.join(held.labels))} for {explain.holder_of(held)}"
-            for held in self._reservations
-        ]
-        return f"make root's ledger, {paths.ENFORCED_LEDGER}" + "".join(f"\n    with {each}" for each in carried)
+        """The step's text in the plan, with a line for each drain and reservation."""
+        lines = [f"create root's ledger, {paths.ENFORCED_LEDGER}"]
+        for drain in self._drains:
+            lines.append(f"    and carry over the drain of {printable(drain.uuid)}")
+        for reservation in self._reservations:
+            labels = printable(",".join(reservation.labels))
+            holder = explain.holder_of(reservation)
+            lines.append(f"    and carry over reservation {reservation.id} of GPU {labels} for {holder}")
+        return "\n".join(lines)
 
     def warnings(self) -> list[str]:
-        found = []
-        if self._jobs:
-            found.append(
-                f"The cooperative queue has {counted(self._jobs, 'job')}. Those that run will go on as unmanaged use: "
-                "they keep the GPUs that they have open, and can open no more. Those that wait will queue again under "
-                "new ids, or be cancelled if they wait --after another."
+        """Warnings about what is not carried over."""
+        warnings = []
+        if self._job_count:
+            warnings.append(
+                f"The cooperative queue has {counted(self._job_count, 'job')}. Running jobs will continue as unmanaged "
+                "processes: they keep the GPUs that they have open, but cannot open any more. Waiting jobs will join "
+                "the queue again with new ids, or be cancelled if they are waiting with --after for another job."
             )
-        for path, destination in self._policy.items():
-            found.append(
-                f"The policy in {printable(path)} will no longer apply. To keep it, read it, and then: "
+        for path, destination in self._policy_files.items():
+            warnings.append(
+                f"The policy in {printable(path)} will no longer apply. To keep it, check what it says, and then run: "
                 f"sudo install -D -m 644 {printable(shlex.join([path, destination]))}"
             )
-        return found
+        return warnings
 
-    def carry_out(self, changes: Transaction) -> None:
+    def apply(self, changes: Transaction) -> None:
         if not os.path.isdir(paths.ENFORCED_LEDGER):
             changes.on_failure(lambda: shutil.rmtree(paths.ENFORCED_LEDGER))
-        new = open_ledger(paths.ENFORCED_LEDGER, lenient=True)
-        with locks.mutex(new.folder) as mutex:
-            if self._old:
-                _continue_ids(mutex, self._old, new)
+        enforced = open_ledger(paths.ENFORCED_LEDGER, lenient=True)
+        with locks.mutex(enforced.folder) as mutex:
+            if self._cooperative:
+                _continue_job_ids(mutex, self._cooperative, enforced)
             if self._drains:
-                drains.save_overrides(mutex, new.folder, [drain._replace(serial=0) for drain in self._drains])
-            for held in self._reservations:
-                reservations.write(mutex, new.folder, held)
+                drains.save_overrides(mutex, enforced.folder, [drain._replace(serial=0) for drain in self._drains])
+            for reservation in self._reservations:
+                reservations.write(mutex, enforced.folder, reservation)
 
 
-def hand_back(enforced: Machine, changes: Transaction) -> None:
+def to_cooperative(enforced: Machine, changes: Transaction) -> None:
+    """Drop the drains and reservations of root's ledger, and let the cooperative ledger continue its job ids."""
     for name in filter(drains.is_hold, enforced.folder.names()):
         changes.remove(os.path.join(enforced.folder.path, name))
     if history.files(enforced.folder):
         cooperative = open_ledger(files.DEFAULT_LEDGER, lenient=True)
         with locks.mutex(cooperative.folder) as mutex:
-            _continue_ids(mutex, enforced, cooperative)
+            _continue_job_ids(mutex, enforced, cooperative)
 
 
-def _continue_ids(mutex: locks.HeldMutex, old: Machine, new: Machine) -> None:
-    """The two histories are shown as one."""
-    new.accounts.save(mutex, new.accounts.own()._replace(last_id=max(old.accounts.last_id(), new.accounts.last_id())))
+def _continue_job_ids(mutex: locks.HeldMutex, old: Machine, new: Machine) -> None:
+    """Keep the new ledger from reusing the old one's job ids, because their histories are shown as one."""
+    last_id = max(old.accounts.last_id(), new.accounts.last_id())
+    new.accounts.save(mutex, new.accounts.own()._replace(last_id=last_id))

@@ -7,7 +7,8 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from gpurun import __version__, paths
+from gpurun import __version__, codec, paths
+from gpurun.config import manifest
 from gpurun.config.manifest import Manifest
 from gpurun.errors import GpurunError
 from gpurun.host import interpreter
@@ -17,64 +18,91 @@ from gpurun.native import compiler
 
 RELEASES = f"{paths.HOME}/releases"
 GUARD = f"{paths.HOME}/guard/{guard_files.LIBRARY}"
-_HARDENED = (
+_HARDENING_FLAGS = (
     "-O2 -Wall -Wextra -Wformat=2 -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -fstack-protector-strong "
     "-fstack-clash-protection -fPIE -pie -Wl,-z,relro,-z,now,-z,noexecstack"
 )
-_USED = "gpurun.enforced.server, gpurun.cli.run, gpurun.cli.top, gpurun.driver.query, gpurun.config.files as f; f._parse('', b'')"
+# A program that fails if the copy in the folder argv[1] lacks a package that gpurun needs.
+_IMPORT_CHECK = """\
+import sys
+sys.path.append(sys.argv[1])
+import gpurun.cli.run
+import gpurun.cli.top
+import gpurun.config.files
+import gpurun.driver.query
+import gpurun.enforced.server
+if sys.version_info < (3, 11):
+    import tomli
+"""
 
 
 def new_folder() -> str:
-    """An upgrade never touches the files of a copy that may be running."""
+    """The path for a new copy. Each has its own folder, so that an upgrade never changes code that is running."""
     return f"{RELEASES}/{__version__}-{time.strftime('%Y%m%d')}-{os.urandom(3).hex()}"
 
 
 def script(installed: Manifest, module: str, function: str) -> bytes:
+    """A Python script that calls a function of root's copy."""
     return os.fsencode(f"#!{installed.python} -IS\n{interpreter.code(module, function, [installed.release])}\n")
 
 
+def write_manifest(changes: Transaction, installed: Manifest) -> None:
+    changes.write(paths.MANIFEST, codec.stored(installed, manifest.VERSION))
+
+
 def copy(changes: Transaction, installed: Manifest) -> None:
+    """Copy the running gpurun and its dependencies, and check that root's Python can import them."""
     release = Path(installed.release)
     changes.make_folder(RELEASES)
     changes.on_failure(lambda: shutil.rmtree(release))
     release.mkdir()
-    for spec in filter(None, map(find_spec, interpreter.NEEDED)):
-        origin = Path(spec.origin or "")
-        if spec.submodule_search_locations:
-            shutil.copytree(origin.parent, release / origin.parent.name, ignore=shutil.ignore_patterns("tests"))
-        else:
-            shutil.copy2(origin, release)
+    for package in interpreter.NEEDED:
+        _copy_package(package, release)
     (release / "keeper").write_bytes(script(installed, "gpurun.enforced.server", "main"))
     for path in release.rglob("*"):
         path.chmod(0o755 if path.is_dir() else 0o644)
-    for words in (
-        ["-m", "compileall", "-q", release],
-        ["-c", f"import sys; sys.path += [{str(release)!a}]; import {_USED}"],
-    ):
-        done = subprocess.run([installed.python, "-I", "-S", *words], capture_output=True, text=True, check=False)
-        if done.returncode:
-            why = (done.stderr or done.stdout).strip().rpartition("\n")[2]
-            raise GpurunError(f"{installed.python} cannot run the copy: {why}.\nInstall gpurun with that Python first.")
+    _run_python(installed.python, "-m", "compileall", "-q", installed.release)
+    _run_python(installed.python, "-c", _IMPORT_CHECK, installed.release)
 
 
-def put_launcher(changes: Transaction, installed: Manifest) -> None:
+def _copy_package(name: str, release: Path) -> None:
+    spec = find_spec(name)
+    if spec is None:  # Not every installation has them all. Only Python 3.10 needs tomli, for example.
+        return
+    origin = Path(spec.origin or "")
+    if spec.submodule_search_locations:
+        shutil.copytree(origin.parent, release / origin.parent.name, ignore=shutil.ignore_patterns("tests"))
+    else:
+        shutil.copy2(origin, release)
+
+
+def _run_python(python: str, *arguments: str) -> None:
+    result = subprocess.run([python, "-I", "-S", *arguments], capture_output=True, text=True, check=False)
+    if result.returncode:
+        last_line = (result.stderr or result.stdout).strip().rpartition("\n")[2]
+        raise GpurunError(f"{python} cannot run the copy: {last_line}.\nInstall gpurun with that Python first.")
+
+
+def build_launcher(changes: Transaction, installed: Manifest) -> None:
+    """Compile the setuid launcher with this copy's paths in it, and install it."""
     built = Path(installed.release, "launcher")
     macros = {"PYTHON": installed.python, "KEEPER": f"{installed.release}/keeper", "LAUNCHER": paths.LAUNCHER}
-    flags = [*_HARDENED.split(), *(f"-D{name}={_c_string(path)}" for name, path in macros.items())]
+    flags = [*_HARDENING_FLAGS.split(), *(f"-D{name}={_c_string(path)}" for name, path in macros.items())]
     compiler.build({built: ["launcher.c"]}, lambda _: flags, "the launcher")
     changes.write(paths.LAUNCHER, built.read_bytes(), 0o4755)
     built.unlink()
 
 
-def put_guard(changes: Transaction, installed: Manifest) -> None:
-    """At a path that upgrades keep, since it is in the environment of everyone who is logged in."""
+def build_guard(changes: Transaction, installed: Manifest) -> None:
+    """Compile and install the guard. Upgrades keep its path, which is in the environment of everyone logged in."""
     built = Path(installed.release, guard_files.LIBRARY)
     compiler.build_libraries({built: ["guard.c"]}, "the guard")
-    ask = guard_files.script(installed.python, [installed.release])
-    changes.write(os.path.join(os.path.dirname(GUARD), "ask"), os.fsencode(ask))
+    helper_script = guard_files.script(installed.python, [installed.release])
+    changes.write(os.path.join(os.path.dirname(GUARD), guard_files.SCRIPT), os.fsencode(helper_script))
     changes.write(GUARD, built.read_bytes(), 0o755)
     built.unlink()
 
 
 def _c_string(text: str) -> str:
+    """`text` as a C string literal, with every byte escaped."""
     return '"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(text)) + '"'

@@ -1,4 +1,4 @@
-"""Changes to the machine that are all undone if one of them fails, or if we are interrupted."""
+"""Changes to the machine that are all undone if one of them fails, or if the process is interrupted."""
 
 import os
 import signal
@@ -6,17 +6,21 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from gpurun import log
 from gpurun.errors import GpurunError
 
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Transaction:
+    """Makes changes to files, and remembers how to undo each."""
+
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
         self._backups: list[str] = []
 
     def on_failure(self, undo: Callable[[], object]) -> None:
+        """Call `undo` if the transaction fails. The latest change is undone first."""
         self._undo.append(undo)
 
     def make_folder(self, path: str) -> None:
@@ -25,7 +29,7 @@ class Transaction:
             os.mkdir(folder, 0o755)
 
     def write(self, path: str, data: bytes, mode: int = 0o644) -> None:
-        """In one step, so that whatever runs meanwhile finds the old file or the new. A setuid bit is set last."""
+        """Replace a file atomically. Its mode, which may have the setuid bit, is set only after the data is written."""
         with (
             self._replacing(path) as draft,
             open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0), "wb") as file,
@@ -52,8 +56,9 @@ class Transaction:
 
     @contextmanager
     def _replacing(self, path: str) -> Iterator[str]:
+        """Yield a temporary path for the block to create, and then rename that to `path`."""
         self.make_folder(os.path.dirname(path))
-        draft = _beside(path)
+        draft = _temporary_path_beside(path)
         try:
             yield draft
             if os.path.lexists(path):
@@ -65,46 +70,64 @@ class Transaction:
             Path(draft).unlink(missing_ok=True)
 
     def _back_up(self, path: str) -> None:
-        backup = _beside(path)
+        backup = _temporary_path_beside(path)
         os.link(path, backup, follow_symlinks=False)
         self._backups.append(backup)
         self.on_failure(lambda: os.rename(backup, path))
 
-    def _finish(self, failed: bool) -> None:
-        for undo in reversed(self._undo) if failed else ():
-            with suppress(OSError, GpurunError):  # One that fails must not keep the rest from being undone.
+    def _roll_back(self) -> None:
+        for undo in reversed(self._undo):
+            # A failure must not keep the other changes from being undone. A missing file is routine, because an undo
+            # is registered before its change is made.
+            with log.on_failure("cannot undo a change", OSError, GpurunError), suppress(FileNotFoundError):
                 undo()
+
+    def _delete_backups(self) -> None:
         for backup in self._backups:
             Path(backup).unlink(missing_ok=True)
 
 
 def missing_folders(path: str) -> list[str]:
-    """The outermost first."""
-    return [str(folder) for folder in reversed((Path(path), *Path(path).parents)) if not folder.exists()]
+    """The folders that must be created for the folder `path` to exist, outermost first."""
+    outermost_first = reversed([Path(path), *Path(path).parents])
+    return [str(folder) for folder in outermost_first if not folder.exists()]
 
 
-def _beside(path: str) -> str:
+def _temporary_path_beside(path: str) -> str:
     return os.path.join(os.path.dirname(path), f".gpurun-{os.urandom(6).hex()}")
 
 
 @contextmanager
 def transaction() -> Iterator[Transaction]:
-    def interrupt(number: int, _: object) -> None:
-        raise GpurunError(f"interrupted by {signal.Signals(number).name}.")
-
-    changes, failed = Transaction(), True
+    """Yield a Transaction, and undo its changes if the block fails or is interrupted by a signal."""
+    changes = Transaction()
+    succeeded = False
     with ExitStack() as stack:
-        stack.callback(os.umask, os.umask(0o022))
-        for number in _INTERRUPTS:
-            stack.callback(signal.signal, number, signal.signal(number, interrupt))
+        old_umask = os.umask(0o022)
+        stack.callback(os.umask, old_umask)
+        for signum in _INTERRUPTS:
+            old_handler = signal.signal(signum, _raise_interrupted)
+            stack.callback(signal.signal, signum, old_handler)
         try:
             yield changes
-            failed = False
+            succeeded = True
         except (OSError, GpurunError) as error:
-            where = f"{error.filename2 or error.filename}: " if isinstance(error, OSError) and error.filename else ""
-            cause = f"{where}{error.strerror}." if isinstance(error, OSError) else str(error)
-            raise GpurunError(f"{cause}\nEverything was put back as it was.") from None
+            raise GpurunError(f"{_describe(error)}\nEverything was put back as it was.") from None
         finally:
-            for number in _INTERRUPTS:
-                signal.signal(number, signal.SIG_IGN)
-            changes._finish(failed)
+            for signum in _INTERRUPTS:  # A second signal must not stop the rollback half way.
+                signal.signal(signum, signal.SIG_IGN)
+            if not succeeded:
+                changes._roll_back()
+            changes._delete_backups()
+
+
+def _raise_interrupted(signum: int, _frame: object) -> None:
+    raise GpurunError(f"interrupted by {signal.Signals(signum).name}.")
+
+
+def _describe(error: OSError | GpurunError) -> str:
+    if not isinstance(error, OSError):
+        return str(error)
+    if error.filename:
+        return f"{error.filename2 or error.filename}: {error.strerror}."
+    return f"{error.strerror}."

@@ -1,4 +1,4 @@
-"""Whether root alone can change what root is going to run."""
+"""Checking that only root can change the files that root is going to run."""
 
 import json
 import os
@@ -12,88 +12,119 @@ from gpurun.host import users
 from gpurun.text import printable
 
 _MAX_LINKS = 40
-_PROBE = """\
+# Prints whether the interpreter is new enough, the folders that it imports from, and the libraries that it loads.
+_PYTHON_PROBE = """\
 import ctypes, json, socket, sys
 mapped = {line.split(None, 5)[-1].strip() for line in open("/proc/self/maps") if " /" in line}
 print(json.dumps([sys.version_info >= (3, 10), sys.path, sorted(mapped)]))
 """
 
 
-def _steps(path: str) -> Iterator[tuple[str, os.stat_result]]:
-    """Every folder and file that exists on the way to `path`, through links."""
-    here, todo, links = "/", path.split("/"), 0
-    yield here, os.stat(here)
-    while todo and links <= _MAX_LINKS:
-        step = os.path.normpath(os.path.join(here, todo.pop(0)))
-        try:
-            status = os.lstat(step)
-        except (FileNotFoundError, NotADirectoryError):
-            return
-        if stat.S_ISLNK(status.st_mode):  # Whoever may replace it is decided by the folder, which we have passed.
-            target, links = os.readlink(step), links + 1
-            here, todo = "/" if target.startswith("/") else here, target.split("/") + todo
-        else:
-            here = step
-            yield step, status
+def weakness(path: str, *, recursive: bool = False) -> str | None:
+    """How someone other than root could change `path`, or None if nobody can.
 
-
-def weakness(path: str, *, whole: bool = False) -> str | None:
-    """Who else can change `path`, or with `whole` anything in it. None if nobody can."""
-    for step, status in (each for found in (_tree(path) if whole else [path]) for each in _steps(found)):
-        if status.st_uid != 0:
-            return f"{printable(step)} belongs to {users.name_of(status.st_uid)}"
-        if status.st_mode & 0o022:
-            return f"{printable(step)} can be written by {'anyone' if status.st_mode & 0o002 else 'its group'}"
+    The folders above `path` count too, and with `recursive` so does everything beneath it.
+    """
+    targets = _path_and_suspect_contents(path) if recursive else [path]
+    for target in targets:
+        for component, status in _components(target):
+            if status.st_uid != 0:
+                return f"{printable(component)} belongs to {users.name_of(status.st_uid)}"
+            if status.st_mode & stat.S_IWOTH:
+                return f"{printable(component)} can be written by anyone"
+            if status.st_mode & stat.S_IWGRP:
+                return f"{printable(component)} can be written by its group"
     return None
 
 
-def _tree(path: str) -> Iterator[str]:
-    """`path`, and what is beneath it that is a link, or not plainly root's."""
+def _components(path: str) -> Iterator[tuple[str, os.stat_result]]:
+    """The path and status of each existing folder and file on the way to `path`, following links."""
+    current = "/"
+    remaining = path.split("/")
+    links_followed = 0
+    yield current, os.stat(current)
+    while remaining and links_followed <= _MAX_LINKS:
+        component = os.path.normpath(os.path.join(current, remaining.pop(0)))
+        try:
+            status = os.lstat(component)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        if stat.S_ISLNK(status.st_mode):
+            # The link itself needs no check. Its folder, which was yielded earlier, decides who can replace it.
+            target = os.readlink(component)
+            links_followed += 1
+            remaining = target.split("/") + remaining
+            if target.startswith("/"):
+                current = "/"
+        else:
+            current = component
+            yield component, status
+
+
+def _path_and_suspect_contents(path: str) -> Iterator[str]:
+    """`path`, and each entry beneath it that is not root's, is writable by others, or is a link (of mode 777)."""
     yield path
-    for folder, below, names in os.walk(path):
-        below[:] = [name for name in below if name not in ("site-packages", "dist-packages")]  # -S leaves them out.
-        for each in (os.path.join(folder, name) for name in (*below, *names)):
-            if (status := os.lstat(each)).st_uid != 0 or status.st_mode & 0o022:
-                yield each
+    for folder, subfolders, names in os.walk(path):
+        # Root's Python runs with -S, so it imports nothing from these.
+        subfolders[:] = [name for name in subfolders if name not in ("site-packages", "dist-packages")]
+        for name in (*subfolders, *names):
+            entry = os.path.join(folder, name)
+            status = os.lstat(entry)
+            if status.st_uid != 0 or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+                yield entry
 
 
 def require_safe(paths: Iterable[str]) -> None:
+    """Raise an error unless only root can change these paths."""
     for path in paths:
-        if weak := weakness(path):
+        if reason := weakness(path):
             raise GpurunError(
-                f"{weak}, so {path} would give root's rights to others.\n"
-                "Make it root's alone (chown root, chmod go-w), and try again."
+                f"{reason}, so other users could become root by changing {path}.\n"
+                "Let only root change it (chown root, chmod go-w), and try again."
             )
 
 
 def python_flaw(python: str) -> str | None:
-    """Why root and the users cannot both use this interpreter. It is run only once it is known to be root's."""
+    """Why this interpreter is unsuitable for root's copy, or None if it is suitable.
+
+    All users must be able to run it, and only root to change it. It is run only after it is known to be root's.
+    """
     if not os.path.isfile(python):
         return "there is no such file"
-    if weak := weakness(python):
-        return weak
-    if closed := next((step for step, status in _steps(python) if not status.st_mode & 0o001), None):
-        return f"{printable(closed)} is closed to other users"
+    if reason := weakness(python):
+        return reason
+    for component, status in _components(python):
+        if not status.st_mode & stat.S_IXOTH:
+            return f"{printable(component)} is closed to other users"
+    command = [python, "-I", "-S", "-c", _PYTHON_PROBE]
     try:
-        answer = subprocess.run([python, "-I", "-S", "-c", _PROBE], capture_output=True, env={}, timeout=60, check=True)
-        recent, folders, libraries = json.loads(answer.stdout)
+        result = subprocess.run(command, capture_output=True, env={}, timeout=60, check=True)
+        new_enough, folders, libraries = json.loads(result.stdout)
     except (OSError, ValueError, subprocess.SubprocessError):
-        return "it does not run as a Python with ctypes"
-    if not recent:
+        return "it is not a working Python with the ctypes module"
+    if not new_enough:
         return "it is older than Python 3.10"
-    return next(filter(None, (weakness(path, whole=True) for path in (*folders, *libraries))), None)
+    for path in (*folders, *libraries):
+        if reason := weakness(path, recursive=True):
+            return reason
+    return None
 
 
-def choose_python(named: str | None, installed: str | None) -> str:
-    """Outside any virtual environment, which is its owner's to change."""
-    offered = [named] if named else [installed, sys.executable, "/usr/bin/python3"]
-    flaws = {}
-    for python in dict.fromkeys(map(os.path.realpath, filter(None, offered))):
-        if (flaw := python_flaw(python)) is None:
+def choose_python(requested: str | None, installed: str | None) -> str:
+    """The interpreter for root's copy: the requested one, or else the first suitable one of the usual candidates.
+
+    Links are resolved, which leads out of any virtual environment, because its owner could change that.
+    """
+    candidates = [requested] if requested else [installed, sys.executable, "/usr/bin/python3"]
+    resolved = [os.path.realpath(path) for path in candidates if path]
+    rejections = []
+    for python in dict.fromkeys(resolved):
+        flaw = python_flaw(python)
+        if flaw is None:
             return python
-        flaws[python] = flaw
+        rejections.append(f"  {printable(python)}: {flaw}\n")
     raise GpurunError(
         "root's keeper needs a Python 3.10 or later that all users can run and only root can change.\n"
-        + "".join(f"  {printable(python)}: {flaw}\n" for python, flaw in flaws.items())
+        + "".join(rejections)
         + "Install one from the system's packages, and name it: --python /usr/bin/python3.12"
     )

@@ -16,19 +16,26 @@ EVERY_GPU = sorted(MINORS)
 
 
 def described(path):
-    content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
-    return os.path.lexists(path) and (path.lstat().st_mode, path.lstat().st_uid, content)
+    """The mode, owner and content of a file, or None if there is none."""
+    if not os.path.lexists(path):
+        return None
+    content = None
+    if path.is_symlink():
+        content = os.readlink(path)
+    elif path.is_file():
+        content = path.read_bytes()
+    return path.lstat().st_mode, path.lstat().st_uid, content
 
 
 def snapshot(site):
     """All that has been written over the machine's own files, and the cgroups."""
     layers = site.path(f"{site.folder}/layers")
-    found = {}
+    changed = {}
     for path in (path for top in ("usr", "etc", "var") for path in (layers / top).rglob("*")):
         inside = Path("/", path.relative_to(layers))
         if described(path) != described(inside):  # An overlay keeps its copy of whatever was once touched.
-            found[inside] = described(path)
-    return found, sorted(path.name for path in site.cgroup("").rglob("*") if path.is_dir())
+            changed[inside] = described(path)
+    return changed, sorted(path.name for path in site.cgroup("").rglob("*") if path.is_dir())
 
 
 def test_it_shows_what_it_will_change_and_asks(bare_site):

@@ -24,12 +24,12 @@ def pythons():
         *glob(f"{pyenv}/versions/3.*/bin/python3"),
         *glob(f"{managed}/cpython-3*/bin/python3"),
     ]
-    found = {}
+    by_version = {}
     for path in filter(None, candidates + [shutil.which(f"python3.{minor}") for minor in range(10, 20)]):
-        asked = subprocess.run([path, "-c", "import sys; print(sys.version_info[1])"], capture_output=True)
-        if asked.returncode == 0 and int(asked.stdout) >= 10:
-            found.setdefault(int(asked.stdout), path)
-    return found
+        result = subprocess.run([path, "-c", "import sys; print(sys.version_info[1])"], capture_output=True)
+        if result.returncode == 0 and int(result.stdout) >= 10:
+            by_version.setdefault(int(result.stdout), path)
+    return by_version
 
 
 @pytest.fixture(scope="module")

@@ -9,67 +9,98 @@ import click
 
 from gpurun.cli.common import say
 from gpurun.errors import UsageError
-from gpurun.install import steps
+from gpurun.install import fence_steps, preflight, steps
+from gpurun.install.plan import Plan
 
 _SHARE = "/usr/local/share"
-_YES = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
-_DRY_RUN = click.option("--dry-run", is_flag=True, help="Only show what would change.")
+_YES = click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
+_DRY_RUN = click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 
 
 @click.command()
-@click.option("--fence/--no-fence", default=None, help="Enforce leases in the kernel. [default: fence]")
-@click.option("--guard/--no-guard", default=None, help="Turn the guard on for every login. [default: no-guard]")
-@click.option("--python", metavar="FILE", help="The interpreter for root's copy. Only root may be able to change it.")
+@click.option(
+    "--fence/--no-fence",
+    default=None,
+    help="Install the fence, which enforces leases in the kernel, or stay in cooperative mode. [default: fence]",
+)
+@click.option(
+    "--guard/--no-guard",
+    default=None,
+    help="Turn on the guard for every login, so that CUDA programs join the queue by themselves. [default: no-guard]",
+)
+@click.option(
+    "--python", metavar="FILE", help="The interpreter for root's copy of gpurun. It must be writable only by root."
+)
 @_YES
 @_DRY_RUN
 def install(fence: bool | None, guard: bool | None, python: str | None, yes: bool, dry_run: bool) -> int:
-    """Enforce leases for all users. Run it again to upgrade.
+    """Install gpurun for all users, and enforce leases.
 
-    A user can then open only the GPUs leased to them. An upgrade keeps the earlier choices, and running jobs go on.
+    Users can then open only the GPUs on which they have a lease. This needs root, and shows the changes before it
+    makes them.
+
+    To upgrade, run it again from the newer copy of gpurun. It keeps the options that you chose before, and running and
+    waiting jobs continue.
     """
-    from gpurun.cli import completion, manual
-
     if not dry_run:
-        steps.require_root()
-    documents = {f"{_SHARE}/man/man1/{name}.1": page() for name, page in manual.PAGES.items()}
-    for name in ("gpurun", "gpuctl"):  # Each shell looks for a file by the command's name.
-        documents[f"{_SHARE}/bash-completion/completions/{name}"] = completion.SCRIPTS["bash"]()
-        documents[f"/etc/fish/completions/{name}.fish"] = completion.SCRIPTS["fish"]()
-    documents[f"{_SHARE}/zsh/site-functions/_gpurun"] = completion.zsh_autoloaded()
-    return _offer(steps.install(documents, python, fence, guard), yes, dry_run, "installed. To check it: gpuctl doctor")
+        preflight.require_root()
+    plan = steps.plan_install(_documents(), python, fence, guard)
+    return _confirm_and_carry_out(plan, yes, dry_run, "installed. To check it: gpuctl doctor")
 
 
 @click.command()
 @_YES
 @_DRY_RUN
 def uninstall(yes: bool, dry_run: bool) -> int:
-    """Undo gpuctl install."""
-    steps.require_root()
-    return _offer(steps.uninstall(), yes, dry_run, "uninstalled.")
+    """Undo gpuctl install, and return to cooperative mode.
+
+    This needs root, and refuses to run while there are jobs. The job history is kept.
+    """
+    preflight.require_root()
+    return _confirm_and_carry_out(steps.plan_uninstall(), yes, dry_run, "uninstalled.")
 
 
 @click.command()
 def fence() -> None:
-    """Put the fence up again. This runs at boot."""
-    steps.raise_fence()
+    """Set up the fence again after a reboot.
+
+    The fence is the device filter that enforces leases. This needs root, and normally runs by itself at boot.
+    """
+    fence_steps.attach_installed()
 
 
-def _offer(plan: steps.Plan, yes: bool, dry_run: bool, done: str) -> int:
+def _documents() -> dict[str, str]:
+    """The manual pages and the completion scripts, by the paths at which they are installed."""
+    from gpurun.cli import completion, manual
+
+    documents = {f"{_SHARE}/man/man1/{name}.1": page() for name, page in manual.PAGES.items()}
+    for name in ("gpurun", "gpuctl"):  # Each shell looks for a file with the command's name.
+        documents[f"{_SHARE}/bash-completion/completions/{name}"] = completion.SCRIPTS["bash"]()
+        documents[f"/etc/fish/completions/{name}.fish"] = completion.SCRIPTS["fish"]()
+    documents[f"{_SHARE}/zsh/site-functions/_gpurun"] = completion.zsh_autoloaded()
+    return documents
+
+
+def _confirm_and_carry_out(plan: Plan, yes: bool, dry_run: bool, success_message: str) -> int:
+    """Show the plan, carry it out if the administrator agrees, and return the exit status."""
     click.echo("This would:" if dry_run else "This will:")
     for step in plan.steps:
-        click.echo(f"  {step.text}")
+        click.echo(f"  {step.description}")
     width = min(shutil.get_terminal_size().columns, 100)
     for warning in plan.warnings:
         click.echo("\n" + textwrap.fill(warning, width, break_on_hyphens=False, break_long_words=False))
     if dry_run:
         return 0
-    if not yes:
-        if not os.isatty(0):
-            raise UsageError("nothing was changed, as there is no terminal to ask on.\nTo go ahead, add --yes.")
-        click.echo("\nGo ahead? [y/N] ", nl=False)
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            say("nothing was changed.")
-            return 1
+    if not yes and not _ask_to_go_ahead():
+        say("nothing was changed.")
+        return 1
     plan.carry_out()
-    say(done)
+    say(success_message)
     return 0
+
+
+def _ask_to_go_ahead() -> bool:
+    if not os.isatty(0):
+        raise UsageError("nothing was changed, because there is no terminal to ask on.\nTo go ahead, add --yes.")
+    click.echo("\nGo ahead? [y/N] ", nl=False)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -1,0 +1,31 @@
+"""A list of changes to the machine, which is shown to the administrator before it is carried out."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpurun import log
+from gpurun.errors import GpurunError
+from gpurun.install.transaction import Transaction, transaction
+
+
+class Step(NamedTuple):
+    """One change, and the line that describes it."""
+
+    description: str
+    apply: Callable[[Transaction], object]
+
+
+class Plan(NamedTuple):
+    """All that one install or uninstall will do."""
+
+    steps: list[Step]
+    warnings: list[str]
+    clean_up: Callable[[], None]  # Deletes what is no longer needed. This cannot be undone, and may fail harmlessly.
+
+    def carry_out(self) -> None:
+        """Apply all the steps, or none if one fails, and then clean up."""
+        with transaction() as changes:
+            for step in self.steps:
+                step.apply(changes)
+        with log.on_failure("cannot delete files that are no longer needed", OSError, GpurunError):
+            self.clean_up()
