@@ -1,0 +1,100 @@
+"""Checks of the policy files, and of the policy in them."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import combinations
+
+from gpurun.config import files, schema
+from gpurun.doctor.findings import OK, WARNING, Finding
+from gpurun.driver import devices
+from gpurun.host import users
+from gpurun.model.gpu import Gpu
+from gpurun.model.settings import Policy
+from gpurun.state.machine import Machine
+from gpurun.text import printable
+
+
+def examine(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    """The findings about the configuration. `gpus` is empty if the driver could not be read."""
+    yield from _policy_files(machine)
+    policy = machine.policy
+    if gpus:
+        yield from _missing_gpus("ignore_health", policy.ignore_health, gpus)
+        for pool in policy.pools:
+            yield from _missing_gpus(f"pool {pool.name}", pool.gpus, gpus)
+    yield from _overlapping_pools(policy, gpus)
+    yield from _competing_default_pools(policy)
+    yield from _unknown_users(policy)
+
+
+def _policy_files(machine: Machine) -> Iterator[Finding]:
+    used = files.policy_files(machine.folder.path, files.chosen_path())
+    loaded = machine.config.paths == used  # Otherwise a file is invalid, which has been reported already.
+    if loaded and used:
+        yield Finding("config", OK, f"the policy is in {', '.join(used)}")
+    elif loaded:
+        yield Finding("config", OK, "there is no policy file, so the defaults apply")
+    yield from _ignored_files(machine.folder.path, used)
+    if loaded and used and os.path.basename(os.path.dirname(used[0])) != "config.d":
+        yield from _keys_unknown_to_first_release(used[0])
+
+
+def _ignored_files(ledger: str, used: Sequence[str]) -> Iterator[Finding]:
+    """Warnings about policy files in the ledger's folder that gpurun does not read."""
+    if chosen := files.chosen_path():
+        fix = f"Move its settings to {chosen}."
+    elif os.path.lexists(files.MACHINE_FILE):
+        fix = f"Move its settings to {files.MACHINE_FILE}."
+    else:
+        fix = "It must belong to root or to the ledger's owner, and not be a link."
+    main_file = os.path.join(ledger, "config.toml")
+    drop_ins = sorted(glob.glob(f"{glob.escape(files.drop_in_folder(main_file))}/*.toml"))
+    for path in (main_file, *drop_ins):
+        if os.path.lexists(path) and path not in used:
+            yield Finding("config", WARNING, f"{path} is ignored", fix)
+
+
+def _keys_unknown_to_first_release(main_file: str) -> Iterator[Finding]:
+    config = files.load(main_file)
+    keys = set(config.sources)
+    keys.update(f"defaults.{key.replace('-', '_')}" for key in config.defaults.get(main_file, ()))
+    newer = [key for key in schema.NEWER_KEYS if key in keys]
+    if newer:
+        message = f"{main_file} sets {', '.join(newer)}, so users who still have gpurun 0.1.0 cannot run jobs"
+        fix = f"Move that to a file such as {files.drop_in_folder(main_file)}/site.toml, which 0.1.0 does not read."
+        yield Finding("config", WARNING, message, fix)
+
+
+def _missing_gpus(setting: str, names: Iterable[str], gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    missing = [name for name in names if not devices.named([name], gpus, strict=False)]
+    if missing:
+        message = f"{setting} names GPU {','.join(missing)}, which this machine does not have"
+        yield Finding("config", WARNING, message, "Use the indices or UUIDs that gpuctl status --json shows.")
+
+
+def _overlapping_pools(policy: Policy, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    for first, second in combinations(policy.pools, 2):
+        in_second = devices.named(second.gpus, gpus, strict=False)
+        in_both = [gpu for gpu in devices.named(first.gpus, gpus, strict=False) if gpu in in_second]
+        if in_both:
+            labels = devices.labels(in_both)
+            message = f"GPU {labels} is in pools {first.name} and {second.name}, so either pool gives access to it"
+            yield Finding("config", WARNING, message, "Unless you intend that, list each GPU in only one pool.")
+
+
+def _competing_default_pools(policy: Policy) -> Iterator[Finding]:
+    open_defaults = [pool for pool in policy.pools if pool.default and pool.allow is None]
+    for first, second in combinations(open_defaults, 2):
+        message = f"pools {first.name} and {second.name} are both the default for everyone"
+        yield Finding("config", WARNING, message, "Set default = true in only one of them.")
+
+
+def _unknown_users(policy: Policy) -> Iterator[Finding]:
+    names = [*policy.high_priority, *policy.operators, *dict(policy.shares)]
+    for pool in policy.pools:
+        names.extend(pool.allow or ())
+    unknown = sorted({printable(name) for name in names if not users.exists(name)})
+    if unknown:
+        message = f"the policy names users or groups that this machine does not have: {', '.join(unknown)}"
+        yield Finding("config", WARNING, message, "Check the spelling. A group is written @name.")
