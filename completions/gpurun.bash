@@ -138,7 +138,7 @@ _gpuctl() {
         case $3 in
         esac ;;
     doctor)
-        flags='--json --self-test --report --help' kind=''
+        flags='--json --self-test --report --log --help' kind=''
         case $3 in
         --report) kind='files' ;;
         esac ;;

@@ -59,14 +59,14 @@ _gpurun() {
         '*::command:_gpurun_command'
 }
 _gpuctl() {
-    local -a subcommands=('status:GPUs, who holds them, and the queue' 'top:The same, live, with load history' 'why:Why a job waits, behind whom, and until about when' 'metrics:The state of the machine as Prometheus text' 'cancel:End jobs' 'wait:Wait for jobs, and exit as the first that failed did' 'logs:Print a detached jobs output' 'extend:Add to a running jobs time limit, if that delays nobody' 'adopt:Put a running process of yours under a lease, and print the id' 'reserve:Hold GPUs with no command, and print the reservations id' 'release:End reservations' 'drain:Take GPUs out of service, across reboots' 'resume:Put drained GPUs back in service' 'history:Past jobs, and why each ended' 'report:Each users GPU-hours, how busy they were, and their waits' 'config:The settings in force, and where each comes from' 'doctor:What is wrong here, and how to fix it' 'sandbox:Run a command, or a shell, on stand-in GPUs' 'install:Enforce leases for all users' 'uninstall:Undo gpuctl install' 'fence:Put the fence up again' 'shell-init:Print completions, aliases and the guard, for a login profile')
+    local -a subcommands=('status:Show the GPUs, the jobs that hold them, and the queue' 'top:Show the status live, with graphs of load and memory' 'why:Explain why a job is waiting, and when it may start' 'metrics:Print the status in Prometheus text format' 'cancel:Remove waiting jobs from the queue, and kill running ones' 'wait:Wait until jobs have ended' 'logs:Print the output of a background job' 'extend:Add time to a running jobs time limit' 'adopt:Turn a process that is already running into a job' 'reserve:Set GPUs aside for a period of time' 'release:End reservations' 'drain:Take GPUs out of service, for example before a repair' 'resume:Put drained GPUs back in service' 'history:List past jobs, and why each one ended' 'report:Show each users GPU-hours, waiting times and peak memory' 'config:Show the current settings, and where each one comes from' 'doctor:Check this machine, and say how to fix what is wrong' 'sandbox:Run a command, or a shell, on stand-in GPUs' 'install:Install gpurun for all users, and enforce leases' 'uninstall:Undo gpuctl install, and return to cooperative mode' 'fence:Set up the fence again after a reboot' 'shell-init:Print code for your shells startup file')
     ((CURRENT == 2)) && { _describe command subcommands; return }
     shift words; ((CURRENT--))
     case $words[1] in
     status) _arguments '--json[Print JSON]' \
         '--help[Show this message and exit]' ;;
-    top) _arguments '--interval=[Time between readings]:value: ' \
-        '-i+[Time between readings]:value: ' \
+    top) _arguments '--interval=[Time between updates]:value: ' \
+        '-i+[Time between updates]:value: ' \
         '--help[Show this message and exit]' ;;
     why) _arguments '--json[Print JSON]' \
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
@@ -77,64 +77,65 @@ _gpuctl() {
         '-f[Keep printing until the job ends]' \
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     extend) _arguments '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
-    adopt) _arguments '--name=[A label for listings]:value: ' \
-        '-n+[A label for listings]:value: ' \
+    adopt) _arguments '--name=[A name for the job, shown in the status and the history]:value: ' \
+        '-n+[A name for the job, shown in the status and the history]:value: ' \
         '--help[Show this message and exit]' ;;
-    reserve) _arguments '--gpus=[How many GPUs]:value: ' \
-        '-g+[How many GPUs]:value: ' \
-        '--time=[For how long]:value: ' \
-        '-t+[For how long]:value: ' \
-        '--devices=[Exactly these GPUs]:value:_gpurun_words gpus' \
-        '--pool=[Choose only in this pool]:value:_gpurun_words pools' \
-        '--gpu-model=[Choose only GPUs whose name has TEXT]:value: ' \
-        '--name=[A label for listings]:value: ' \
-        '-n+[A label for listings]:value: ' \
-        '--at=[Begin then]:value: ' \
-        '--for=[For others]:value: ' \
+    reserve) _arguments '--gpus=[How many GPUs to reserve]:value: ' \
+        '-g+[How many GPUs to reserve]:value: ' \
+        '--time=[How long to reserve them, such as 3h]:value: ' \
+        '-t+[How long to reserve them, such as 3h]:value: ' \
+        '--devices=[Reserve exactly these GPUs, such as 0,1]:value:_gpurun_words gpus' \
+        '--pool=[Choose only GPUs in this pool]:value:_gpurun_words pools' \
+        '--gpu-model=[Choose only GPUs whose model name contains TEXT]:value: ' \
+        '--name=[A name for the reservation, shown in the status]:value: ' \
+        '-n+[A name for the reservation, shown in the status]:value: ' \
+        '--at=[Begin at a later time]:value: ' \
+        '--for=[Reserve for another user or for a group]:value: ' \
         '--help[Show this message and exit]' ;;
     release) _arguments '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
-    drain) _arguments '--reason=[Shown to everyone who wonders]:value: ' \
+    drain) _arguments '--reason=[Why the GPUs are out of service]:value: ' \
         '--help[Show this message and exit]' '*:value:_gpurun_words gpus' ;;
     resume) _arguments '--help[Show this message and exit]' '*:value:_gpurun_words gpus' ;;
-    history) _arguments '--last=[Only the last N]:value: ' \
-        '-n+[Only the last N]:value: ' \
-        '--user=[Only this users]:value: ' \
-        '-u+[Only this users]:value: ' \
-        '--since=[Only from then on]:value: ' \
+    history) _arguments '--last=[List only the last N jobs]:value: ' \
+        '-n+[List only the last N jobs]:value: ' \
+        '--user=[List only the jobs of this user name or uid]:value: ' \
+        '-u+[List only the jobs of this user name or uid]:value: ' \
+        '--since=[Start from this time]:value: ' \
         '--json[Print JSON]' \
         '--csv[Print CSV]' \
         '--help[Show this message and exit]' ;;
-    report) _arguments '--since=[Only from then on]:value: ' \
+    report) _arguments '--since=[Start from this time]:value: ' \
         '--json[Print JSON]' \
         '--csv[Print CSV]' \
         '--help[Show this message and exit]' ;;
     config) _arguments '--json[Print JSON]' \
-        '--gres[Print this machines lines for Slurms configuration]' \
+        '--gres[Print Slurms configuration lines for this machine instead]' \
         '--help[Show this message and exit]' ;;
     doctor) _arguments '--json[Print JSON]' \
-        '--self-test[Also try the mask, release and the guard, with short jobs on a GPU]' \
-        '--report=[Run the self-test, and save it with the drivers answers in FILE]:value:_files' \
+        '--self-test[Also run a few short jobs on a GPU, to test leases and the guard]' \
+        '--report=[Run the self-test, and save its results and the drivers answers in FILE]:value:_files' \
+        '--log[Print gpuruns own error log instead of running the checks]' \
         '--help[Show this message and exit]' ;;
-    sandbox) _arguments '--gpus=[How many stand-in GPUs]:value: ' \
-        '-g+[How many stand-in GPUs]:value: ' \
-        '--from=[Replay the GPUs in a file from doctor --report]:value:_files' \
+    sandbox) _arguments '--gpus=[The number of stand-in GPUs]:value: ' \
+        '-g+[The number of stand-in GPUs]:value: ' \
+        '--from=[Imitate the GPUs in a file from gpuctl doctor --report]:value:_files' \
         '--help[Show this message and exit]' ;;
-    install) _arguments '--fence[Enforce leases in the kernel]' \
-        '--no-fence[Enforce leases in the kernel]' \
-        '--guard[Turn the guard on for every login]' \
-        '--no-guard[Turn the guard on for every login]' \
-        '--python=[The interpreter for roots copy]:value:_files' \
-        '--yes[Do not ask]' \
-        '-y[Do not ask]' \
-        '--dry-run[Only show what would change]' \
+    install) _arguments '--fence[Install the fence, which enforces leases in the kernel, or stay in cooperative mode]' \
+        '--no-fence[Install the fence, which enforces leases in the kernel, or stay in cooperative mode]' \
+        '--guard[Turn on the guard for every login, so that CUDA programs join the queue by themselves]' \
+        '--no-guard[Turn on the guard for every login, so that CUDA programs join the queue by themselves]' \
+        '--python=[The interpreter for roots copy of gpurun]:value:_files' \
+        '--yes[Do not ask for confirmation]' \
+        '-y[Do not ask for confirmation]' \
+        '--dry-run[Show what would change, and change nothing]' \
         '--help[Show this message and exit]' ;;
-    uninstall) _arguments '--yes[Do not ask]' \
-        '-y[Do not ask]' \
-        '--dry-run[Only show what would change]' \
+    uninstall) _arguments '--yes[Do not ask for confirmation]' \
+        '-y[Do not ask for confirmation]' \
+        '--dry-run[Show what would change, and change nothing]' \
         '--help[Show this message and exit]' ;;
     fence) _arguments '--help[Show this message and exit]' ;;
-    shell-init) _arguments '--guard[Make CUDA programs take a lease by themselves]' \
-        '--wrap=[Send these commands through gpurun -w]:value: ' \
+    shell-init) _arguments '--guard[Make CUDA programs take a lease even if they are started without gpurun]' \
+        '--wrap=[Run these commands through gpurun -w whenever you type them]:value: ' \
         '--help[Show this message and exit]' '*:value:(bash zsh fish)' ;;
     esac
 }

@@ -57,7 +57,7 @@ def require_keeper_support(asked: "LeaseRequest") -> None:
     if root_connection.protocol_version() == wire.FIRST_VERSION:
         raise UsageError(
             f"root's keeper runs gpurun 0.1.0, which does not know {', '.join(options)}.\n"
-            'Leave that out, also in your defaults. Or an administrator can upgrade: sudo "$(command -v gpuctl)" install'
+            'Leave that out, also in your defaults. An administrator can upgrade: sudo "$(command -v gpuctl)" install'
         )
 
 

@@ -32,6 +32,15 @@ def serve(channel: Channel) -> None:
     daemon.close_all_except({channel.fileno()})  # A forked child would keep its parent's locks held.
     os.setsid()  # Ctrl-Z on gpuctl must not stop us while others wait for their turn.
     daemon.default_signals()
+    _run_loop(channel)
+
+
+def serve_stdin() -> None:
+    """Be the reader of the keeper on stdin. `gpurun.keeper.readings` calls this in a fresh Python."""
+    _run_loop(Channel(0))
+
+
+def _run_loop(channel: Channel) -> None:
     from gpurun.driver.reader_loop import ReaderLoop
 
     daemon.enable_gc()

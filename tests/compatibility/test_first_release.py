@@ -44,12 +44,12 @@ def test_each_sees_waits_behind_extends_and_cancels_the_others_jobs(one, version
     first, second = versions
     holder = one.hold("-n", "resnet", "-t", "1h", **first)
     assert '"resnet"' in one.refusal(status=75, **second)
+    one.run("gpuctl", "extend", holder.id, "1h", **second)
+    assert one.jobs(**first)[holder.id]["time_limit"] == 7200
     waiter, last = one.queue(**second), one.queue(**first)
     for viewer in versions:
         assert [job["state"] for job in one.jobs(**viewer).values()] == ["running", "waiting", "waiting"]
 
-    one.run("gpuctl", "extend", holder.id, "1h", **second)
-    assert one.jobs(**first)[holder.id]["time_limit"] == 7200
     one.run("gpuctl", "cancel", last.id, **second)
     assert last.wait(60) == 125
     assert not waiter.has_output
@@ -116,8 +116,9 @@ def use_the_queue(site, **options):
     """What an ordinary user does through root's keeper."""
     ann, bob = {"uid": ANN, **options}, {"uid": BOB, **options}
     assert site.run("gpurun", "--devices", "1", site.work / "openable", **ann).stdout == "0\n"
-    holder, waiter = site.hold("--devices", "0", "-t", "1h", **ann), site.queue("--devices", "0", **bob)
+    holder = site.hold("--devices", "0", "-t", "1h", **ann)
     site.run("gpuctl", "extend", holder.id, "1h", **ann)
+    waiter = site.queue("--devices", "0", **bob)
     site.run("gpuctl", "reserve", "-t", "1h", "--devices", "2", **bob)
     assert site.states(**ann) == ["exclusive", "idle", "reserved", "idle"]
     assert site.jobs(**bob)[holder.id]["time_limit"] == 7200

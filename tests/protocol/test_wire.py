@@ -51,6 +51,7 @@ def test_a_keeper_refuses_a_command_that_it_does_not_know(one):
             answer = command(one, job, **fields)
             assert (answer["type"], named in answer["message"]) == ("Refused", True)
     assert [(job["state"], job["time_limit"]) for job in one.jobs().values()] == [("running", 3600), ("waiting", None)]
+    one.run("gpuctl", "cancel", waiting.id)
     assert command(one, running, verb="extend", seconds=60)["type"] == "Reply"
 
 
