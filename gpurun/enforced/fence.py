@@ -85,7 +85,7 @@ class Fence:
         return any(bpf.contains(self._rules, key) for key in keys) and self.can_exempt()
 
 
-def take_down(scope: str) -> None:
+def detach(scope: str) -> None:
     """Detach the fence from the cgroup `scope`, if that exists and has one."""
     with suppress(FileNotFoundError), _filters(scope) as (cgroup, programs):
         for program in programs:

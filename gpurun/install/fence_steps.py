@@ -49,7 +49,7 @@ def remove(installed: Manifest) -> list[Step]:
     def detach(changes: Transaction) -> None:
         if old_fence := Fence.find(scope):
             changes.on_failure(lambda: _attach(installed, old_fence))
-        fence.take_down(scope)
+        fence.detach(scope)
         job_cgroups.remove_all(scope)
 
     return [
@@ -75,7 +75,7 @@ def _attach_or_replace(wanted: Manifest, previous: Manifest | None, changes: Tra
     old_scope = previous.enforce.scope if previous else scope
     old_fence = Fence.find(old_scope) if previous and previous.fence else None
     if old_scope != scope or not old_fence:
-        changes.on_failure(lambda: fence.take_down(scope))
+        changes.on_failure(lambda: fence.detach(scope))
     if previous and old_fence:
         changes.on_failure(lambda: _attach(previous, old_fence))
     try:
@@ -88,4 +88,4 @@ def _attach_or_replace(wanted: Manifest, previous: Manifest | None, changes: Tra
         ) from None
     root_copy.write_manifest(changes, wanted)
     if old_scope != scope:
-        fence.take_down(old_scope)
+        fence.detach(old_scope)

@@ -75,12 +75,17 @@ class Transaction:
         self._backups.append(backup)
         self.on_failure(lambda: os.rename(backup, path))
 
-    def _roll_back(self) -> None:
+    def _roll_back(self) -> bool:
+        """Undo every change that can be undone, and return whether that was all of them."""
+        complete = True
         for undo in reversed(self._undo):
-            # A failure must not keep the other changes from being undone. A missing file is routine, because an undo
-            # is registered before its change is made.
-            with log.on_failure("cannot undo a change", OSError, GpurunError), suppress(FileNotFoundError):
-                undo()
+            try:
+                with suppress(FileNotFoundError):  # An undo is registered before its change is made.
+                    undo()
+            except (OSError, GpurunError) as error:
+                log.warning("cannot undo a change", error)
+                complete = False
+        return complete
 
     def _delete_backups(self) -> None:
         for backup in self._backups:
@@ -101,7 +106,6 @@ def _temporary_path_beside(path: str) -> str:
 def transaction() -> Iterator[Transaction]:
     """Yield a Transaction, and undo its changes if the block fails or is interrupted by a signal."""
     changes = Transaction()
-    succeeded = False
     with ExitStack() as stack:
         old_umask = os.umask(0o022)
         stack.callback(os.umask, old_umask)
@@ -110,15 +114,23 @@ def transaction() -> Iterator[Transaction]:
             stack.callback(signal.signal, signum, old_handler)
         try:
             yield changes
-            succeeded = True
-        except (OSError, GpurunError) as error:
-            raise GpurunError(f"{_describe(error)}\nEverything was put back as it was.") from None
-        finally:
-            for signum in _INTERRUPTS:  # A second signal must not stop the rollback half way.
-                signal.signal(signum, signal.SIG_IGN)
-            if not succeeded:
-                changes._roll_back()
-            changes._delete_backups()
+            _ignore_interrupts()
+        except BaseException as error:
+            _ignore_interrupts()  # A second signal must not stop the rollback half way.
+            if changes._roll_back():
+                changes._delete_backups()
+                outcome = "Everything was put back as it was."
+            else:  # A backup may now be the only copy of a file.
+                outcome = f"Some changes could not be undone. {log.HINT}"
+            if isinstance(error, OSError | GpurunError):
+                raise GpurunError(f"{_describe(error)}\n{outcome}") from None
+            raise
+        changes._delete_backups()
+
+
+def _ignore_interrupts() -> None:
+    for signum in _INTERRUPTS:
+        signal.signal(signum, signal.SIG_IGN)
 
 
 def _raise_interrupted(signum: int, _frame: object) -> None:

@@ -95,8 +95,8 @@ def test_under_the_guard_a_program_that_only_looks_neither_queues_nor_takes_a_le
 
 
 def test_unmanaged_use_is_seen(box):
-    stranger = box.spawn(*CUDA_JOB, 2048, env={"CUDA_VISIBLE_DEVICES": box.uuid})
-    stranger.line()
+    unmanaged = box.spawn(*CUDA_JOB, 2048, env={"CUDA_VISIBLE_DEVICES": box.uuid})
+    unmanaged.line()
     box.refusal("--devices", box.uuid, status=75)
-    stranger.kill()
+    unmanaged.kill()
     start(box, "-w").line()

@@ -179,7 +179,7 @@ def test_the_fence_comes_back_after_a_reboot(site):
 
 def test_a_fence_that_was_taken_down_returns_with_the_rules_of_running_jobs(site):
     job = site.shell_in_job("--devices", "2", uid=ANN)
-    fence.take_down(site.scope)
+    fence.detach(site.scope)
     assert site.openable("gpurun", "--devices", "1", uid=BOB) == [0]
     assert (job.ask("openable"), site.openable(uid=ANN)) == ("3", [])
 

@@ -140,8 +140,8 @@ class Chaos:
         elif kind == "after":
             words[1:1] = ["--after", self._recent_job()]
         else:
-            errand = (["cancel", self._recent_job()], ["reserve", "-t", "1s"], ["status"])
-            words, launches, uid = ["gpuctl", *roll.choice(errand)], 0, roll.choice((uid, None))
+            commands = (["cancel", self._recent_job()], ["reserve", "-t", "1s"], ["status"])
+            words, launches, uid = ["gpuctl", *roll.choice(commands)], 0, roll.choice((uid, None))
         with open(self.site.work / "said", "ab") as said, open(self.site.work / "ids", "ab") as ids:
             streams = {
                 "stdin": subprocess.DEVNULL,
