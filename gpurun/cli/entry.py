@@ -94,12 +94,10 @@ def _describe(program: str, error: Exception, output_failed: bool) -> str:
     """The message for the user. An exception that no code expected is also logged, with its traceback."""
     if isinstance(error, GpurunError):
         return str(error)
+    if isinstance(error, OSError) and output_failed and not error.filename:
+        return f"cannot write the output: {error.strerror or error}."
+    log.error(f"{program} failed", error)
     if isinstance(error, OSError):
         cause = error.strerror or error
-        if error.filename:
-            return f"{error.filename!r}: {cause}."
-        if output_failed:
-            return f"cannot write the output: {cause}."
-        return f"{cause}."
-    log.error(f"{program} failed", error)
+        return f"{error.filename!r}: {cause}." if error.filename else f"{cause}."
     return f"internal error ({type(error).__name__}).\nThis is a bug in gpurun. {log.HINT}"

@@ -8,7 +8,6 @@ from functools import partial
 
 import click
 
-from gpurun import log
 from gpurun.agent import options, redaction
 from gpurun.background import job_logs, lines
 from gpurun.background.detach import detach
@@ -16,7 +15,6 @@ from gpurun.background.lines import Line
 from gpurun.background.sweep import Sweep
 from gpurun.client import display, foreground
 from gpurun.client.command import Command
-from gpurun.errors import GpurunError
 from gpurun.host import system
 from gpurun.model.request import Request
 from gpurun.protocol.channel import Channel
@@ -57,13 +55,7 @@ def main(job: Command, asked: LeaseRequest, keeper: Channel, settings: options.L
         request = _request_for_sweep(asked.request, len(all_lines), source)
         display.announce_detached(detach(asked._replace(request=request), run_detached, output, retype), asked.quiet)
         return 0
-    try:
-        return run(asked, job_logs.open_log(output) if output else 1)
-    except GpurunError:
-        raise
-    except Exception as error:  # For a detached sweep, `daemon.fork` logs this.
-        log.error("the sweep failed", error)
-        raise
+    return run(asked, job_logs.open_log(output) if output else 1)
 
 
 def _show_commands(all_lines: list[Line], template: Command) -> None:
