@@ -18,7 +18,18 @@ _public_path: str | None = None
 
 
 def user_path() -> str:
-    return os.path.join(paths.state_folder(), "gpurun.log")
+    """This user's log. Root may have another user's HOME, as after `sudo -E`, and must not create files there."""
+    folder = paths.state_folder()
+    if os.geteuid() == 0 and _owner_of(folder) != 0:
+        folder = os.path.expanduser("~root/.local/state/gpurun")
+    return os.path.join(folder, "gpurun.log")
+
+
+def _owner_of(path: str) -> int:
+    """The owner of `path`, or of its nearest ancestor that exists."""
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return os.lstat(path).st_uid
 
 
 def root_path(uid: int) -> str:
@@ -54,6 +65,15 @@ def warning(message: str, cause: BaseException | None = None) -> None:
 def error(message: str, cause: BaseException) -> None:
     """An exception that no code expected."""
     _write(_ERROR, message, cause)
+
+
+def origin_of(cause: BaseException) -> str:
+    """The exception's type and the line that raised it, by which a repeated error can be logged only once."""
+    traceback = cause.__traceback__
+    while traceback and traceback.tb_next:
+        traceback = traceback.tb_next
+    place = f"{traceback.tb_frame.f_code.co_filename}:{traceback.tb_lineno}" if traceback else ""
+    return f"{type(cause).__name__} {place}"
 
 
 @contextmanager

@@ -24,14 +24,14 @@ class _Formatter(logging.Formatter):
 
 
 class _Handler(RotatingFileHandler):
-    """Creates its file with a given mode, and never blocks on a FIFO or writes to stderr."""
+    """Creates its file with a given mode, and never follows a link, blocks on a FIFO or writes to stderr."""
 
     def __init__(self, path: str, mode: int) -> None:
         super().__init__(path, maxBytes=_MAX_SIZE, backupCount=1, delay=True)
         self._file_mode = mode
 
     def _open(self) -> TextIOWrapper:
-        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW
         return open(os.open(self.baseFilename, flags, self._file_mode), "a", encoding="utf-8")
 
     def handleError(self, record: logging.LogRecord) -> None:

@@ -7,7 +7,7 @@ import stat
 import pytest
 from enforced_site import ANN, BOB
 
-from gpurun import log_file
+from gpurun import log, log_file
 
 
 def log_path(box):
@@ -42,6 +42,14 @@ def test_a_log_that_cannot_be_written_disturbs_no_job(one, make):
     make(log_path(one))
     done = one.run("gpurun", "echo", "ran", env={"GPURUN_DEBUG": "1"})
     assert (done.stdout, done.stderr, one.record(1)["cause"]) == ("ran\n", "", "exited")
+
+
+@pytest.mark.root
+def test_root_does_not_log_in_the_home_of_another_user(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    assert log.user_path() == str(tmp_path / "state/gpurun/gpurun.log")
+    os.chown(tmp_path, ANN, ANN)
+    assert log.user_path() == os.path.expanduser("~root/.local/state/gpurun/gpurun.log")
 
 
 def test_it_is_rotated_and_stays_small(tmp_path):

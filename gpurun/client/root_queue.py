@@ -27,7 +27,7 @@ class RootQueue(Queue):
 
     def __init__(self, *, lenient: bool) -> None:
         self._root = RootConnection()
-        self.machine = _RootsMachine(self._root, lenient)
+        self.machine = _MachineThroughRoot(self._root, lenient)
 
     def cancel(self, job_id: int) -> str:
         return self._root.call(root_calls.Cancel(job_id), Reply).text
@@ -50,7 +50,7 @@ class RootQueue(Queue):
         return self._root.call(root_calls.SetDrained(tuple(words), drained, reason), root_calls.Drained).labels
 
 
-class _RootsMachine(Machine):
+class _MachineThroughRoot(Machine):
     """Reads the public files itself. It asks root to test the tickets' locks and to read the driver."""
 
     def __init__(self, root: RootConnection, lenient: bool) -> None:

@@ -66,16 +66,16 @@ def _join(machine: Machine, call: root_calls.Join) -> Reply:
 
 def _leave(machine: Machine, call: root_calls.Leave) -> Reply:
     validation.own_process(machine.caller, call.pid).close()
-    around = job_cgroups.jobs_containing(cgroups.of(call.pid), machine.scan().live.values())
-    for ticket in around:
+    enclosing = job_cgroups.jobs_containing(cgroups.of(call.pid), machine.scan().live.values())
+    for ticket in enclosing:
         if ticket.job.pid == call.pid:
             raise UsageError(f"process {call.pid} is the command of job {ticket.id}, so it cannot leave that job.")
         if ticket.uid != machine.caller.uid:
             raise UsageError(f"--detach would leave job {ticket.id}, which is not yours.\nRun it outside that job.")
         if nodes.has_open(call.pid, ticket.minors):
             raise UsageError(f"process {call.pid} has a GPU of job {ticket.id} open, so it cannot leave that job.")
-    if around:
-        outermost = around[0].job
+    if enclosing:
+        outermost = enclosing[0].job
         with job_cgroups.explained("leave the job"):
             job_cgroups.move_out(call.pid, outermost.origin, outermost.cgroup or "")
     return Reply("outside")

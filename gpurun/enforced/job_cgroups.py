@@ -31,7 +31,7 @@ def path_for(job_id: int, origin: str, parent: Ticket | None) -> str:
 
 def _base_for_jobs(cgroup: str) -> str:
     """The deepest part of this path that no user can change, and that is not one of gpurun's own cgroups."""
-    outside_jobs = cgroups.sealed(cgroup).partition(f"/{JOB_CGROUP}")[0]
+    outside_jobs = cgroups.root_controlled(cgroup).partition(f"/{JOB_CGROUP}")[0]
     return outside_jobs.removesuffix(f"/{_OUTSIDE}") or "/"
 
 

@@ -50,7 +50,9 @@ class FencedJob(ConfinedJob):
         """A process with a GPU open stays, unless it returns to an outer job, whose lease covers that GPU."""
         if not self._cgroup:
             return
-        if JOB_CGROUP in cgroups.sealed(self._ticket.job.origin) or not nodes.has_open(pid, self._ticket.minors):
+        if JOB_CGROUP in cgroups.root_controlled(self._ticket.job.origin) or not nodes.has_open(
+            pid, self._ticket.minors
+        ):
             self._move_out(pid)
 
     def release(self) -> bool:

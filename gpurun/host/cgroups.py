@@ -52,7 +52,7 @@ def lineage(cgroup: str) -> list[str]:
     return ["/" + "/".join(names[: depth + 1]) for depth in range(len(names))]
 
 
-def sealed(cgroup: str) -> str:
+def root_controlled(cgroup: str) -> str:
     """The deepest of `cgroup` and its ancestors that only root controls.
 
     In a cgroup that has been delegated to a user, and anywhere beneath it, that user can move processes.

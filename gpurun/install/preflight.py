@@ -61,7 +61,7 @@ def _require_usable_scope(scope: str) -> None:
         raise UsageError(
             f"[enforce] scope is {scope}, but there is no {cgroups.folder(scope)}.\nCorrect it in {files.MACHINE_FILE}."
         )
-    if cgroups.sealed(scope) != scope:
+    if cgroups.root_controlled(scope) != scope:
         raise UsageError(f"[enforce] scope is {scope}, which is delegated to a user.\nChoose a cgroup above it.")
 
 

@@ -59,8 +59,8 @@ class Holding:
         self._released = False
         self._listening = ask.in_process
         self._last_read = 0.0
-        self._logged_errors: set[type] = set()
-        self._failures_after_exit = 0
+        self._logged_errors: set[str] = set()
+        self._failures_after_exit = 0  # Since the keeper last could tell whether the job has ended.
 
     @property
     def _ticket(self) -> Ticket:
@@ -69,7 +69,8 @@ class Holding:
     @property
     def _limit(self) -> float | None:
         time = self._ticket.request.time
-        return None if time is None or not self._ticket.gpus or self._ticket.ending else self._started + time
+        being_ended = self._ticket.ending and self._kill_at is not None
+        return None if time is None or not self._ticket.gpus or being_ended else self._started + time
 
     @property
     def _program_runs(self) -> bool:
@@ -96,6 +97,7 @@ class Holding:
         if not self._job_lives() and self._registration.confined.release():
             self._released = True
             return
+        self._failures_after_exit = 0
         last_read = self._last_read
         self._keep_time()
         self._try_sample()
@@ -104,17 +106,28 @@ class Holding:
             self._sleep()
 
     def _recover(self, error: Exception) -> None:
-        """Go on after an internal error, because a keeper that stopped would drop the job's time limit."""
-        if not self._logged_errors:
-            self._notices.say(f"the keeper of job {self._ticket.id} hit an internal error. The job goes on. {log.HINT}")
-            self._registration.note_failure()
-        if type(error) not in self._logged_errors:
-            self._logged_errors.add(type(error))
-            log.error(f"the keeper of job {self._ticket.id} hit an internal error, and goes on", error)
-        self._failures_after_exit += not self._launched.alive
+        """Go on after an internal error. Whichever step fails, the time limit and `gpuctl cancel` must still work."""
+        self._report(error)
+        if not self._launched.alive:
+            self._failures_after_exit += 1
         if self._failures_after_exit > _MAX_FAILURES_AFTER_EXIT:  # Other keepers can tell when the job has ended.
             raise error
         time.sleep(_POLL)
+        for step in (self._keep_time, self._obey):
+            try:
+                step()
+            except Exception as another:
+                self._report(another)
+
+    def _report(self, error: Exception) -> None:
+        """Tell the user about the first error, and log each different error once."""
+        if not self._logged_errors:
+            self._notices.say(f"the keeper of job {self._ticket.id} hit an internal error. The job goes on. {log.HINT}")
+            self._registration.note_failure()
+        origin = log.origin_of(error)
+        if origin not in self._logged_errors:
+            self._logged_errors.add(origin)
+            log.error(f"the keeper of job {self._ticket.id} hit an internal error, and goes on", error)
 
     def _job_lives(self) -> bool:
         if self._exited is None:
@@ -148,6 +161,9 @@ class Holding:
             self._status = self._launched.exit_status()
 
     def _keep_time(self) -> None:
+        ending = self._ticket.ending
+        if ending and ending != causes.LINGER and self._kill_at is None:  # An error has interrupted `_give_way`.
+            self._end(ending, "another job needs its GPU")
         now, limit, number = system.now(), self._limit, self._ticket.id
         if limit is not None and now >= limit:
             self._end(causes.TIME_LIMIT, f"time limit of {format_duration(limit - self._started + 1e-3)}")

@@ -1,9 +1,10 @@
 """Version 0.1.0, installed from git history, beside the working tree."""
 
+import os
 import re
 
 import pytest
-from copies import FIRST_RELEASE, Copy
+from copies import FIRST_RELEASE, Copy, public_python
 from enforced_site import ANN, BOB
 from harness import CUDA_JOB
 
@@ -110,6 +111,16 @@ def test_jobs_of_the_release_go_on_through_an_upgrade_in_place_and_doctor_names_
     two.run("gpuctl", "wait", detached)
     two.hold()
     assert not two.finding("upgrade", "warning")
+
+
+def test_a_python_program_of_the_release_takes_another_lease_after_an_upgrade_in_place(two, upgradable):
+    program = "import gpurun, os\nfor _ in 1, 2:\n with gpurun.lease(): print(os.environ['GPURUN_JOB'])\n input()"
+    python = two.spawn(public_python(), "-uc", program, env={"PYTHONPATH": str(upgradable.site)})
+    assert python.line() == "1"
+    two.record(1)
+    upgradable.install()
+    os.write(python.stdin.fileno(), b"\n\n")
+    assert (python.line(), python.finish()) == ("2", 0)
 
 
 def use_the_queue(site, **options):

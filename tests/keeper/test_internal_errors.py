@@ -19,9 +19,14 @@ def log_of(box):
     return box.run("gpuctl", "doctor", "--log").stdout
 
 
-@pytest.mark.parametrize(
-    "module, function", [("keeper.sampler", "Sampler.sample"), ("keeper.holding", "Holding._sleep")]
-)
+FAULTS = [
+    ("keeper.sampler", "Sampler.sample"),
+    ("keeper.holding", "Holding._sleep"),
+    ("keeper.holding", "Holding._try_sample"),
+]
+
+
+@pytest.mark.parametrize("module, function", FAULTS)
 def test_the_time_limit_survives_an_exception_and_the_log_has_its_traceback(one, module, function):
     job = one.hold("-t", "3s", **broken(one, module, function))
     assert job.wait(60) == -signal.SIGTERM
@@ -31,11 +36,24 @@ def test_the_time_limit_survives_an_exception_and_the_log_has_its_traceback(one,
     assert log.count("Traceback") == 1 and "ZeroDivisionError: planted \\x1b[2J" in log and "\x1b" not in log
 
 
-def test_why_points_to_the_log_and_cancel_still_works(one):
-    job = one.hold(**broken(one, "keeper.sampler", "Sampler.sample"))
+@pytest.mark.parametrize("module, function", FAULTS)
+def test_why_points_to_the_log_and_cancel_still_works(one, module, function):
+    job = one.hold(**broken(one, module, function))
     one.until(lambda: "gpuctl doctor --log" in one.run("gpuctl", "why", job.id).stdout, "why to name the error")
     one.run("gpuctl", "cancel", job.id)
     assert one.record(job.id)["cause"] == "cancelled"
+
+
+def test_repeated_errors_do_not_drop_the_time_limit_of_leftover_processes(one):
+    one.run("gpurun", "-t", "8s", "sh", "-c", "sleep 300 >&- 2>&- &", **broken(one, "keeper.holding", "Holding._sleep"))
+    assert one.record(1)["cause"] == "time-limit"
+
+
+def test_a_preemption_that_an_error_interrupts_is_completed(one):
+    job = one.hold("--preemptible", **broken(one, "state.explain", "job"))
+    one.run("gpurun", "-w", "true")
+    assert job.wait(60) == -signal.SIGTERM
+    assert one.record(job.id)["cause"] == "preempted"
 
 
 def test_a_keeper_that_cannot_go_on_is_not_said_to_have_been_killed(one):
