@@ -15,6 +15,7 @@ _DEBUG, _WARNING, _ERROR = 10, 30, 40  # The levels of `logging`.
 
 _debugging = os.environ.get("GPURUN_DEBUG", "").lower() in ("1", "true", "yes", "on")
 _public_path: str | None = None
+_postponed: list[tuple[int, str, BaseException | None]] | None = None
 
 
 def user_path() -> str:
@@ -85,7 +86,24 @@ def on_failure(message: str, *errors: type[Exception]) -> Iterator[None]:
         warning(message, cause)
 
 
+@contextmanager
+def postponed() -> Iterator[None]:
+    """Write the block's entries only after it. A home folder can be slow, so nothing is logged while others wait."""
+    global _postponed
+    outer = _postponed
+    entries = _postponed = []
+    try:
+        yield
+    finally:
+        _postponed = outer
+        for entry in entries:
+            _write(*entry)
+
+
 def _write(level: int, message: str, cause: BaseException | None) -> None:
+    if _postponed is not None:
+        _postponed.append((level, message, cause))
+        return
     # A process that is out of descriptors or memory, or whose files were removed, must go on without a log.
     with suppress(OSError, ImportError, MemoryError):
         from gpurun import log_file

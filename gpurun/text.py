@@ -1,5 +1,6 @@
 """Making users' text safe to show, and small pieces of wording."""
 
+import io
 import json
 from collections.abc import Iterable
 
@@ -18,17 +19,8 @@ def _escape(char: str) -> str:
 
 
 def decoded(data: bytes, errors: str) -> str:
-    """The text of a file in any Unicode encoding, with or without a byte order mark, and with any line ending.
-
-    `errors` says how to treat bytes that are not valid UTF-8. In other encodings they raise UnicodeDecodeError.
-    """
-    encoding = json.detect_encoding(data)
-    # Without a mark, that guess rests on one zero byte, which the output of `find . -print0` has too.
-    start = data[:64]
-    if encoding.endswith(("-le", "-be")) and start.count(0) <= len(start) // 3:
-        encoding = "utf-8"
-    text = data.decode(encoding, errors if encoding.startswith("utf-8") else "strict")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    """The text of a UTF-8 or UTF-16 file, without its byte order mark, and with every line ending as a newline."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
 
 
 def shorten(text: str, length: int) -> str:

@@ -14,7 +14,7 @@ from gpurun.driver.nvml import Device
 from gpurun.driver.timeouts import DRIVER_START_FACTOR
 from gpurun.errors import DriverError
 from gpurun.host import cgroups, processes, system
-from gpurun.model.gpu import CLOSEST, FARTHEST, Gpu, GpuProcess, Reading
+from gpurun.model.gpu import CLOSEST, FARTHEST, PLACEHOLDER_PREFIX, Gpu, GpuProcess, Reading
 
 T = TypeVar("T")
 _Card = list[Gpu]  # A whole GPU, followed by its MIG instances.
@@ -152,7 +152,7 @@ def _restore_lost_identities(cards: Sequence[_Card], known: Mapping[str, Gpu]) -
 
 
 def _unidentified(index: int) -> Gpu:
-    return Gpu(index, f"unknown-{index}")
+    return Gpu(index, f"{PLACEHOLDER_PREFIX}{index}")
 
 
 def _unreadable(gpu: Gpu, fault: str) -> Gpu:

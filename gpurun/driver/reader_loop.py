@@ -4,6 +4,7 @@ Readers take turns, so that those that arrive together use one reading. Without 
 seconds. So a reader whose start was slow opens a control socket, reads the driver for any other reader that calls, and
 stays for as long as other readers are connected."""
 
+import re
 import signal
 import socket
 from contextlib import closing, suppress
@@ -25,6 +26,7 @@ from gpurun.protocol.messages import Read, Refused
 _SLOW_START = 0.5  # Seconds. A reader that took this long to start NVML serves other readers too.
 _LINGER = 5.0  # Seconds for which such a reader stays once its keeper and all other readers have left.
 _SOCKET_KIND = "reader"
+_SOCKET_NAME = rf"({_SOCKET_KIND}\.[0-9.]+)\.sock"
 
 
 class ReaderLoop:
@@ -63,7 +65,7 @@ class ReaderLoop:
             self._read_driver(folder, request, for_keeper=True)
             return
         with locks.turn_to_read(folder, request.timeout / 2):
-            peers = [name.removesuffix(".sock") for name in folder.names() if name.startswith(f"{_SOCKET_KIND}.")]
+            peers = [match[1] for name in folder.names() if (match := re.fullmatch(_SOCKET_NAME, name))]
             self._peer_connections = [connection for peer in peers if (connection := sockets.connect(folder, peer))]
             if self._load_published(folder, request) or any(self._ask_peer(folder, peer, request) for peer in peers):
                 self._keeper.send(self._latest)

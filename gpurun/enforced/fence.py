@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from gpurun import log
 from gpurun.enforced import bpf, fence_program
-from gpurun.enforced.fence_program import EVERY_GPU as EVERY_GPU
+from gpurun.enforced.fence_program import EVERY_GPU
 from gpurun.host import cgroups, linux
 
 _NAME = "gpurun_fence"

@@ -7,6 +7,7 @@ from gpurun.config import manifest
 from gpurun.config.manifest import Manifest
 from gpurun.enforced import fence
 from gpurun.enforced.fence import DeviceRule, Fence
+from gpurun.enforced.fence_program import EVERY_GPU
 from gpurun.enforced.job_cgroups import explained
 from gpurun.errors import LedgerError
 from gpurun.host import cgroups
@@ -65,7 +66,7 @@ def _exemptions(installed: Manifest) -> set[DeviceRule]:
     for pattern in installed.enforce.exempt:
         for path in glob.glob(cgroups.folder(pattern)):
             if cgroup_id := fence.identity(path.removeprefix(cgroups.root())):
-                rules.add((cgroup_id, fence.EVERY_GPU))
+                rules.add((cgroup_id, EVERY_GPU))
     return rules
 
 

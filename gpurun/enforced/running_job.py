@@ -64,9 +64,13 @@ class FencedJob(ConfinedJob):
         with log.on_failure(f"cannot revoke the device rules of job {self._ticket.id}", GpurunError, OSError):
             attached = fence_rules.attached_fence(self._machine)
             attached.revoke(self._rules)
-        if self.has_gpu_open():
-            if attached:
+        in_use = True  # If the check fails, the job goes on, and needs its rules back.
+        try:
+            in_use = self.has_gpu_open()
+        finally:
+            if in_use and attached:
                 attached.allow(self._rules)
+        if in_use:
             return False
         for pid in cgroups.pids(self._cgroup, beneath=False):
             self._move_out(pid)

@@ -140,7 +140,8 @@ def is_populated(cgroup: str) -> bool:
     except OSError as error:
         if error.errno in _GONE:
             return False
-        log.warning(f"cannot tell whether the cgroup {cgroup} is empty, so it counts as in use", error)
+        if error.errno != errno.EACCES:  # An administrator may hide cgroups from users, and every scan would log it.
+            log.warning(f"cannot tell whether the cgroup {cgroup} is empty, so it counts as in use", error)
         return True
 
 

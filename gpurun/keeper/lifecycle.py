@@ -62,8 +62,10 @@ def keep(client: Channel, asked: LeaseRequest, machine: Machine, poller: GpuPoll
             _requeue(registration, record, ticket)
         except Done:
             raise
-        except Exception:
+        except Exception as error:
             if waiting.registration:
+                if isinstance(error, GpurunError):  # `reporting_errors` logs every other kind.
+                    log.error("the keeper cannot go on", error)
                 waiting.registration.note_failure()
             raise
 

@@ -47,8 +47,10 @@ class Signaller:
         _send(targets, signal.SIGTERM, signal.SIGCONT)
 
     def kill(self) -> None:
-        _send(self.targets(), signal.SIGKILL)
-        self._confinement.kill_all(self._ticket)
+        try:
+            _send(self.targets(), signal.SIGKILL)
+        finally:
+            self._confinement.kill_all(self._ticket)
 
 
 def _send(targets: Iterable[Target], *signals: int) -> None:

@@ -100,7 +100,8 @@ class Folder:
         try:
             fd = self.open(name)
         except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ELOOP, errno.EACCES, errno.ENXIO):
+            # EAGAIN means that the file's owner has a lease on it (F_SETLEASE), which hides it as well as its mode can.
+            if error.errno in (errno.ENOENT, errno.ELOOP, errno.EACCES, errno.ENXIO, errno.EAGAIN):
                 return None
             raise
         try:

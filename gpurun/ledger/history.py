@@ -78,7 +78,7 @@ def read(file: File, containing: bytes = b"") -> Iterator[Record]:
     """The records whose lines have `containing` in them, the newest first. An invalid line is skipped."""
     try:
         fd = file.folder.open(file.name)
-    except (FileNotFoundError, PermissionError):  # It has been rotated since the listing, or its owner hides it.
+    except (FileNotFoundError, PermissionError, BlockingIOError):  # It has just been rotated, or its owner hides it.
         return
     except OSError as error:
         log.warning(f"cannot read {file.name} in {file.folder.path}", error)

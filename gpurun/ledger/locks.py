@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from gpurun import log
 from gpurun.errors import LedgerError
 from gpurun.host import alarm, linux
 from gpurun.ledger.folder import MUTEX, Folder
@@ -68,7 +69,7 @@ def slot(folder: Folder, uid: int, kind: int, limit: int) -> int | None:
 def mutex(folder: Folder) -> Iterator[HeldMutex]:
     """Hold the ledger's mutex for the block. This works only in the main thread."""
     while True:
-        with _mutex_file(folder) as fd:
+        with log.postponed(), _mutex_file(folder) as fd:
             _lock_mutex(folder, fd)
             # If the file was deleted while we waited, others lock its successor, and our lock excludes nobody.
             current = folder.status(MUTEX)

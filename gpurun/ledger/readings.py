@@ -36,7 +36,9 @@ def _load(folder: Folder, name: str, view: str) -> Reading | None:
 
 def publish(folder: Folder, reading: Reading) -> None:
     """Offer a reading to other processes. If that fails, they read the driver themselves."""
-    with log.on_failure(f"cannot share a reading of the driver in {folder.path}", OSError):
+    try:
         name = folder.own_name(_KIND)
         folder.remove(name)  # ext4 flushes a file that is renamed over another, and this one is not worth that.
         folder.write(name, codec.stored(reading, VERSION))
+    except OSError as error:  # On a full disk, a warning for each reading would push real errors out of the log.
+        log.debug(f"cannot share a reading of the driver in {folder.path}: {error}")

@@ -67,7 +67,7 @@ class Tickets:
     def _entry(self, job_id: int, uuids: Collection[str]) -> Entry | None:
         try:
             fd = self._folder.open(f"{job_id}.lock")
-        except (FileNotFoundError, PermissionError):
+        except (FileNotFoundError, PermissionError, BlockingIOError):  # It is gone, or its owner hides it.
             ticket = self._load(job_id)
             return Entry(ticket, False, False) if ticket else None
         try:
@@ -173,7 +173,7 @@ class OwnTicket:
                 locks.take(self._fd, locks.gpu_byte(uuid))
 
     def touch(self) -> None:
-        """Record that the job still runs. History uses this time if nobody sees the job end. Liveness never does."""
+        """Record that the job still runs. This time is used only for the history, if nobody sees the job end."""
         with log.on_failure(f"cannot update the time of {self._lock}", OSError):
             os.utime(self._fd)
 

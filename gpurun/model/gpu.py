@@ -64,7 +64,7 @@ class Gpu(NamedTuple):
     @property
     def identified(self) -> bool:
         """Whether the UUID is real. A lost GPU may not even report its UUID, and then has a placeholder."""
-        return not self.uuid.startswith(PLACEHOLDER_PREFIX)
+        return bool(self.uuid) and not self.uuid.startswith(PLACEHOLDER_PREFIX)
 
 
 class Reading(NamedTuple):

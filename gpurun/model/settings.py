@@ -62,9 +62,7 @@ class Policy(NamedTuple):
 
     idle_memory: int = GIB
     min_free_memory: int = GIB
-    ignore_processes: tuple[
-        str, ...
-    ] = ()  # Its default depends on the driver, and is in `config.files.DEFAULT_POLICY`.
+    ignore_processes: tuple[str, ...] = ()  # The real default is in `config.files.DEFAULT_POLICY`.
     ignore_health: tuple[str, ...] = ()
     max_shared: int = 8
     half_life: float = 24 * 3600.0

@@ -8,7 +8,6 @@ import pytest
 from harness import ROOT
 
 from gpurun.config import files
-from gpurun.text import decoded
 
 
 def test_the_command_line_beats_the_environment_which_beats_the_users_file_which_beats_the_machines(four):
@@ -74,10 +73,6 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
     text = '\n[policy]\n\ngrace = "5s"  # naïve\n'.ljust(files.SIZE_LIMIT // 2 - 10)
     (tmp_path / "c").write_bytes(text.replace("\n", newline).encode(encoding))
     assert files.load(str(tmp_path / "c")).policy.grace == 5
-
-
-def test_a_zero_in_the_second_byte_does_not_make_a_file_utf_16():
-    assert decoded(b".\0./notes.txt\0", errors="strict") == ".\0./notes.txt\0"
 
 
 def test_the_default_ignored_processes_hold_with_or_without_a_file(tmp_path):

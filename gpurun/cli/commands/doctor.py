@@ -13,7 +13,6 @@ from gpurun.config import files
 from gpurun.doctor import checks
 from gpurun.doctor.findings import OK, PROBLEM, WARNING, Finding, failure
 from gpurun.errors import ConfigError, GpurunError, UsageError
-from gpurun.model.settings import Policy
 from gpurun.text import printable
 
 _COLOURS = {OK: "green", WARNING: "yellow", PROBLEM: "red"}
@@ -74,7 +73,7 @@ def _self_test(earlier: list[Finding], wait: bool) -> list[Finding]:
 def _self_test_with_report(path: str, earlier: list[Finding], wait: bool) -> list[Finding]:
     from gpurun.driver import recording, report_file
 
-    policy = Policy()
+    policy = files.DEFAULT_POLICY
     with suppress(ConfigError):  # The earlier checks have reported it.
         policy = files.machine().policy
     recorded = recording.record(policy.driver_timeout)
