@@ -1,6 +1,5 @@
 """Making users' text safe to show, and small pieces of wording."""
 
-import io
 import json
 from collections.abc import Iterable
 
@@ -20,7 +19,8 @@ def _escape(char: str) -> str:
 
 def decoded(data: bytes, errors: str) -> str:
     """The text of a UTF-8 or UTF-16 file, without its byte order mark, and with every line ending as a newline."""
-    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
+    text = data.decode(json.detect_encoding(data), errors)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def shorten(text: str, length: int) -> str:

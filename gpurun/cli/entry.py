@@ -1,5 +1,6 @@
 """The entry points of gpurun and gpuctl, which turn every failure into a message and an exit status."""
 
+import errno
 import gc
 import os
 import signal
@@ -11,6 +12,8 @@ from typing import NoReturn
 from gpurun import log
 from gpurun.deferral import deferring
 from gpurun.errors import GpurunError
+
+_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE)
 
 
 def gpurun() -> NoReturn:
@@ -64,8 +67,8 @@ def _run_and_exit(program: str, main: Callable[[], int]) -> NoReturn:
         if sys.stdout is not None:
             sys.stdout.flush()
     except Exception as error:
-        output_failed = not _flush_or_discard("stdout")
-        message = _describe(program, error, output_failed)
+        _flush_or_discard("stdout")
+        message = _describe(program, error)
         status = error.status if isinstance(error, GpurunError) else GpurunError.status
         _flush_or_discard("stderr")
         with suppress(OSError):  # There is nowhere left to report a failure of stderr.
@@ -73,28 +76,23 @@ def _run_and_exit(program: str, main: Callable[[], int]) -> NoReturn:
     sys.exit(status)
 
 
-def _flush_or_discard(name: str) -> bool:
-    """Flush a standard stream, and return whether that worked.
-
-    A stream that fails is closed. Otherwise Python would flush it again at exit, print the error and exit with 120.
-    """
+def _flush_or_discard(name: str) -> None:
+    """Flush a standard stream, or else close it. Python would flush it again at exit, print the error and exit 120."""
     stream = getattr(sys, name)
     if stream is None or stream.closed:
-        return True
+        return
     try:
         stream.flush()
     except OSError:
         with suppress(OSError):  # Closing repeats the failed flush, but still closes the stream.
             stream.close()
-        return False
-    return True
 
 
-def _describe(program: str, error: Exception, output_failed: bool) -> str:
+def _describe(program: str, error: Exception) -> str:
     """The message for the user. An exception that no code expected is also logged, with its traceback."""
     if isinstance(error, GpurunError):
         return str(error)
-    if isinstance(error, OSError) and output_failed and not error.filename:
+    if isinstance(error, OSError) and error.errno in _WRITE_ERRORS and not error.filename:
         return f"cannot write the output: {error.strerror or error}."
     log.error(f"{program} failed", error)
     if isinstance(error, OSError):

@@ -11,6 +11,9 @@ from gpurun.cli import common
 from gpurun.cli.commands import COMMANDS, HIDDEN_COMMANDS
 from gpurun.text import did_you_mean
 
+# What other tools call these commands. By spelling alone, `undrain` would get the suggestion `drain`.
+_OTHER_NAMES = {"undrain": "resume", "unreserve": "release", "kill": "cancel", "queue": "status", "list": "status"}
+
 
 class _Gpuctl(click.Group):
     """A group that imports each command when it is needed, and runs `status` if no command is given."""
@@ -25,7 +28,8 @@ class _Gpuctl(click.Group):
             commands = {value.name: value for value in vars(module).values() if isinstance(value, click.Command)}
             return commands[cmd_name]
         if not ctx.resilient_parsing:
-            ctx.fail(f"There is no command {cmd_name}. {did_you_mean(cmd_name, COMMANDS)}")
+            suggestion = did_you_mean(_OTHER_NAMES.get(cmd_name, cmd_name), COMMANDS)
+            ctx.fail(f"There is no command {cmd_name}. {suggestion}")
         return None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

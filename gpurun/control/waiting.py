@@ -67,7 +67,7 @@ def _open_log(machine: Machine, job_id: int) -> int:
     elif isinstance(job, Record):
         path = job.log
     if path is None:
-        raise UsageError(f"job {job_id} has no log: only detached jobs and the lines of sweeps do.")
+        raise UsageError(f"job {job_id} has no log: only background jobs (-d) and the jobs of a sweep have one.")
     require_owner(machine, job, "read the log of")
     try:
         # The job's owner chose the path, so root must not open anything through it that the owner could not.

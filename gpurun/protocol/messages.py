@@ -9,6 +9,8 @@ from gpurun.protocol.wire import message
 
 CANCEL = "cancel"
 EXTEND = "extend"
+# `keeper.waiting` and `keeper.holding` must each handle every verb. A keeper of 0.1.0 takes a new one for EXTEND, so
+# check `Ticket.protocol` before sending one.
 VERBS = (CANCEL, EXTEND)
 
 

@@ -29,7 +29,7 @@ class _Candidates:
                 raise UsageError(f"GPU {gpu.label} is ruled out: {reason}")
         self.gpus = [gpu for gpu in self.gpus if gpu.uuid in uuids]
         if not self.gpus:
-            raise UsageError(f"no GPU is left: {reason}")
+            raise UsageError(f"no GPU fits the request: {reason}")
 
 
 def candidate_gpus(request: Request, gpus: Sequence[Gpu], parent: Ticket | None) -> list[Gpu]:

@@ -146,10 +146,12 @@ def reason(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
             return "jobs that give way to it are being ended"
         case why.CLAIMED:
             claimant = snapshot.tickets.get(wait.behind or 0)
-            return f"the free room is kept for {job(claimant) if claimant else 'another job'}, which is ahead in line"
+            return (
+                f"the free capacity is kept for {job(claimant) if claimant else 'another job'}, which is ahead in line"
+            )
         case why.RESERVED:
             reservation = next(each for each in snapshot.reservations if each.id == wait.behind)
-            return f"the free room is {reserved(reservation, snapshot.now)}"
+            return f"the free capacity is {reserved(reservation, snapshot.now)}"
     return _shortage(ticket) + _SHORTAGE_DETAILS.get(wait.cause, "")
 
 

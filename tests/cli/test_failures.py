@@ -49,7 +49,12 @@ def test_messages_for_a_closed_stderr_do_not_reach_stdout(one):
 def test_a_full_stdout_is_reported_in_one_line(box, line):
     (message,) = box.shell(f"{line} >/dev/full", env=BUFFERED, status=125).stderr.splitlines()
     assert message.startswith(f"{line.split()[0]}: ")
-    assert "No space left on device" in message
+    assert "cannot write the output: No space left on device" in message
+
+
+def test_another_tools_name_for_a_command_does_not_suggest_its_opposite(one):
+    for typed, meant in (("undrain", "resume"), ("unreserve", "release")):
+        assert f"Did you mean {meant}?" in one.run("gpuctl", typed, "0", status=125).stderr
 
 
 def test_a_full_stderr_gives_the_usual_status(one):

@@ -38,7 +38,7 @@ def _waiting(job: Why) -> list[str]:
     if start is not None:
         lines.append(f"It should start by {local_time(start)}, within {format_duration(max(start - now, 1))}.")
     elif job["place"]:
-        lines.append("Time limits give no estimate of when it will start.")
+        lines.append("Its start time cannot be estimated from the time limits of the other jobs.")
     if limit := safe_limit(job["fits_within"]):
         lines.append(f"With -t {limit} it would start now.")
     return lines
