@@ -146,8 +146,9 @@ def reason(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
             return "jobs that give way to it are being ended"
         case why.CLAIMED:
             claimant = snapshot.tickets.get(wait.behind or 0)
+            holder = job(claimant) if claimant else "another job"
             return (
-                f"the free capacity is kept for {job(claimant) if claimant else 'another job'}, which is ahead in line"
+                f"the free capacity is kept for {holder}, which is ahead in line"
             )
         case why.RESERVED:
             reservation = next(each for each in snapshot.reservations if each.id == wait.behind)
