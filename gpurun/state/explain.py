@@ -147,9 +147,7 @@ def reason(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
         case why.CLAIMED:
             claimant = snapshot.tickets.get(wait.behind or 0)
             holder = job(claimant) if claimant else "another job"
-            return (
-                f"the free capacity is kept for {holder}, which is ahead in line"
-            )
+            return f"the free capacity is kept for {holder}, which is ahead in line"
         case why.RESERVED:
             reservation = next(each for each in snapshot.reservations if each.id == wait.behind)
             return f"the free capacity is {reserved(reservation, snapshot.now)}"
