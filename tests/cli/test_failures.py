@@ -8,10 +8,13 @@ from gpurun import log
 from gpurun.cli.completion import subcommands
 
 BUFFERED = {"PYTHONUNBUFFERED": ""}  # Only buffered output can fail again when Python exits.
+MORE_LISTINGS = (
+    *("status --json", "why 1", "why 1 --json", "logs 1", "history --json", "history --csv", "report --json"),
+    *("report --csv", "config --json", "doctor --json", "shell-init bash", "--help", "--version"),
+)
 LISTINGS = [
-    *("status", "status --json", "why 1", "why 1 --json", "metrics", "logs 1"),
-    *("history", "history --json", "history --csv", "report", "report --json", "report --csv"),
-    *("config", "config --json", "doctor", "doctor --json", "shell-init bash", "--help", "--version"),
+    *(f"gpuctl {name}" for name in ("status", "history", "report", "config", "doctor", "metrics")),
+    *(pytest.param(f"gpuctl {words}", marks=pytest.mark.slow) for words in MORE_LISTINGS),
 ]
 
 
@@ -24,8 +27,8 @@ def box(one):
 
 @pytest.mark.parametrize("listing", LISTINGS)
 def test_gpuctl_treats_a_closed_stdout_as_dev_null(box, listing):
-    expected = box.shell(f"gpuctl {listing} >/dev/null", status=None)
-    closed = box.shell(f"gpuctl {listing} >&-", status=expected.returncode)
+    expected = box.shell(f"{listing} >/dev/null", status=None)
+    closed = box.shell(f"{listing} >&-", status=expected.returncode)
     assert closed.stderr == expected.stderr
 
 
@@ -43,9 +46,7 @@ def test_messages_for_a_closed_stderr_do_not_reach_stdout(one):
     assert one.shell("gpuctl reserve -t 1h 2>&-").stdout == "1\n"
 
 
-@pytest.mark.parametrize(
-    "line", [*(f"gpuctl {listing}" for listing in LISTINGS), "gpurun --help", "gpurun --dry-run true"]
-)
+@pytest.mark.parametrize("line", [*LISTINGS, "gpurun --help", "gpurun --dry-run true"])
 def test_a_full_stdout_is_reported_in_one_line(box, line):
     (message,) = box.shell(f"{line} >/dev/full", env=BUFFERED, status=125).stderr.splitlines()
     assert message.startswith(f"{line.split()[0]}: ")

@@ -166,6 +166,7 @@ def test_memory_that_the_kernel_manages_as_a_numa_node_is_no_sign_of_work(four):
     assert [gpu["state"] for gpu in gpus] == ["unmanaged", "idle", "unmanaged", "unmanaged"]
 
 
+@pytest.mark.slow
 def test_a_driver_that_is_slower_to_start_than_the_timeout_is_waited_for_and_the_user_is_told_why(machine):
     box = machine(3)
     box.policy(driver_timeout="3s")

@@ -212,6 +212,7 @@ def test_bad_requests_are_dropped_while_others_are_served(site):
 
 
 @pytest.mark.parametrize("mischief", ["garbage", "half a line", "a socket that lingers"])
+@pytest.mark.slow
 def test_a_client_cannot_keep_its_keeper_from_the_time_limit(site, mischief):
     ours, theirs = socket.socketpair()
     job = site.spawn("cat", uid=ANN)

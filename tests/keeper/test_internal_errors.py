@@ -44,6 +44,7 @@ def test_why_points_to_the_log_and_cancel_still_works(one, module, function):
     assert one.record(job.id)["cause"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_repeated_errors_do_not_drop_the_time_limit_of_leftover_processes(one):
     one.run("gpurun", "-t", "8s", "sh", "-c", "sleep 300 >&- 2>&- &", **broken(one, "keeper.holding", "Holding._sleep"))
     assert one.record(1)["cause"] == "time-limit"

@@ -41,6 +41,7 @@ def test_while_the_ledger_is_made(one):
             break
 
 
+@pytest.mark.slow
 def test_during_a_job_that_also_reaps_a_dead_one(two):
     holder = two.hold("--devices", "0")
     keeper = two.ticket(holder.id)["keeper"]

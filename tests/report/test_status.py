@@ -65,7 +65,9 @@ def test_status_json_keeps_its_contract(busy):
 def test_top_fits_80x24_follows_resizes_honours_no_color_and_quits_on_q(busy):
     for _ in range(9):
         busy.detach("true")
-    terminal = Terminal(busy, "sh", "-c", "gpuctl top -i 0.2s; echo status $?; stty -a", env={"NO_COLOR": "1"})
+    # pyte has no alternate screen, so without the newline the status could wrap at the end of one of top's lines.
+    script = r"gpuctl top -i 0.2s; printf '\nstatus %s\n' $?; stty -a"
+    terminal = Terminal(busy, "sh", "-c", script, env={"NO_COLOR": "1"})
     terminal.expect("▇▇▇")
     screen = terminal.expect(" more")
     assert [line[0] for line in screen.splitlines()[2:10]] == list("01234567")
