@@ -4,10 +4,7 @@ import os
 from contextlib import suppress
 
 from gpurun import log
-from gpurun.host import alarm
-from gpurun.host.system import ready
-
-_WRITE_TIMEOUT = 0.2
+from gpurun.host import alarm, stderr
 
 
 class Notices:
@@ -27,13 +24,11 @@ class Notices:
         self._advised.discard(topic)
 
     def say(self, text: str) -> None:
-        """The message is dropped if stderr is closed or full. O_NONBLOCK cannot be used, as the job would share it."""
+        """The message is dropped if stderr is closed or full."""
         log.debug(text)
-        if ready([2], 0, writable=True):
-            with suppress(OSError), alarm.deadline(_WRITE_TIMEOUT):  # The job may fill the pipe before we write.
-                os.write(2, f"gpurun: {text}\n".encode(errors="replace"))
+        stderr.write_or_drop(f"gpurun: {text}")
 
     def close(self) -> None:
         """Let go of stderr, because `$(gpurun ... 2>&1)` returns only when nobody holds its pipe."""
-        with open(os.devnull, "wb") as null, suppress(TimeoutError), alarm.deadline(_WRITE_TIMEOUT):
+        with open(os.devnull, "wb") as null, suppress(TimeoutError), alarm.deadline(stderr.WRITE_TIMEOUT):
             os.dup2(null.fileno(), 2)

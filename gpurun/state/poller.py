@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from collections.abc import Callable
 
 from gpurun import log
@@ -10,7 +9,7 @@ from gpurun.driver import nodes
 from gpurun.driver.reader import CRASHED, Reader
 from gpurun.driver.timeouts import MAX_ANSWER_FACTOR, SLOW, SLOW_NOTICE
 from gpurun.errors import DriverError
-from gpurun.host import system
+from gpurun.host import stderr, system
 from gpurun.host.system import ready
 from gpurun.ledger import readings
 from gpurun.model.gpu import Reading
@@ -142,9 +141,9 @@ def _try_reap(pid: int) -> bool:
 
 
 def read_once(machine: Machine) -> Reading:
-    """One detailed reading, for gpuctl."""
+    """One detailed reading, for gpuctl or for root on its behalf. Root's stderr has no reader then."""
     poller = GpuPoller(machine, detailed=True)
     try:
-        return poller.read(system.now(), lambda notice: print(f"gpuctl: {notice}", file=sys.stderr))
+        return poller.read(system.now(), lambda notice: stderr.write_or_drop(f"gpuctl: {notice}"))
     finally:
         poller.stop()

@@ -15,6 +15,7 @@ import pytest
 from enforced_site import ANN, BOB, PYTHON
 from harness import HOLD, is_alive, wait_until
 
+from gpurun.driver.timeouts import SLOW
 from gpurun.host import cgroups
 from gpurun.paths import LAUNCHER
 
@@ -257,3 +258,10 @@ def test_requests_are_limited_for_each_user(bare_site):
     site.run("gpuctl", "cancel", first.id, uid=ANN)
     wait_until(lambda: not is_alive(keeper), "its keeper to end")
     site.spawn("gpurun", *HOLD, uid=ANN).started()
+
+
+@pytest.mark.slow
+def test_a_call_to_root_succeeds_when_the_driver_is_slow_enough_for_a_notice(site):
+    site.hardware.init_delay_ms = int(SLOW * 1000) + 500
+    site.hardware.save()
+    assert site.run("gpuctl", "reserve", "-t", "1h", uid=ANN).stdout == "1\n"

@@ -3,6 +3,7 @@
 import heapq
 import os
 import random
+import re
 import shlex
 import signal
 import struct
@@ -21,7 +22,7 @@ from gpurun.enforced import fence
 from gpurun.host import cgroups
 from gpurun.host.processes import ProcessHandle
 from gpurun.install.root_copy import GUARD
-from gpurun.paths import ENFORCED_LEDGER
+from gpurun.paths import ENFORCED_LEDGER, ROOT_LOGS
 
 AT_ONCE = 10
 SWEEP_LINES = 12
@@ -249,9 +250,15 @@ class Chaos:
                 "the device rules to be revoked",
             )
         logs = [site.work / "said", *site.work.glob("home*/.local/state/gpurun/*.log")]
-        for log in logs:
+        root_logs = list(site.path(ROOT_LOGS).glob("*.log"))
+        for log in logs + root_logs:
             said = log.read_text(errors="replace")
-            for sign in ("Traceback", "This is a bug"):
+            # gpurun's own log rightly has warnings, with tracebacks, about the faults. An error there is a bug.
+            is_own_log = log.name == "gpurun.log" or log in root_logs
+            if is_own_log:
+                warnings = re.findall("WARNING: (.*)", said)
+                self.tally.update(f"logged: {re.sub('[0-9]+', 'N', text)}" for text in warnings)
+            for sign in (" ERROR: ",) if is_own_log else ("Traceback", "This is a bug"):
                 assert sign not in said, said[max(said.index(sign) - 300, 0) :][:2500]
             os.truncate(log, 0)
 
