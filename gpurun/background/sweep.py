@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
 
+import gpurun.client.root_queue  # An interrupted sweep needs this, and an upgrade may have moved it by then.
 import gpurun.driver.query  # This module and the next are loaded once, here, for all the keepers that we fork.
 import gpurun.keeper.cooperative  # noqa: F401
 from gpurun import log

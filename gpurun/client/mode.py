@@ -1,14 +1,16 @@
-"""Opening the queue. This is where a process other than a keeper chooses between cooperative and enforced mode."""
+"""Opening the queue. This is where a process other than a keeper chooses between cooperative and enforced mode.
+
+Enforced mode's modules are imported only when they are needed, because they would slow gpuctl and the guard.
+"""
 
 import os
 
 from gpurun import paths
-from gpurun.client.root_queue import RootQueue
 from gpurun.config import files
 from gpurun.control.local_queue import LocalQueue
 from gpurun.control.queue import Queue
-from gpurun.enforced.confinement import CgroupConfinement
 from gpurun.host import users
+from gpurun.state.confinement import Confinement
 from gpurun.state.machine import Machine
 from gpurun.state.marks import MarkConfinement
 
@@ -16,6 +18,8 @@ from gpurun.state.marks import MarkConfinement
 def open_queue(*, lenient: bool = False) -> Queue:
     """This machine's queue. With `lenient`, a broken policy file gives the default policy instead of an error."""
     if paths.is_enforced() and os.geteuid() != 0:
+        from gpurun.client.root_queue import RootQueue
+
         return RootQueue(lenient=lenient)
     return LocalQueue(open_ledger(files.ledger_path(), lenient=lenient))
 
@@ -27,5 +31,13 @@ def open_machine(*, lenient: bool = False) -> Machine:
 
 def open_ledger(path: str, *, lenient: bool = False) -> Machine:
     """One particular ledger, opened directly, whichever mode the machine is in."""
-    confinement = CgroupConfinement() if path == paths.ENFORCED_LEDGER else MarkConfinement()
+    confinement = _confinement_for(path)
     return Machine(path, users.current(), confinement, lenient=lenient, other_ledger=files.other_ledger_path(path))
+
+
+def _confinement_for(ledger: str) -> Confinement:
+    if ledger != paths.ENFORCED_LEDGER:
+        return MarkConfinement()
+    from gpurun.enforced.confinement import CgroupConfinement
+
+    return CgroupConfinement()

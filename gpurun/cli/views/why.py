@@ -1,10 +1,9 @@
 """The sentences of `gpuctl why`."""
 
-from gpurun.cli.views.parts import local_time, size
 from gpurun.client.display import safe_limit
 from gpurun.report.documents import HistoryRow, JobAhead, Why, seconds_waited
 from gpurun.text import ordinal
-from gpurun.units import format_duration
+from gpurun.units import format_duration, format_size
 
 _MAX_JOBS_AHEAD = 5
 
@@ -13,7 +12,7 @@ def ended(job: HistoryRow) -> list[str]:
     """The lines about a job that is in the history."""
     lines = [f"Job {job['id']} has ended: {job['outcome']}."]
     if job["peak_memory"]:
-        peak, booking = size(job["peak_memory"]), size(job["suggested_booking"])
+        peak, booking = format_size(job["peak_memory"]), format_size(job["suggested_booking"] or 0)
         lines.append(f"It used at most {peak} of a GPU. To share one next time: -m {booking}")
     return lines
 
@@ -36,6 +35,8 @@ def _waiting(job: Why) -> list[str]:
     if job["ahead"]:
         lines.append(f"Ahead of it: {_list_jobs(job['ahead'])}.")
     if start is not None:
+        from gpurun.cli.views.parts import local_time  # That module imports rich, which is slow.
+
         lines.append(f"It should start by {local_time(start)}, within {format_duration(max(start - now, 1))}.")
     elif job["place"]:
         lines.append("Its start time cannot be estimated from the time limits of the other jobs.")
