@@ -10,10 +10,6 @@ from enforced_site import ANN, BOB
 from gpurun import log, log_file
 
 
-def log_path(box):
-    return box.home() / ".local/state/gpurun/gpurun.log"
-
-
 def test_nothing_is_written_while_all_is_well(one):
     holder, waiter = one.hold("-t", "1h"), one.queue()
     detached = one.detach("true")
@@ -21,7 +17,7 @@ def test_nothing_is_written_while_all_is_well(one):
     one.run("gpuctl", "cancel", holder.id)
     waiter.started().finish()
     one.run("gpuctl", "wait", detached)
-    assert not log_path(one).exists()
+    assert not one.log_path().exists()
 
 
 def test_debugging_logs_each_step_in_a_private_file_and_no_secret(one):
@@ -30,16 +26,16 @@ def test_debugging_logs_each_step_in_a_private_file_and_no_secret(one):
     one.until_said(job, "is waiting")
     holder.finish()
     one.record(2)
-    text = log_path(one).read_text()
+    text = one.log_path().read_text()
     steps = [text.index(step) for step in ("request for pid", "job 2 waits", "job 2 was granted", "job 2 has ended")]
     assert steps == sorted(steps) and "hunter2" not in text and "job 1 " not in text
-    assert stat.S_IMODE(log_path(one).stat().st_mode) == 0o600
+    assert stat.S_IMODE(one.log_path().stat().st_mode) == 0o600
 
 
 @pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: os.symlink("/dev/full", path)])
 def test_a_log_that_cannot_be_written_disturbs_no_job(one, make):
-    log_path(one).parent.mkdir(parents=True)
-    make(log_path(one))
+    one.log_path().parent.mkdir(parents=True)
+    make(one.log_path())
     done = one.run("gpurun", "echo", "ran", env={"GPURUN_DEBUG": "1"})
     assert (done.stdout, done.stderr, one.record(1)["cause"]) == ("ran\n", "", "exited")
 

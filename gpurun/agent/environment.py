@@ -44,16 +44,16 @@ def mask(granted: Granted, ids: str | None) -> str:
     return ",".join(granted.uuids if by_uuid else granted.ordinals)
 
 
+def lease_variables(job_id: int, uuids: Sequence[str], job_mask: str) -> dict[str, str]:
+    """The variables that tell a process which job it is in, and which GPUs it may use."""
+    return {MASK: job_mask, **INDEX_ORDER, "GPURUN_JOB": str(job_id), "GPURUN_UUIDS": ",".join(uuids)}
+
+
 def for_job(caller: Mapping[str, str], granted: Granted, request: Request, words: Sequence[str] = ()) -> dict[str, str]:
     """The whole environment for a job that runs the command `words`."""
     environment = dict(caller)
     _remove_outer_memory_hints(environment)
-    environment |= {
-        MASK: mask(granted, request.ids),
-        **INDEX_ORDER,
-        "GPURUN_JOB": str(granted.id),
-        "GPURUN_UUIDS": ",".join(granted.uuids),
-    }
+    environment |= lease_variables(granted.id, granted.uuids, mask(granted, request.ids))
     if granted.cpus and environment.get(_THREADS) == environment.get(_CHOSEN_THREADS):
         environment[_THREADS] = environment[_CHOSEN_THREADS] = str(len(granted.cpus))
     _remove_outer_port(environment)

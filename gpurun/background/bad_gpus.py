@@ -68,7 +68,6 @@ class BadGpuDetector:
 
     def record_early_failure(self, line: Line, gpus: Gpus) -> bool:
         """Note an early failure. Returns whether to retry the line because its GPU has been dropped since its grant."""
-        self.end_probe(line)
         if set(gpus) & set(self._dropped):
             return self._count_retry(line)
         self._streaks.setdefault(gpus, []).append(line)

@@ -3,7 +3,6 @@
 import json
 import os
 import socket
-import struct
 import sys
 from contextlib import suppress
 
@@ -12,12 +11,13 @@ from gpurun.agent import environment
 from gpurun.client import display
 from gpurun.client.guard_decision import Verdict, decide
 from gpurun.errors import GpurunError
+from gpurun.ledger.sockets import peer_of
 
 
 def main() -> None:
     """Decide about the program that started this process, and answer on stdout, which is a socket that it made."""
     program = socket.socket(fileno=1)
-    (pid,) = struct.unpack("i", program.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))
+    pid, _ = peer_of(program)
     if _has_died(pid):
         return
     try:

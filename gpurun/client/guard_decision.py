@@ -17,7 +17,7 @@ from gpurun.config import files
 from gpurun.control.queue import Queue
 from gpurun.driver import mask_fitting, masks
 from gpurun.driver.timeouts import MAX_ANSWER_FACTOR
-from gpurun.driver.variables import INDEX_ORDER, MASK
+from gpurun.driver.variables import MASK
 from gpurun.errors import UsageError
 from gpurun.host import processes, system
 from gpurun.model.request import Request
@@ -161,7 +161,7 @@ def _join(program: _Program, asked: LeaseRequest, lease: Ticket, queue: Queue) -
     fitted = mask_fitting.fit(program.mask, lease)
     if fitted.notice:
         display.say(fitted.notice)
-    settings = {MASK: fitted.mask, **INDEX_ORDER, "GPURUN_JOB": str(lease.id), "GPURUN_UUIDS": ",".join(lease.gpus)}
+    settings = environment.lease_variables(lease.id, lease.gpus, fitted.mask)
     if inside:
         return Verdict(program.changes(settings))
     # The process is a relative of the job's process, and was started before the lease.

@@ -6,7 +6,6 @@ cannot write to the ledger.
 
 import os
 import socket
-import struct
 import time
 import zlib
 from contextlib import suppress
@@ -14,6 +13,7 @@ from contextlib import suppress
 from gpurun import log
 from gpurun.host import processes, system
 from gpurun.host.system import ready
+from gpurun.ledger.sockets import peer_of
 
 
 def take(ledger: str, timeout: float) -> socket.socket:
@@ -41,7 +41,7 @@ def _wait_for_holder(name: str, deadline: float) -> bool:
         if connection.connect_ex(name):  # The holder is not listening yet, or has just released the lock.
             time.sleep(0.02)
             return True
-        pid, uid = struct.unpack("iI", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 8))
+        pid, uid = peer_of(connection)
         while uid == os.geteuid() and system.now() < deadline:
             if ready([connection.fileno()], 0.5):
                 return True

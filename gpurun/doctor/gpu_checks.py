@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpurun.doctor.findings import PROBLEM, WARNING, Finding
 from gpurun.driver import admin_advice, devices
-from gpurun.driver.compute_modes import PROHIBITED
+from gpurun.driver.wording import PROHIBITED
 from gpurun.model.gpu import Gpu
 from gpurun.scheduler.gpu_state import gpu_states_of_machine
 from gpurun.state import explain

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from gpurun import log
 from gpurun.driver import nodes, nvml
-from gpurun.driver.compute_modes import PROHIBITED
 from gpurun.driver.health import with_health
 from gpurun.driver.nvml import Device
 from gpurun.driver.timeouts import DRIVER_START_FACTOR
+from gpurun.driver.wording import PROHIBITED
 from gpurun.errors import DriverError
 from gpurun.host import cgroups, processes, system
 from gpurun.model.gpu import CLOSEST, FARTHEST, PLACEHOLDER_PREFIX, Gpu, GpuProcess, Reading

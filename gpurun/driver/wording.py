@@ -1,5 +1,6 @@
 """How listings describe NVIDIA's GPUs."""
 
+PROHIBITED = "is in the compute mode Prohibited"  # A value of `Gpu.fault`.
 PARTITIONED_REASON = "is in MIG mode: lease its instances"  # Worded to follow "GPU 0".
 
 

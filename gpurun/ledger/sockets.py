@@ -79,7 +79,7 @@ class ControlSocket:
                 data = b""
             self._callers.remove(caller)
             try:
-                calls.append(Call(_peer_uid(caller), codec.parse(data), caller))
+                calls.append(Call(peer_of(caller)[1], codec.parse(data), caller))
             except ValueError:  # A watcher has left, or the caller sent junk.
                 caller.close()
         return calls
@@ -108,9 +108,10 @@ class ControlSocket:
                     self._callers.pop(0).close()
 
 
-def _peer_uid(connection: socket.socket) -> int:
-    _, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return int(uid)
+def peer_of(connection: socket.socket) -> tuple[int, int]:
+    """The pid and uid of the process at the other end."""
+    pid, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return pid, uid
 
 
 def _has_data(connection: socket.socket) -> bool:

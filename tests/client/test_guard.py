@@ -205,7 +205,6 @@ def test_an_unexpected_error_in_the_helper_is_logged_and_the_program_runs(one):
     (log_file,) = one.home(None).rglob("gpurun.log")
     assert "Traceback" in log_file.read_text()
     assert "TypeError" in log_file.read_text()
-    log_file.unlink()
 
 
 @pytest.mark.skipif(not os.environ.get("TEST_LIBCUDA"), reason="needs NVIDIA's libcuda.so.1, named by TEST_LIBCUDA")

@@ -7,7 +7,7 @@ from gpurun import log, paths
 
 
 def write_log(box, text, uid=None):
-    path = box.home(uid) / ".local/state/gpurun/gpurun.log"
+    path = box.log_path(uid)
     path.parent.mkdir(parents=True)
     path.write_text(text)
     return path

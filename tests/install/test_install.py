@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from enforced_site import ANN, BOB, GPUCTL, MINORS, PYTHON
-from harness import BASH_COMPLETION, Terminal
+from harness import BASH_COMPLETION, UNTIL_GO, Terminal
 
 from gpurun import paths
 
@@ -92,7 +92,7 @@ def test_the_scope_can_change_under_running_jobs_and_launches(site):
     site.cgroup("other").mkdir()
     site.policy_file.write_text(f'[enforce]\nscope = "{site.scope}/login"')
     compiler = site.work / "cc"
-    compiler.write_text('#!/bin/sh\ntouch compiling; until [ -e go ]; do sleep 0.05; done; exec cc "$@"\n')
+    compiler.write_text(f'#!/bin/sh\ntouch compiling; {UNTIL_GO}; exec cc "$@"\n')
     compiler.chmod(0o755)
     installer = site.spawn(GPUCTL, "install", "--yes", env={"CC": str(compiler)})
     site.until((site.work / "compiling").exists, "the install to be under way")

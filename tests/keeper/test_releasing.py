@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from harness import CUDA_JOB, HOLD, Terminal, is_alive
+from harness import CUDA_JOB, HOLD, UNTIL_GO, Terminal, is_alive
 
 # Each leaves one worker behind, and prints its pid. The worker has no descriptor of the job's.
 _LEAVE = "import os, resource, subprocess as s; p = s.Popen(['/bin/sleep', '600'], stdout=s.DEVNULL, {}); print(p.pid)"
@@ -218,7 +218,7 @@ def test_killing_anything_at_any_moment_neither_frees_a_gpu_in_use_nor_leaks_one
 
 def test_a_worker_that_escaped_a_cancel_keeps_the_gpu_through_grace_and_is_killed_if_it_uses_it(one):
     one.policy(grace="5s")
-    job = daemonize(one, [], 'until [ -e go ]; do sleep 0.05; done; exec "$@"', *CUDA_JOB)
+    job = daemonize(one, [], f'{UNTIL_GO}; exec "$@"', *CUDA_JOB)
     one.run("gpuctl", "cancel", 1)
     assert job.wait(30) == -signal.SIGTERM
     (one.work / "go").touch()

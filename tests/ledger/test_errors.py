@@ -81,4 +81,4 @@ def test_odd_files_in_the_ledger_neither_stop_a_launch_nor_fill_the_log(one):
     finally:
         for fd in leased:
             os.close(fd)
-    assert not (one.home() / ".local/state/gpurun/gpurun.log").exists()
+    assert not one.log_path().exists()

@@ -127,6 +127,9 @@ class Box:
     def policy(self, **keys):
         self.configure("[policy]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))
 
+    def log_path(self, uid=None):
+        return self.home(uid) / ".local/state/gpurun/gpurun.log"
+
     def home(self, uid=None):
         return self.work / f"home{uid or ''}"
 

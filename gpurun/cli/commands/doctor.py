@@ -13,6 +13,7 @@ from gpurun.config import files
 from gpurun.doctor import checks
 from gpurun.doctor.findings import OK, PROBLEM, WARNING, Finding, failure
 from gpurun.errors import ConfigError, GpurunError, UsageError
+from gpurun.report.documents import VERSION
 from gpurun.text import printable
 
 _COLOURS = {OK: "green", WARNING: "yellow", PROBLEM: "red"}
@@ -39,7 +40,7 @@ def doctor(as_json: bool, self_test: bool, report: str | None, show_log: bool) -
 
     findings = _run_checks(self_test, report)
     if as_json:
-        print_json({"version": 1, "findings": [finding.to_json() for finding in findings]})
+        print_json({"version": VERSION, "findings": [finding.to_json() for finding in findings]})
     else:
         _print_findings(findings)
     if report is not None:
@@ -104,7 +105,7 @@ def _print_logs(as_json: bool) -> None:
 
     logs = read_all()
     if as_json:
-        print_json({"version": 1, "logs": [{"path": log.path, "lines": log.lines} for log in logs]})
+        print_json({"version": VERSION, "logs": [{"path": log.path, "lines": log.lines} for log in logs]})
     else:
         for log in logs:
             if log.lines:

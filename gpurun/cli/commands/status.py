@@ -1,5 +1,8 @@
 """Commands that show the current state of the GPUs and the queue."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import click
 
 from gpurun.cli.commands import params
@@ -9,9 +12,11 @@ from gpurun.control import jobs
 from gpurun.host import users
 from gpurun.model.ticket import Record
 from gpurun.report import metrics, overview, records
-from gpurun.report.documents import Why, WhyEnded, WhyExpired
+from gpurun.report.documents import WhyEnded, WhyExpired
 from gpurun.state import poller
 from gpurun.text import printable
+
+T = TypeVar("T")
 
 _MIN_INTERVAL = 0.1
 
@@ -54,46 +59,28 @@ def why(job_id: int, as_json: bool) -> None:
 
     It lists who holds the GPUs, and which jobs are ahead in the queue. For a finished job, it says how the job ended.
     """
+    from gpurun.cli.views import why as sentences
+
     machine = open_machine()
     job = jobs.find(machine, job_id)
     if not isinstance(job, Record):
         if answer := overview.why(machine, job_id):
-            _print_live(answer, as_json)
+            _print_answer(answer, sentences.live, as_json)
             return
         job = jobs.find(machine, job_id)  # It may have ended while the GPUs were being read.
     if isinstance(job, Record):
-        _print_ended({**records.row(job), "state": "ended"}, as_json)
+        ended: WhyEnded = {**records.row(job), "state": "ended"}
+        _print_answer(ended, sentences.ended, as_json)
     else:
-        _print_expired({"id": job_id, "outcome": "its reservation is over", "state": "ended"}, as_json)
+        expired: WhyExpired = {"id": job_id, "outcome": "its reservation is over", "state": "ended"}
+        _print_answer(expired, sentences.outcome, as_json)
 
 
-def _print_live(answer: Why, as_json: bool) -> None:
-    if as_json:
-        print_json(answer)
-        return
-    from gpurun.cli.views.why import live
-
-    _print_lines(live(answer))
-
-
-def _print_ended(answer: WhyEnded, as_json: bool) -> None:
-    if as_json:
-        print_json(answer)
-        return
-    from gpurun.cli.views.why import ended
-
-    _print_lines(ended(answer))
-
-
-def _print_expired(answer: WhyExpired, as_json: bool) -> None:
+def _print_answer(answer: T, lines_of: Callable[[T], list[str]], as_json: bool) -> None:
     if as_json:
         print_json(answer)
     else:
-        click.echo(f"Job {answer['id']} has ended: {answer['outcome']}.")
-
-
-def _print_lines(lines: list[str]) -> None:
-    click.echo("\n".join(map(printable, lines)))
+        click.echo("\n".join(map(printable, lines_of(answer))))
 
 
 @click.command("metrics")

@@ -1,16 +1,21 @@
 """The sentences of `gpuctl why`."""
 
 from gpurun.client.display import safe_limit
-from gpurun.report.documents import HistoryRow, JobAhead, Why, seconds_waited
+from gpurun.report.documents import HistoryRow, JobAhead, Why, WhyExpired, seconds_waited
 from gpurun.text import ordinal
 from gpurun.units import format_duration, format_size
 
 _MAX_JOBS_AHEAD = 5
 
 
+def outcome(job: HistoryRow | WhyExpired) -> list[str]:
+    """The line that says how a job or a reservation ended."""
+    return [f"Job {job['id']} has ended: {job['outcome']}."]
+
+
 def ended(job: HistoryRow) -> list[str]:
     """The lines about a job that is in the history."""
-    lines = [f"Job {job['id']} has ended: {job['outcome']}."]
+    lines = outcome(job)
     if job["peak_memory"]:
         peak, booking = format_size(job["peak_memory"]), format_size(job["suggested_booking"] or 0)
         lines.append(f"It used at most {peak} of a GPU. To share one next time: -m {booking}")
