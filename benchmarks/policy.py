@@ -111,7 +111,10 @@ def main() -> None:
     for name in names:
         cases += [(name, "absent", "first-fit"), (name, "absent", "strict")]  # Neither looks at time limits.
         cases += [(name, limits, "gpurun") for limits in LIMITS]
-    print("| Workload | Limits | Scheduler | Utilization | Wide jobs wait | Other jobs wait | Deadlines missed |")
+    print(
+        "| Workload | Time limits | Scheduler | Utilization | "
+        "Wait of large jobs | Wait of other jobs | Deadlines missed |"
+    )
     print("| --- " * 7 + "|")
     with ProcessPoolExecutor() as pool:
         for line in pool.map(row, cases, [options.seeds] * len(cases)):

@@ -11,7 +11,7 @@ START, END = "<!-- The next table is written by scripts/generate.py. -->\n", "<!
 
 
 def modules() -> list[str]:
-    """Those that it imports directly or indirectly, at any time. Empty `__init__.py` files are left out."""
+    """The modules that root's entry point can import, even lazily. The subpackages' `__init__.py` are left out."""
     graph = grimp.build_graph("gpurun", exclude_type_checking_imports=True, cache_dir=None)
     graph.remove_import(importer="gpurun", imported="gpurun.api")  # Only a user of the Python API triggers this one.
     return sorted(graph.find_upstream_modules(ENTRY_POINT) | {ENTRY_POINT, "gpurun"})

@@ -143,7 +143,7 @@ def _is_podman(program: str, environment: Mapping[str, str]) -> bool:
     return version.stdout.startswith(b"podman")
 
 
-def apptainer_settings(words: Sequence[str], environment: Mapping[str, str], granted: Granted) -> dict[str, str]:
+def apptainer_variables(words: Sequence[str], environment: Mapping[str, str], granted: Granted) -> dict[str, str]:
     """Variables that carry the mask into an Apptainer container, even under --cleanenv and --contain."""
     program = os.path.basename(words[0])
     if program not in ("apptainer", "singularity"):

@@ -98,23 +98,23 @@ def warn_after_grant(command: Command, granted: Granted, request: Request) -> No
 def adapted(command: Command, granted: Granted, mark: int, request: Request) -> tuple[list[str], dict[str, str]]:
     """The words and the environment that keep the command within its lease."""
     words = list(command.words)
-    settings = environment.for_job(command.environment, granted, request, words)
-    settings |= containers.apptainer_settings(words, settings, granted)
+    variables = environment.for_job(command.environment, granted, request, words)
+    variables |= containers.apptainer_variables(words, variables, granted)
     if run := containers.container_run(words):
-        words = containers.confined(run, granted, mark, settings)
-    elif launcher := launchers.find(words, settings):
-        words = launcher.command(None if request.no_port else settings.get(environment.TORCH_PORT))
-        settings[MASK] = launcher.mask(settings[MASK])
-    return words, settings
+        words = containers.confined(run, granted, mark, variables)
+    elif launcher := launchers.find(words, variables):
+        words = launcher.command(None if request.no_port else variables.get(environment.TORCH_PORT))
+        variables[MASK] = launcher.mask(variables[MASK])
+    return words, variables
 
 
 def exec_job(command: Command, granted: Granted, lock: int | None, mark: int, request: Request) -> NoReturn:
     """Replace this process with the command, running under its lease."""
     path = command.path or locate(command)
-    words, settings = adapted(command, granted, mark, request)
+    words, variables = adapted(command, granted, mark, request)
     warn_after_grant(command, granted, request)
     if run := containers.container_run(words):
-        container_watcher.start(run, settings, mark, lock)
+        container_watcher.start(run, variables, mark, lock)
     processes.set_mark(mark)
     if granted.cpus:
         os.sched_setaffinity(0, granted.cpus)
@@ -122,7 +122,7 @@ def exec_job(command: Command, granted: Granted, lock: int | None, mark: int, re
         _pass_on(lock)
     daemon.restore_hidden_signals()
     try:
-        _exec(path, words, settings)
+        _exec(path, words, variables)
     except FileNotFoundError:
         raise NotFound(
             f"{printable(path)} needs an interpreter that was not found.\nCheck its #! line, and its line endings."
@@ -139,14 +139,14 @@ def _pass_on(lock: int) -> None:
     os.set_inheritable(lock, True)
 
 
-def _exec(path: str, words: list[str], settings: Mapping[str, str]) -> NoReturn:
+def _exec(path: str, words: list[str], variables: Mapping[str, str]) -> NoReturn:
     """Execute the file. As with execvp, a script that has no #! line runs under sh."""
     try:
-        os.execve(path, words, settings)
+        os.execve(path, words, variables)
     except OSError as error:
         if error.errno != errno.ENOEXEC or _is_binary(path):
             raise
-        os.execve("/bin/sh", ["sh", path, *words[1:]], settings)
+        os.execve("/bin/sh", ["sh", path, *words[1:]], variables)
 
 
 def _is_binary(path: str) -> bool:

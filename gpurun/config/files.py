@@ -118,13 +118,14 @@ def personal() -> Config:
     return load(*main, *drop_ins(path), personal=True)
 
 
-def load(*paths: str, personal: bool = False) -> Config:
+def load(*file_paths: str, personal: bool = False) -> Config:
     """The settings in these files, of which later ones override earlier ones. A `personal` file has only defaults."""
-    if len(paths) > _MAX_FILES:
-        raise ConfigError(f"{os.path.dirname(paths[-1])} has more than the limit of {_MAX_FILES} files. Merge some.")
-    parsed = {path: _parse(path, data) for path in paths if (data := _read(path))}
+    if len(file_paths) > _MAX_FILES:
+        folder = os.path.dirname(file_paths[-1])
+        raise ConfigError(f"{folder} has more than the limit of {_MAX_FILES} files. Merge some.")
+    parsed = {path: _parse(path, data) for path in file_paths if (data := _read(path))}
     if not parsed:  # Most machines have no settings, and need not pay for a TOML parser.
-        return Config(paths)
+        return Config(file_paths)
     from gpurun.config import schema
 
     tables: defaultdict[str, dict[str, Any]] = defaultdict(dict)
@@ -135,7 +136,7 @@ def load(*paths: str, personal: bool = False) -> Config:
             sources[heading] = path
             sources |= {f"{heading}.{key}": path for key in values}
     return Config(
-        paths=paths,
+        paths=file_paths,
         policy=DEFAULT_POLICY._replace(**tables["policy"], pools=schema.pools(tables, sources)),
         sources=sources,
         defaults={path: file["defaults"] for path, file in parsed.items() if "defaults" in file},

@@ -28,7 +28,7 @@ def find(machine: Machine, job_id: int) -> Ticket | Reservation | Record:
         return stored[0]
     if job := accounting.find_job(machine, job_id):
         return job
-    if machine.folder.root_only and any(former.has(f"{job_id}.json") for former in machine.former_ledgers()):
+    if machine.folder.root_only and any(other.has(f"{job_id}.json") for other in machine.other_ledgers()):
         raise UsageError(
             f"job {job_id} is from before enforced mode, and runs as unmanaged use.\nTo find its pid: gpuctl status"
         )

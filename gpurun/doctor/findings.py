@@ -10,13 +10,13 @@ OK, WARNING, PROBLEM = "ok", "warning", "problem"
 class Finding(NamedTuple):
     """The result of one check, and what to do about it."""
 
-    check: str  # The names of the checks are released.
+    check: str  # Scripts read this name from `--json`, so it must not change.
     level: str
     message: str
     fix: str | None = None
 
     def to_json(self) -> dict[str, str | None]:
-        """The finding as `--json` prints it. The key `cure` is a released name."""
+        """The finding as `--json` prints it. Scripts rely on the key `cure`, so it keeps that name."""
         return {"check": self.check, "level": self.level, "message": self.message, "cure": self.fix}
 
 

@@ -94,7 +94,7 @@ class ReaderLoop:
         """Make a new reading, and publish it."""
         signal.alarm(int(request.timeout * MAX_ANSWER_FACTOR) + 1)  # In case our keeper is not there to kill us.
         self._latest = self._driver.read(request.timeout, self._latest, request.detailed)
-        if for_keeper:  # This comes first, because a launch waits for it. The keeper still lets us publish.
+        if for_keeper:  # Answer first, as a launch is waiting. Once answered, the keeper does not kill us.
             self._keeper.send(self._latest)
         readings.publish(folder, self._latest)
         signal.alarm(0)

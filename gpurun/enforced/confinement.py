@@ -42,9 +42,9 @@ class CgroupConfinement(Confinement):
         return job._replace(cgroup="")
 
     def restrict(self, ticket: Ticket, asked: LeaseRequest, parent: Ticket | None, snapshot: Snapshot) -> Request:
-        around = self.enclosing_lease(asked, [other for other in snapshot.scan.holders if other.id != ticket.id])
-        if around and around != parent:
-            raise UsageError(f"process {asked.pid} has become a part of job {around.id} while it waited.")
+        enclosing = self.enclosing_lease(asked, [other for other in snapshot.scan.holders if other.id != ticket.id])
+        if enclosing and enclosing != parent:
+            raise UsageError(f"process {asked.pid} has become a part of job {enclosing.id} while it waited.")
         sweep = snapshot.tickets.get(asked.request.sweep or 0)
         if sweep and sweep.uid != ticket.uid:
             raise UsageError(f"job {sweep.id} is not yours.")
@@ -85,8 +85,8 @@ class CgroupConfinement(Confinement):
                 return None
             if ticket.uid != machine.caller.uid:
                 raise UsageError(f"job {job_id} is not yours.")
-            if around := job_cgroups.jobs_containing(cgroups.of(pid), live.values()):
-                raise UsageError(f"process {pid} is a part of job {around[0].id} already.")
+            if enclosing := job_cgroups.jobs_containing(cgroups.of(pid), live.values()):
+                raise UsageError(f"process {pid} is a part of job {enclosing[0].id} already.")
             job_cgroups.move_in(process, ticket.job.cgroup)
         return Joined()
 
@@ -118,12 +118,12 @@ class CgroupConfinement(Confinement):
         return cgroup is not None and cgroups.is_populated(cgroup)
 
     def job_of(self, process: GpuProcess, holders: Sequence[Ticket]) -> Ticket | None:
-        around = job_cgroups.jobs_containing(process.cgroup, holders)
-        return around[-1] if around else None
+        enclosing = job_cgroups.jobs_containing(process.cgroup, holders)
+        return enclosing[-1] if enclosing else None
 
     def enclosing_lease(self, asked: LeaseRequest, holders: Sequence[Ticket]) -> Ticket | None:
-        if holders and (around := job_cgroups.jobs_containing(cgroups.of(asked.pid), holders)):
-            return around[-1]
+        if holders and (enclosing := job_cgroups.jobs_containing(cgroups.of(asked.pid), holders)):
+            return enclosing[-1]
         # A process that has given up its lease may go back into it, while its workers keep that alive.
         for ticket in holders:
             job = ticket.job

@@ -50,9 +50,8 @@ class FencedJob(ConfinedJob):
         """A process with a GPU open stays, unless it returns to an outer job, whose lease covers that GPU."""
         if not self._cgroup:
             return
-        if JOB_CGROUP in cgroups.root_controlled(self._ticket.job.origin) or not nodes.has_open(
-            pid, self._ticket.minors
-        ):
+        is_nested = JOB_CGROUP in cgroups.root_controlled(self._ticket.job.origin)
+        if is_nested or not nodes.has_open(pid, self._ticket.minors):
             self._move_out(pid)
 
     def release(self) -> bool:

@@ -1,4 +1,4 @@
-"""Root's entry point, and all that the setuid launcher starts. It serves one caller one lease, or a series of calls."""
+"""Root's entry point, which the setuid launcher starts. It handles one caller's lease request, or series of calls."""
 
 import os
 import sys

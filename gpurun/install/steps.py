@@ -28,7 +28,8 @@ def plan_install(documents: Mapping[str, str], python: str | None, fence: bool |
 
     `documents` are the manual pages and completion scripts, by path. A choice that is None stays as it was.
     """
-    previous = _current_installation()
+    _target_real_machine()
+    previous = manifest.load()
     if fence is None:
         fence = previous.fence if previous else True
     if guard is None:
@@ -59,7 +60,8 @@ def plan_install(documents: Mapping[str, str], python: str | None, fence: bool |
 
 def plan_uninstall() -> Plan:
     """The plan that undoes the install."""
-    installed = _current_installation()
+    _target_real_machine()
+    installed = manifest.load()
     if installed is None:
         raise UsageError("gpuctl install has not been run here, so there is nothing to undo.")
     steps = []
@@ -83,15 +85,14 @@ def plan_uninstall() -> Plan:
     return Plan(steps, warnings, partial(_delete_installation, installed, keep_ledger))
 
 
-def _current_installation() -> Manifest | None:
-    """The manifest, if gpurun is installed. This also unsets the variables that would move the ledger or policy."""
+def _target_real_machine() -> None:
+    """Refuse to run in a sandbox, and unset the variables that would move the ledger or the policy."""
     if "GPURUN_SANDBOX" in os.environ:
         raise UsageError(
             "this would change the real machine, and not the sandbox.\nLeave the sandbox first, with exit."
         )
     for name in ("GPURUN_STATE_DIR", "GPURUN_CONFIG"):
         os.environ.pop(name, None)
-    return manifest.load()
 
 
 def _first_user() -> int:

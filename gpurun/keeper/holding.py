@@ -107,7 +107,7 @@ class Holding:
 
     def _recover(self, error: Exception) -> None:
         """Go on after an internal error. Whichever step fails, the time limit and `gpuctl cancel` must still work."""
-        self._report(error)
+        self._report_error(error)
         if not self._launched.alive:
             self._failures_after_exit += 1
         if self._failures_after_exit > _MAX_FAILURES_AFTER_EXIT:  # Other keepers can tell when the job has ended.
@@ -117,9 +117,9 @@ class Holding:
             try:
                 step()
             except Exception as another:
-                self._report(another)
+                self._report_error(another)
 
-    def _report(self, error: Exception) -> None:
+    def _report_error(self, error: Exception) -> None:
         """Tell the user about the first error, and log each different error once."""
         if not self._logged_errors:
             self._notices.say(f"the keeper of job {self._ticket.id} hit an internal error. The job goes on. {log.HINT}")
@@ -296,15 +296,10 @@ class Holding:
         if self._exited is None and self._ticket.request.kill_leftovers:
             alarms.append(now + min(max((now - self._started) / 10, 0.05), 2.0))
         if len(pinned) < len(watched) or not watched:
-            # A cgroup counts a process for a moment after its end.
-            alarms.append(
-                now
-                + (
-                    min(max(now - self._exited, 0.001), _POLL)
-                    if self._machine.confinement.exact and self._exited
-                    else _POLL
-                )
-            )
+            delay = _POLL
+            if self._machine.confinement.exact and self._exited:  # A cgroup counts a process briefly after its end.
+                delay = min(max(now - self._exited, 0.001), _POLL)
+            alarms.append(now + delay)
         timeout = min(alarm for alarm in alarms if alarm is not None) - now
         client = [self._client.fileno()] * self._listening
         woken = ready([*pinned, *client, *self._poller.fds(), *self._registration.control_socket.fds()], timeout)

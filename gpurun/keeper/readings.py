@@ -1,7 +1,7 @@
 """Keeps the waiters of gpurun 0.1.0 working after an upgrade in place.
 
 Such a waiter forks a reader whenever it needs the driver, and that child imports this module only then. The child has
-the old modules in memory, so it must start a fresh Python before it can run today's reader.
+the old modules in memory, so it must start a fresh Python before it can run the new reader.
 """
 
 import os

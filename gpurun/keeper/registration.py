@@ -19,7 +19,7 @@ from gpurun.state.machine import Machine
 
 
 class Registration:
-    """A ticket in the ledger, as the keeper that owns it holds it."""
+    """A keeper's own ticket in the ledger, with its lock and its control socket."""
 
     lock: OwnTicket
     control_socket: ControlSocket

@@ -22,7 +22,7 @@ class Signaller:
         self._terminated: set[Target] = set()
 
     def follow(self, nested: Iterable[Ticket]) -> None:
-        """Follow these jobs too. Nesting may rest on the mark alone, so each must have our session or a certain pid."""
+        """Follow these jobs too. A mark can be inherited by chance, so each must share our session or be a target."""
         for ticket in nested:
             job = ticket.job
             if ticket.hidden or ticket.id in self._followed:

@@ -32,7 +32,7 @@ class Unsupported(ValueError):
 
 
 def message(tag: str) -> Callable[[type[T]], type[T]]:
-    """Declare a named tuple to be a message. Its tag and field names are released, and must never change."""
+    """Declare a named tuple to be a message. Other versions read its tag and field names, so never change those."""
 
     def register(kind: type[T]) -> type[T]:
         TAGS[kind] = tag

@@ -24,7 +24,7 @@ def latest(machine: Machine, limit: int | None, since: float, uid: int | None) -
     None means no limit, or all users. Only as much of the history is read as is needed.
     """
     records = [record for record in unrecorded(machine) if uid in (None, record.uid) and record.ended >= since]
-    for file in history.files(machine.folder, *machine.former_ledgers()):
+    for file in history.files(machine.folder, *machine.other_ledgers()):
         if uid in (None, file.uid) and file.written + 1 >= since:
             records += islice((record for record in history.read(file) if record.ended >= since), limit)
         if limit is not None and len(records) >= limit:

@@ -76,7 +76,7 @@ def by_user(machine: Machine, since: float) -> list[UsageRow]:
 
 def _all_records(machine: Machine, since: float) -> Iterator[Record]:
     """The history, followed by the current jobs and reservations as if they ended now."""
-    for file in history.files(machine.folder, *machine.former_ledgers()):
+    for file in history.files(machine.folder, *machine.other_ledgers()):
         if file.written + 1 >= since:
             yield from history.read(file)
     yield from records.unrecorded(machine)

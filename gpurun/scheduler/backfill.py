@@ -22,7 +22,7 @@ def longest_run(state: GpuState, ticket: Ticket, now: float) -> float:
         if reservation.id not in ticket.reservations:
             limit = min(limit, reservation.start - now - state.policy.grace)
     if state.claimant is not None and not state.reserved_for(ticket, now):
-        limit = min(limit, backfill_limit(state.claimed_for, state.policy, now))
+        limit = min(limit, backfill_limit(state.claimant_start, state.policy, now))
     return limit
 
 

@@ -56,7 +56,7 @@ def claim_for(
     if len(unclaimed) == count:
         ready = _ready_without_backfill(chosen, moved)
     for state in unclaimed:
-        state.claimant, state.claimed_for = ticket, ready
+        state.claimant, state.claimant_start = ticket, ready
 
     if not _should_record(previous, unclaimed):
         return why.BUSY, _unless_empty(past_rests)
@@ -87,9 +87,9 @@ def _option(ticket: Ticket, state: GpuState, now: float) -> _Option | None:
 
     if claimant := state.claimant:
         if state.admits(request, [state.as_occupant(claimant, 0.0)]):  # The two can share the GPU.
-            ready = max(ready, state.claimed_for)
+            ready = max(ready, state.claimant_start)
         else:
-            ready = max(ready, state.claimed_for + max_hold_time(claimant.request, state.policy))
+            ready = max(ready, state.claimant_start + max_hold_time(claimant.request, state.policy))
             if ready == UNKNOWN:
                 blockers.add(claimant.id)
 

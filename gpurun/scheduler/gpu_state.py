@@ -47,7 +47,7 @@ class GpuState:
         self.unmanaged = False  # There is work on the GPU outside any lease.
         self.reservations: list[Reservation] = []  # Current and future ones, the earliest first.
         self.claimant: Ticket | None = None
-        self.claimed_for = UNKNOWN  # When the claimant can start.
+        self.claimant_start = UNKNOWN  # When the claimant can start.
         self.incoming: list[Occupant] = []  # Waiters for which jobs are being evicted from this GPU.
 
     @property

@@ -51,7 +51,7 @@ def plan(
     _Pass(result, states, queues[None], policy, now, current).run(usage)
     for uuid, state in states.items():
         if state.claimant:
-            result.claimed[uuid] = (state.claimant.id, state.claimed_for)
+            result.claimed[uuid] = (state.claimant.id, state.claimant_start)
     return result
 
 
@@ -188,7 +188,7 @@ class _Pass:
         for state in room.states:
             state.incoming.append(state.as_occupant(ticket, freed_at))
             if state.claimant is None:
-                state.claimant, state.claimed_for = ticket, freed_at
+                state.claimant, state.claimant_start = ticket, freed_at
         self.quotas.charge(ticket, (state.gpu.uuid for state in room.states))
         self.result.claims[ticket.id] = ticket.claim
         return True

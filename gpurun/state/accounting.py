@@ -14,7 +14,7 @@ _RECENT = 86400  # How far back to look for the record of a reservation that was
 
 
 def record_of(ticket: Ticket, cause: str, ended: float, epoch: float) -> Record:
-    """A job's line of history. `ended` is a time of day, and adding `epoch` turns the ticket's times into such."""
+    """A job's line of history. `ended` is a time of day. Adding `epoch` converts a boot-clock time to one."""
     request = ticket.request
     return Record(
         ticket.id,
@@ -78,8 +78,8 @@ def find_job(machine: Machine, job_id: int) -> Ticket | Record | None:
     record = history.find(machine.folder, job_id)
     if entry:
         return lost_record(machine, entry.ticket) if record is None or record.requeued else record
-    for former in machine.former_ledgers():
-        record = record or history.find(former, job_id)
+    for other in machine.other_ledgers():
+        record = record or history.find(other, job_id)
     return record
 
 
@@ -107,14 +107,14 @@ def reap(mutex: HeldMutex, machine: Machine, scan: TicketScan) -> None:
     if scan.dead:
         machine.confinement.reap(mutex, machine, scan.dead)
         _reap_tickets(mutex, machine, scan.dead)
-    names, today = machine.folder.names(), time.time()
-    machine.folder.tidy(names, today)
+    names, time_of_day = machine.folder.names(), time.time()
+    machine.folder.tidy(names, time_of_day)
     own = [each for each in reservations.load(machine.folder, names) if machine.folder.writes_for(each.uid)]
     if own:
         overrides = machine.overrides(names)
         for reservation in own:
             end = overrides.end_of(reservation)
-            if end <= today:
+            if end <= time_of_day:
                 end_reservation(mutex, machine, reservation, end)
 
 
@@ -134,12 +134,12 @@ def _reap_tickets(mutex: HeldMutex, machine: Machine, dead: list[Ticket]) -> Non
 
 
 def _charge(mutex: HeldMutex, machine: Machine, uid: int, usage: float, released: dict[str, float]) -> None:
-    account, today = machine.accounts.own(uid), time.time()
+    account, time_of_day = machine.accounts.own(uid), time.time()
     release_times = dict(account.released) if account.boot == system.boot_id() else {}
     for uuid, moment in released.items():
         release_times[uuid] = max(moment, release_times.get(uuid, 0))
-    total = order.decayed(account.usage, today - account.usage_at, machine.policy) + usage
+    total = order.decayed(account.usage, time_of_day - account.usage_at, machine.policy) + usage
     account = account._replace(
-        usage=total, usage_at=today, boot=system.boot_id(), released=tuple(release_times.items())
+        usage=total, usage_at=time_of_day, boot=system.boot_id(), released=tuple(release_times.items())
     )
     machine.accounts.save(mutex, account, uid)

@@ -77,7 +77,7 @@ class Confinement(Protocol):
         """`job` as a new ticket records it."""
 
     def restrict(self, ticket: Ticket, asked: LeaseRequest, parent: Ticket | None, snapshot: Snapshot) -> Request:
-        """The request, without what this mode does not take a client's word for."""
+        """The request, with the fields that this mode cannot trust checked or replaced."""
 
     def check_gpu(self, gpu: Gpu) -> Gpu:
         """`gpu`, with a fault if no job can be confined to it."""

@@ -79,7 +79,7 @@ class Machine:
             return True
         return uid == os.fstat(self.folder.fd).st_uid and not os.path.lexists(files.MACHINE_FILE)
 
-    def former_ledgers(self) -> list[Folder]:
+    def other_ledgers(self) -> list[Folder]:
         """The other mode's ledger, if it exists."""
         if self._other_ledger and os.path.isdir(self._other_ledger):
             with log.on_failure("the history of the other mode's ledger is left out", LedgerError):
@@ -109,7 +109,7 @@ class Machine:
         names = self.scanner.names()
         gpus = reading.gpus if reading else ()
         scan = self.scan_files(names, [gpu.uuid for gpu in gpus])
-        now, today = system.now(), time.time()
+        now, time_of_day = system.now(), time.time()
         accounts = self.accounts.all(names)
         overrides = self.overrides(names)
         stored = [each._replace(end=overrides.end_of(each)) for each in reservations.load(self.folder, names)]
@@ -118,8 +118,8 @@ class Machine:
             self.policy,
             self._annotated(gpus, scan, overrides),
             scan,
-            self._usage(accounts, scan.unrecorded, stored, now, today),
-            [_on_boot_clock(reservation, now, today) for reservation in stored if reservation.end > today],
+            self._usage(accounts, scan.unrecorded, stored, now, time_of_day),
+            [_on_boot_clock(reservation, now, time_of_day) for reservation in stored if reservation.end > time_of_day],
             self._release_times(accounts, now),
         )
 
@@ -129,18 +129,20 @@ class Machine:
         unrecorded: Iterable[Ticket],
         stored: Iterable[Reservation],
         now: float,
-        today: float,
+        time_of_day: float,
     ) -> dict[int, float]:
         """Each user's decayed GPU-seconds, from ended jobs and from their own reservations."""
         usage: defaultdict[int, float] = defaultdict(float)
         for uid, account in accounts:
-            usage[uid] += order.decayed(max(account.usage, 0), today - account.usage_at, self.policy)
+            usage[uid] += order.decayed(max(account.usage, 0), time_of_day - account.usage_at, self.policy)
         for ticket in unrecorded:
             if ticket.started is not None and ticket.gpus and ticket.parent is None:
                 usage[ticket.uid] += order.accrued(ticket.weight, max(now - ticket.started, 0), self.policy)
         for reservation in stored:
-            if reservation.holder is None and reservation.start < today:
-                usage[reservation.uid] += reserved_usage(reservation, min(reservation.end, today), today, self.policy)
+            if reservation.holder is None and reservation.start < time_of_day:
+                usage[reservation.uid] += reserved_usage(
+                    reservation, min(reservation.end, time_of_day), time_of_day, self.policy
+                )
         return dict(usage)
 
     def _release_times(self, accounts: Iterable[tuple[int, Account]], now: float) -> dict[str, float]:
@@ -173,14 +175,14 @@ class Machine:
         return process._replace(job=job.id if job else None)
 
 
-def reserved_usage(reservation: Reservation, end: float, today: float, policy: Policy) -> float:
-    """What a reservation that lasts until `end` adds to its owner's usage, decayed to `today`."""
+def reserved_usage(reservation: Reservation, end: float, time_of_day: float, policy: Policy) -> float:
+    """What a reservation that lasts until `end` adds to its owner's usage, decayed to `time_of_day`."""
     usage = order.accrued(len(reservation.gpus), max(end - reservation.start, 0), policy)
-    return order.decayed(usage, today - end, policy)
+    return order.decayed(usage, time_of_day - end, policy)
 
 
-def _on_boot_clock(reservation: Reservation, now: float, today: float) -> Reservation:
-    return reservation._replace(start=reservation.start - today + now, end=reservation.end - today + now)
+def _on_boot_clock(reservation: Reservation, now: float, time_of_day: float) -> Reservation:
+    return reservation._replace(start=reservation.start - time_of_day + now, end=reservation.end - time_of_day + now)
 
 
 def _open_ledger(path: str) -> Folder:

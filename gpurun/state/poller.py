@@ -141,7 +141,7 @@ def _try_reap(pid: int) -> bool:
 
 
 def read_once(machine: Machine) -> Reading:
-    """One detailed reading, for gpuctl or for root on its behalf. Root's stderr has no reader then."""
+    """One detailed reading, for gpuctl or for root on its behalf. Nobody reads root's stderr in that case."""
     poller = GpuPoller(machine, detailed=True)
     try:
         return poller.read(system.now(), lambda notice: stderr.write_or_drop(f"gpuctl: {notice}"))

@@ -8,13 +8,13 @@ from gpurun import log
 from gpurun.cli.completion import subcommands
 
 BUFFERED = {"PYTHONUNBUFFERED": ""}  # Only buffered output can fail again when Python exits.
-MORE_LISTINGS = (
+SLOW_LISTINGS = (
     *("status --json", "why 1", "why 1 --json", "logs 1", "history --json", "history --csv", "report --json"),
     *("report --csv", "config --json", "doctor --json", "shell-init bash", "--help", "--version"),
 )
 LISTINGS = [
     *(f"gpuctl {name}" for name in ("status", "history", "report", "config", "doctor", "metrics")),
-    *(pytest.param(f"gpuctl {words}", marks=pytest.mark.slow) for words in MORE_LISTINGS),
+    *(pytest.param(f"gpuctl {words}", marks=pytest.mark.slow) for words in SLOW_LISTINGS),
 ]
 
 
