@@ -1,5 +1,7 @@
 """Secrets in a command are kept out of the ledger."""
 
+import os
+
 import pytest
 
 from gpurun.agent import redaction
@@ -11,12 +13,16 @@ def test_secrets_in_a_command_reach_the_job_but_not_the_ledger(one):
     assert job.line().count("s3cret") == 4
     (one.work / "lines").write_text("true --password s3cret\n")
     job_id = one.detach("--each-line", "lines")
-    for step in (job.finish, lambda: one.run("gpuctl", "wait", job_id), lambda: None):
-        assert (
-            "API_KEY=***" in one.shell("cat $GPURUN_STATE_DIR/*.json $GPURUN_STATE_DIR/history.*", status=None).stdout
-        )
-        one.shell("grep -rs s3cret $GPURUN_STATE_DIR | grep .", status=1)
-        step()
+    one.until(lambda: one.ledger_files_with("--password ***"), "the sweep's line to be queued")
+    assert "1.json" in one.ledger_files_with("API_KEY=***")
+    assert one.ledger_files_with("s3cret") == []
+
+    job.finish()
+    one.run("gpuctl", "wait", job_id)
+    one.until(lambda: len(one.history()) == 3, "the job, the sweep and its line to be recorded")
+    for redacted in ("API_KEY=***", "--password ***"):
+        assert f"history.{os.geteuid()}" in one.ledger_files_with(redacted)
+    assert one.ledger_files_with("s3cret") == []
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ def test_a_detached_job_keeps_the_callers_state_and_its_log_and_environment_are_
     holder = one.hold()
     script = 'echo "$SECRET $CUDA_VISIBLE_DEVICES"; pwd; umask; echo err >&2; cat; exit 7'
     job_id = one.detach("sh", "-c", script, env={"SECRET": "hunter2"}, umask=0o027)
-    assert not [path for path in one.ledger.iterdir() if path.is_file() and b"hunter2" in path.read_bytes()]
+    assert f"{job_id}.json" in one.ledger_files_with("$SECRET")
+    assert one.ledger_files_with("hunter2") == []
     holder.finish()
     assert "exit 7" in one.run("gpuctl", "wait", job_id, status=7).stderr
     assert one.run("gpuctl", "logs", job_id).stdout == f"hunter2 0\n{one.work}\n0027\nerr\n"

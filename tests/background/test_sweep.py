@@ -160,7 +160,8 @@ def test_a_detached_sweep_ends_with_a_status_that_others_can_wait_on(two):
 
 
 def test_on_a_terminal_there_is_a_progress_bar_and_ctrl_c_ends_the_jobs(two):
-    (two.work / "lines").write_text("true\nfalse\nsleep 600\nsleep 600\nsleep 600\n")
+    # Lines that are queued together can start in any order. The first to run succeeds, and the second fails.
+    (two.work / "lines").write_text("mkdir first && exit 0; mkdir second && exit 1; exec sleep 600\n" * 5)
     terminal = Terminal(two, "gpurun", "--each-line", "lines")
     assert " left" in terminal.expect("1/5 done, 1 failed, 2 running")
     pids = [job["pid"] for job in two.jobs().values()]

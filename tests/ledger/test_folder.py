@@ -14,7 +14,8 @@ A, B, C = 61001, 61002, 61003  # No passwd entry has these.
 
 def test_junk_in_the_ledger_changes_nothing(one):
     one.run("gpurun", "true")
-    one.record(1)
+    one.until_removed(1)
+    one.until_reading()
     target = one.work / "precious"
     target.write_text("untouched")
     uid = os.geteuid()
@@ -192,6 +193,7 @@ def test_a_job_in_another_pid_namespace_is_known_by_its_locks(one):
     waiter = one.queue()
     inside.finish()
     waiter.started().finish()
+    one.until_removed(waiter.id)  # From the container, the job seems to run for as long as its keeper does.
 
     one.spawn(*CUDA_JOB, 2048).line()
     assert "cannot be seen" in one.run(*container, "gpurun true", status=75).stderr
@@ -217,7 +219,7 @@ def test_a_keeper_whose_id_was_reused_after_a_wipe_leaves_the_new_ticket_alone(t
     keeper = two.ticket(1)["keeper"]
     two.signal(keeper, signal.SIGSTOP)
     for path in two.ledger.iterdir():
-        path.unlink()
+        path.unlink(missing_ok=True)  # A reader may be replacing its reading.
     assert two.hold("--devices", "1").id == 1
     old.finish()
     two.signal(keeper, signal.SIGCONT)

@@ -113,7 +113,14 @@ def test_a_job_that_ignores_term_is_gone_after_grace_with_its_children(one):
     record = one.record(1)
     assert not any(map(is_alive, children))
     assert (record["cause"], record["ran"] >= 3) == ("time-limit", True)
-    assert job.said.index("will be ended in") < job.said.index("ending job 1: time limit of 2s")
+    assert "ending job 1: time limit of 2s" in job.said
+
+
+@pytest.mark.slow
+def test_a_job_is_warned_before_its_time_limit(one):
+    job = one.hold("-t", "30s")  # The warning is due in the last tenth of the limit, and a late keeper skips it.
+    assert job.wait(90) == -signal.SIGTERM
+    assert job.said.index("will be ended in") < job.said.index("ending job 1: time limit of 30s")
 
 
 def test_a_job_can_save_its_work_on_term_even_if_it_was_stopped(one):

@@ -212,11 +212,24 @@ class Box:
     def until_state(self, number, state):
         self.until(lambda: self.jobs().get(number, {}).get("state") == state, f"job {number} to be {state}")
 
+    def until_removed(self, number):
+        """Wait for a keeper's last step. A job's end, and even its record in the history, come before that."""
+        self.until(lambda: not list(self.ledger.glob(f"{number}.*")), f"the files of job {number} to be removed")
+
+    def until_reading(self):
+        """The file of this user's reading of the GPUs. A reader publishes it only after it has answered its keeper."""
+        return self.until(lambda: next(self.ledger.glob("reading.*"), None), "a reading to be published")
+
     def until_said(self, process, text):
         wait_until(lambda: text in process.said, repr(text), lambda: process.said)
 
     def ticket(self, number):
         return json.loads((self.ledger / f"{number}.json").read_text())
+
+    def ledger_files_with(self, text):
+        """The names of the ledger's files that contain `text`. Keepers may remove files during the search."""
+        found = self.run("grep", "-rlsF", "-e", text, self.ledger, status=None).stdout
+        return [Path(line).name for line in found.splitlines()]
 
     def signal(self, pid, number):
         assert os.getpid() in [parent.pid for parent in psutil.Process(pid).parents()], "not a process of ours"
