@@ -78,9 +78,12 @@ def test_keepers_put_back_a_ledger_that_was_deleted(one):
     holder, waiter = one.hold(), one.queue()
     keeper = one.ticket(waiter.id)["keeper"]
     one.until_state(waiter.id, "waiting")
+    one.signal(keeper, signal.SIGSTOP)  # A waiter that looks before the holder's ticket is back finds the GPU free.
     one.ledger.rename(one.folder / "gone")
     shutil.rmtree(one.folder / "gone", ignore_errors=True)
     one.until(lambda: (one.ledger / "1.json").exists(), "the holder's ticket to be back")
+    one.signal(keeper, signal.SIGCONT)
+    one.until(lambda: (one.ledger / "2.json").exists(), "the waiter's ticket to be back")
     one.refusal(status=75)
     assert not waiter.has_output
     holder.finish()
