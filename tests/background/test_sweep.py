@@ -124,8 +124,10 @@ def test_a_bad_card_is_found_even_if_it_is_the_only_one_that_has_been_tried(mach
 
 
 def test_bad_lines_cost_no_gpu_and_at_most_one_more_run_for_each_other_gpu(four):
-    done = sweep(four, "echo; false\n" * 12 + "true\n", "--max-parallel", "1", status=1)
-    assert (len(done.stdout.splitlines()) <= 12 + 3, "dropped" in done.stderr) == (True, False)
+    done = sweep(four, "echo; false\n" * 12 + "echo good\n", "--max-parallel", "1", status=1)
+    # Later runs do not count: once the good line has worked on a GPU, a failed line may be tried there again.
+    runs = done.stdout.splitlines().index("[13] good")
+    assert (runs <= 12 + 3, "dropped" in done.stderr) == (True, False)
     assert "1 of 13 lines done, 12 failed" in done.stderr
 
 
