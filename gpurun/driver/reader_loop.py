@@ -14,7 +14,7 @@ from gpurun.driver import nodes
 from gpurun.driver.query import Driver
 from gpurun.driver.timeouts import MAX_ANSWER_FACTOR
 from gpurun.errors import GpurunError
-from gpurun.host import processes, system
+from gpurun.host import system
 from gpurun.host.system import ready
 from gpurun.ledger import locks, readings, sockets
 from gpurun.ledger.folder import Folder
@@ -127,7 +127,6 @@ class ReaderLoop:
             call.answer(b"")
 
     def _open_control_socket(self, folder: Folder) -> None:
-        processes.set_mark(processes.NO_LEASE)  # We may outlive a job that our keeper is nested in.
         with log.on_failure("cannot offer this reader to other keepers", GpurunError):
             self._control_socket = ControlSocket(folder, folder.own_name(_SOCKET_KIND))
 

@@ -91,6 +91,16 @@ def test_the_keeper_looks_like_neither_python_nor_the_job_and_keeps_nothing_busy
         assert b"RUNNER_TRACKING_ID" not in environment.read()
 
 
+def test_the_reader_of_a_gpuctl_that_a_job_ran_is_not_a_leftover_of_that_job(one):
+    (one.work / "sitecustomize.py").write_text(
+        "import time\nfrom gpurun.ledger import readings\nreadings.publish = lambda *_: time.sleep(600)\n"
+    )
+    one.run("gpurun", "env", f"PYTHONPATH={one.work}", "gpuctl", "status")
+    one.until_removed(1)
+    readers = [child for child in psutil.Process().children() if child.name() == "gpurun-reader"]
+    assert any(is_alive(reader.pid) for reader in readers)
+
+
 def test_kill_leftovers_ends_the_rest_of_the_job(one):
     worker = int(one.run("gpurun", "--kill-leftovers", *BY_GROUP).stdout)
     one.record(1)
