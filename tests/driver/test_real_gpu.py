@@ -68,7 +68,7 @@ def test_a_second_job_waits_until_the_first_is_killed(box):
 def test_the_self_test_passes(box):
     levels = {each["check"]: each["level"] for each in box.json("doctor", "--self-test")["findings"]}
     assert [levels[check] for check in ("mask", "mask by UUID", "release", "order", "guard")] == ["ok"] * 5
-    assert not box.jobs()
+    box.until(lambda: not box.jobs(), "its last job to be released")
 
 
 @pytest.mark.gpu

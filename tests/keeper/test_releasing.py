@@ -158,7 +158,7 @@ def test_nested_calls_divide_their_parents_gpus(four):
     masks = four.run("gpurun", "-g", "2", "bash", "-c", f"for _ in 1 2 3 4 5 6; do {inner} & done; wait").stdout.split()
     assert len(masks) == 6
     assert set(masks) == {"1", "2"}
-    four.until_removed(2)  # The outer job lasts until the keepers of its nested jobs have ended.
+    four.until_removed(2)
     assert four.mask("gpurun", "gpurun") == "1"
     assert "inside" in four.refusal("gpurun", "-g", "2")
 

@@ -183,6 +183,7 @@ def test_a_job_that_renders_outside_its_lease_is_shown_there_and_keeps_others_of
 def test_preferred_gpus_are_chosen_first_in_their_order_and_the_others_still_serve(four):
     assert four.mask("-g", "3", "--prefer", "3,1,2") == "1,2,3"
     assert four.mask("-g", "2", "gpurun", "--prefer", "3,1") == "1"
+    four.until_removed(2)
     assert "no GPU 9" in four.refusal("--prefer", "9")
     assert [four.hold(env={"GPURUN_PREFER": "3,1"}).mask for _ in range(3)] == ["3", "1", "0"]
 

@@ -59,7 +59,7 @@ def test_bookings_are_packed_so_that_whole_gpus_stay_free(two):
 
 def test_memory_hints_never_replace_the_callers_own(one):
     def hints(*flags, **env):
-        lines = one.run("gpurun", *flags, "env", env=env).stdout.splitlines()
+        lines = one.run("gpurun", "-w", *flags, "env", env=env).stdout.splitlines()
         return dict(
             line.split("=") for line in lines if line.startswith(("XLA_", "TF_FORCE", "CUPY_", "GPURUN_MEM", "PYTORCH"))
         )
