@@ -108,6 +108,7 @@ def test_max_parallel_limits_the_jobs_that_run_at_once(four):
     sweep(four, numbers(6), "--max-parallel", "1", "flock", "-n", "alone", "sh", "-c", "sleep 0.1", "{}")
 
 
+@pytest.mark.slow
 def test_a_gpu_on_which_jobs_fail_at_once_is_dropped_and_its_lines_run_elsewhere(machine):
     box = machine(3)
     job = '[ $CUDA_VISIBLE_DEVICES != 1 ] || exit 1; sleep 0.4; echo "$0"'
@@ -131,6 +132,7 @@ def test_bad_lines_cost_no_gpu_and_at_most_one_more_run_for_each_other_gpu(four)
     assert "1 of 13 lines done, 12 failed" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_sweep_outlasts_a_mistake_in_the_policy_file(one):
     (one.work / "lines").write_text(f"echo [ >{one.env['GPURUN_CONFIG']}\ntrue\n")
     running = one.spawn("gpurun", "--each-line", "lines", "--max-parallel", "1")

@@ -32,6 +32,7 @@ def environments(box):
     ]
 
 
+@pytest.mark.slow
 def test_gpurun_finds_what_the_job_was_given_and_never_goes_beyond_it(four):
     for env in environments(four):
         assert four.mask("-g", "all", env=env) == "1,3", env
@@ -78,6 +79,7 @@ def test_two_allocations_that_each_see_their_gpu_as_0_do_not_confuse_each_other(
     two.run("unshare", "-m", "sh", "-c", confine, "-", "true", env=views[1], status=75)
 
 
+@pytest.mark.slow
 def test_a_sweep_packs_onto_the_allocation_whatever_the_hosts_policy_and_queue(machine):
     box = machine(6)
     box.hold("--devices", "0")

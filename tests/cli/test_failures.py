@@ -32,6 +32,7 @@ def test_gpuctl_treats_a_closed_stdout_as_dev_null(box, listing):
     assert closed.stderr == expected.stderr
 
 
+@pytest.mark.slow
 def test_gpuctl_works_with_every_stream_closed(box):
     closed = "<&- >&- 2>&-"
     for command in ("status", "history --csv", "reserve -t 1h", "release", "drain 0"):

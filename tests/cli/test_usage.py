@@ -60,6 +60,7 @@ def test_a_suggested_command_line_works(two, flags):
     assert [two.shell(line).stdout for line in suggestions] == ["ran\n"] * len(suggestions)
 
 
+@pytest.mark.slow
 def test_every_gpuctl_command_typed_after_gpurun_gets_its_hint(one):
     for name, _ in subcommands():
         done = one.run("gpurun", "--dry-run", name, "--help", status=None)

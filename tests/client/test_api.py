@@ -107,6 +107,7 @@ def test_threads_share_one_lease_and_nothing_is_forked(two):
     assert two.run(*script(code)).stdout == "[1, 1, 1, 1] ['idle', 'idle']\n"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_in_a_jupyter_kernel_a_wait_is_shown_an_interrupt_leaves_the_queue_and_a_restart_releases(one):
     holder = one.hold()

@@ -73,6 +73,7 @@ def test_extend_moves_the_limit_unless_that_delays_a_waiter_that_has_claimed_the
     assert "has not started" in two.run("gpuctl", "extend", wide.id, "1h", status=125).stderr
 
 
+@pytest.mark.slow
 def test_an_extended_job_is_ended_at_its_new_limit(one):
     job = one.spawn("gpurun", "-t", "5s", *HOLD).started()
     one.run("gpuctl", "extend", job.id, "1s")

@@ -16,6 +16,7 @@ def reserve(box, *flags, **options):
     return int(box.run("gpuctl", "reserve", *flags, **options).stdout)
 
 
+@pytest.mark.slow
 def test_a_reservation_is_for_its_holder_alone_across_reboots_until_released(box):
     reservation_id = reserve(box, "-t", "1h", "--devices", "1", uid=A)
     box.power_cut()

@@ -231,6 +231,7 @@ def test_a_sweep_runs_behind_the_fence(site):
     assert [line.split()[-1] for line in done.stdout.splitlines()] == ["5"] * 3
 
 
+@pytest.mark.slow
 def test_operators_may_cancel_and_extend_and_others_may_not(site):
     site.policy(operators=["@7300"])
     operator = {"uid": OPERATOR, "groups": [7300]}
@@ -275,6 +276,7 @@ print(lease.indices, gpurun.status()["jobs"], open("/proc/self/cgroup").read().r
     assert done.stdout.strip().splitlines() == ["0 3", "None ", "0 1", "None ", "[3] [] login"]
 
 
+@pytest.mark.slow
 def test_the_guard_takes_a_lease_for_a_plain_program_and_its_workers(bare_site):
     site = bare_site
     site.install("--guard")
@@ -321,6 +323,7 @@ def test_exempt_cgroups_and_those_outside_the_scope_are_not_fenced(bare_site):
     assert site.mask("--devices", "2", uid=ANN, cgroup="engine/container") == "2"
 
 
+@pytest.mark.slow
 def test_every_view_works_for_a_user_who_can_open_no_gpu(site):
     job = site.spawn("gpurun", "-g", "all", *CUDA_JOB, uid=ANN)
     job.line()
@@ -339,6 +342,7 @@ def test_every_view_works_for_a_user_who_can_open_no_gpu(site):
     assert not waiter.has_output
 
 
+@pytest.mark.slow
 def test_the_self_test_passes_behind_the_fence(site):
     said = " ".join(site.run("gpuctl", "doctor", "--self-test", uid=ANN).stdout.split())
     assert "behind the fence it has only the job's: 0,1" in said and "ok guard: with" in said

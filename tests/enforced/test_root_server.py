@@ -202,6 +202,7 @@ def test_a_request_gains_nothing_by_what_it_claims(site):
     first.started()
 
 
+@pytest.mark.slow
 def test_bad_requests_are_dropped_while_others_are_served(site):
     silent, stalled = raw(site), raw(site, ask()[:30])
     for garbage in ("\0\xff\n", "[]\n", '{"type": "Granted", "id": 1}\n', ask(gpus="many"), "[" * 5000 + "\n"):

@@ -58,6 +58,7 @@ def test_it_shows_what_it_will_change_and_asks(bare_site):
     assert "sudo /usr/local/bin/gpuctl uninstall" in site.run("gpuctl", "uninstall", uid=ANN, status=125).stderr
 
 
+@pytest.mark.slow
 def test_uninstall_puts_everything_back(bare_site):
     site = bare_site
     site.path("/usr/local/bin/gpurun").symlink_to("/opt/old/gpurun")
@@ -103,6 +104,7 @@ def test_the_scope_can_change_under_running_jobs_and_launches(site):
     assert site.openable(uid=ANN, cgroup="other") == EVERY_GPU
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("upgrade", [False, True])
 def test_a_failure_half_way_rolls_back(bare_site, upgrade):
     site = bare_site
@@ -143,6 +145,7 @@ def test_doctor_notices_a_piece_that_was_changed(site):
         assert part in said
 
 
+@pytest.mark.slow
 def test_an_upgrade_goes_on_under_running_jobs_and_older_copies_find_it(site):
     job, old = site.shell_in_job("--devices", "2", "-t", "1h", uid=ANN), site.manifest["release"]
     waiter = site.queue("--devices", "2", uid=BOB)
@@ -159,6 +162,7 @@ def test_an_upgrade_goes_on_under_running_jobs_and_older_copies_find_it(site):
     assert len(list(site.path(f"{paths.HOME}/releases").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_the_guard_alone_and_then_the_fence_with_jobs_from_cooperative_mode(bare_site):
     site = bare_site
     site.install("--no-fence", "--guard")

@@ -58,6 +58,7 @@ def test_during_a_job_that_also_reaps_a_dead_one(two):
     assert set(ids) <= set(recorded) and len(set(recorded)) == len(recorded) and len(set(ids)) == len(ids)
 
 
+@pytest.mark.slow
 def test_during_a_drain(two):
     two.run("gpuctl", "drain", "0")
     for env in crashes(two):

@@ -115,6 +115,7 @@ def test_an_unusable_ledger_is_an_error_and_never_a_private_queue(one, kind):
     assert str(path) in one.refusal("-w", env={"GPURUN_STATE_DIR": str(path)})
 
 
+@pytest.mark.slow
 def test_a_stuck_mutex_is_an_error_that_names_its_holder(one):
     one.run("gpuctl")
     hog = "import fcntl, sys; f = open(sys.argv[1], 'r+'); fcntl.lockf(f, fcntl.LOCK_EX, 1); print(flush=True); input()"

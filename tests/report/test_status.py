@@ -62,6 +62,7 @@ def test_status_json_keeps_its_contract(busy):
         assert re.search(pattern, table), table
 
 
+@pytest.mark.slow
 def test_top_fits_80x24_follows_resizes_honours_no_color_and_quits_on_q(busy):
     for _ in range(9):
         busy.detach("true")

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 from harness import ROOT
 
 
@@ -24,6 +25,7 @@ def test_with_no_compiler_the_sandbox_says_what_to_install(machine):
     assert "apt install gcc" in machine(None).run("gpuctl", "sandbox", env=env, status=125).stderr
 
 
+@pytest.mark.slow
 def test_the_demo_runs_more_jobs_than_gpus_to_the_end(machine):
     done = machine(None).run("gpuctl", "sandbox", "--gpus", "2", "--", ROOT / "examples/demo.sh")
     assert ("is waiting" in done.stdout, done.stdout.count("finished")) == (True, 5)

@@ -81,6 +81,7 @@ def test_capacity_is_never_exceeded_and_grants_are_all_or_nothing(scenario):
             assert not tickets[result.evictions[ticket.id].for_job - 1].request.preemptible
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(scenarios(), st.integers(0, 9).map(Random))
 def test_the_order_of_the_inputs_changes_nothing(scenario, random):
@@ -109,6 +110,7 @@ def workloads(draw, limits=(None, 1, 3)):
     return machine(gpus), jobs
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(workloads(), st.sampled_from([None, 1, 2]))
 def test_when_jobs_end_every_request_is_granted(workload, quota):
@@ -122,6 +124,7 @@ def test_when_jobs_end_every_request_is_granted(workload, quota):
     assert all(job.started is not None for job in jobs)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.integers(1, 3), st.sampled_from([600, 2 * HOUR, 7 * HOUR]), st.sampled_from([None, 1, 4]), SHAPES)
 def test_an_endless_stream_from_fresh_users_starves_nobody(gpus, duration, factor, shape):
@@ -134,6 +137,7 @@ def test_an_endless_stream_from_fresh_users_starves_nobody(gpus, duration, facto
     assert wide.started < max(job.started for job in stream)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(workloads())
 def test_backfill_delays_the_claimant_by_at_most_the_backfill_window(workload):

@@ -187,6 +187,7 @@ def test_a_deadline_goes_ahead_and_one_that_is_missed_still_runs_marked_late(one
     assert [one.record(job.id)["late"] for job in (urgent, hopeless)] == [False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.root
 @pytest.mark.parametrize("slow_keeper", [False, True])
 def test_a_user_who_has_used_nothing_goes_before_one_with_a_backlog(shared, slow_keeper):

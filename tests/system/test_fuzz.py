@@ -166,6 +166,7 @@ def test_batch_systems_variables(tmp_path):
     survivors(find, fuzzing.texts(["0", "1", "0,1", "gpu1 CUDA2", "GPU-1abc2"], 1500))
 
 
+@pytest.mark.slow
 def test_the_files_of_the_ledger(here):
     """Any user can write these, and all the others read them."""
     me, machine, now = processes.process(os.getpid()), open_machine(), system.now()
