@@ -20,7 +20,7 @@ from gpurun.state.snapshot import Snapshot
 def adopt(machine: Machine, pid: int, name: str, command: str) -> Granted:
     """Lease the GPUs that `pid` and its descendants use. The lease is exclusive if they are alone on those GPUs."""
     _require_adoptable(machine, pid)
-    family = {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
+    family = {pid, *_descendants(pid)}
     snapshot = machine.snapshot(read_once(machine))
     gpus = _gpus_used_by(family, snapshot.gpus)
     if not gpus:
@@ -32,9 +32,24 @@ def adopt(machine: Machine, pid: int, name: str, command: str) -> Granted:
     request = Request(None, mode, devices=tuple(gpu.uuid for gpu in gpus), name=name, command=command)
     asked = LeaseRequest(request, pid, processes.new_mark(), system.now(), adopt=True)
     granted = _ask_keeper(asked)
-    for member in family:
-        processes.set_mark(asked.mark, member)
+    _mark_family(machine, pid, asked.mark)
     return granted
+
+
+def _descendants(pid: int) -> list[int]:
+    try:
+        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def _mark_family(machine: Machine, pid: int, mark: int) -> None:
+    """Mark `pid` and the descendants that it has by now, except gpurun's own processes and those of other jobs."""
+    processes.set_mark(mark, pid)
+    other_marks = {processes.NO_LEASE, *(ticket.job.mark for ticket in machine.scan().live.values())}
+    for descendant in _descendants(pid):
+        if processes.mark_of(descendant) not in other_marks:
+            processes.set_mark(mark, descendant)
 
 
 def _require_adoptable(machine: Machine, pid: int) -> None:

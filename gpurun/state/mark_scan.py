@@ -14,13 +14,14 @@ _MAX_RESCANS = 10
 
 
 class MarkedMembers:
-    """Follows one job. A process that does not belong to it is not read again, so only the first scan is slow."""
+    """Follows one job. A process outside it is read again only if it gets the mark, so only the first scan is slow."""
 
     def __init__(self, job: Job, uid: int) -> None:
         self._job = job
         self._uid = uid
         self._certain = {(job.pid, job.start), *job.members}
         self._outsiders: set[tuple[int, int]] = set()  # By pid and /proc inode, which changes when the pid is reused.
+        self._markable: set[int] = set()  # The pids of the outsiders that may yet be given the job's mark.
 
     def scan(self) -> list[Member]:
         members: list[Member] = []
@@ -41,14 +42,23 @@ class MarkedMembers:
         """The members, and whether a listed process ended before it was read."""
         with os.scandir("/proc") as entries:
             listed = {(int(entry.name), entry.inode()) for entry in entries if entry.name.isdigit()}
-        read = [processes.process(pid) for pid, _ in listed - self._outsiders]
-        younger = [process for process in read if process and process.start >= self._job.start]
+        newly_marked = {pid for pid in self._markable if processes.mark_of(pid) == self._job.mark}
+        read = [processes.process(pid) for pid in newly_marked | {pid for pid, _ in listed - self._outsiders}]
         members: dict[int, Member] = {}
-        for process in _parents_first(younger):
+        for process in _parents_first([process for process in read if process and self._is_candidate(process)]):
             if member := self._as_member(process, members.get(process.parent)):
                 members[process.pid] = member
+            elif processes.owner(process.pid) == self._uid:
+                self._markable.add(process.pid)
         self._outsiders = {(pid, inode) for pid, inode in listed if pid not in members}
+        self._markable &= {pid for pid, _ in self._outsiders}
         return list(members.values()), None in read
+
+    def _is_candidate(self, process: Process) -> bool:
+        """Only a lease that the guard took can have a process that is older than the job's own."""
+        if process.start >= self._job.start:
+            return True
+        return bool(self._job.program) and processes.owner(process.pid) == self._uid
 
     def _as_member(self, process: Process, parent: Member | None) -> Member | None:
         """None if the process does not belong to the job. `parent` is given if that does."""

@@ -1,7 +1,12 @@
 """gpuctl adopt."""
 
+import psutil
 import pytest
-from harness import CUDA_JOB
+from harness import CUDA_JOB, UNTIL_GO, is_alive, wait_until
+
+from gpurun.host import processes
+from gpurun.ledger import locks
+from gpurun.ledger.folder import Folder
 
 
 def test_adopt_gives_a_running_process_a_lease_on_the_gpus_that_it_uses(two):
@@ -14,6 +19,28 @@ def test_adopt_gives_a_running_process_a_lease_on_the_gpus_that_it_uses(two):
     assert "already a part of job" in two.run("gpuctl", "adopt", worker, status=125).stderr
     two.run("gpuctl", "cancel", job_id)
     waiter.started()
+
+
+def test_adopt_takes_a_child_that_is_started_while_it_waits_for_its_grant(one):
+    job = one.spawn("sh", "-c", f'exec 3<&0; "$@" <&3 & {UNTIL_GO}; sleep 600 & echo $!; wait', "-", *CUDA_JOB)
+    job.line()
+    one.run("gpuctl")
+    with locks.mutex(Folder(str(one.ledger), follow=True)):
+        adopt = one.spawn("gpuctl", "adopt", job.pid)
+        wait_until(lambda: any(each.name() == "gpurun-keeper" for each in psutil.Process().children()), "a keeper")
+        (one.work / "go").touch()
+        late = int(job.line())
+    one.run("gpuctl", "cancel", adopt.line())
+    wait_until(lambda: not is_alive(late), "the child to be ended")
+
+
+def test_adopt_leaves_a_child_that_is_a_job_of_its_own_in_that_job(two):
+    script = 'exec 3<&0; gpurun --devices 0 sh -c "echo; exec cat" <&3 & CUDA_VISIBLE_DEVICES=1 "$@"; true'
+    job = two.spawn("sh", "-c", script, "-", *CUDA_JOB)
+    job.line(), job.line()
+    two.run("gpuctl", "adopt", job.pid)
+    own = two.ticket(1)["job"]
+    assert processes.mark_of(own["pid"]) == own["mark"]
 
 
 def test_adopt_refuses_what_it_cannot_take(one):

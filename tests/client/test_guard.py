@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import CUDA_JOB, ROOT, Terminal
+from harness import CUDA_JOB, PATIENCE, ROOT, Terminal
 
 from gpurun import log
 
@@ -144,6 +144,21 @@ if __name__ == '__main__':
     one.refusal("--wait-timeout", "2s", status=75)
     program.finish()
     one.record(2)
+
+
+def test_cancel_ends_a_program_that_joined_the_lease_of_its_worker(one):
+    code = """
+import time
+time.sleep(0.02)  # Start times count in hundredths of a second, and the worker must be the younger.
+if os.fork() == 0:
+    start(); print(flush=True); time.sleep(600)
+input(); start(); print(os.environ['GPURUN_JOB'], flush=True); input()
+"""
+    program = turn_on(one).spawn(sys.executable, "-c", PRELUDE + code)
+    program.line()
+    os.write(program.stdin.fileno(), b"\n")
+    one.run("gpuctl", "cancel", program.line())
+    assert program.wait(PATIENCE) == -signal.SIGTERM
 
 
 WORKERS = (
