@@ -23,7 +23,9 @@ def set_drained(machine: Machine, words: Sequence[str], drained: bool, reason: s
         if everything and not drained:  # This also resumes drained GPUs that are no longer there.
             uuids += [uuid for uuid, drain in current.items() if drain.drained and uuid not in uuids]
         serial = max((drain.serial for drain in current.values()), default=0) + 1
-        drains.save_overrides(mutex, machine.folder, [Drain(uuid, serial, drained, reason) for uuid in uuids])
+        earlier_reasons = {uuid: drain.reason for uuid, drain in current.items() if drain.drained and drained}
+        orders = [Drain(uuid, serial, drained, reason or earlier_reasons.get(uuid, "")) for uuid in uuids]
+        drains.save_overrides(mutex, machine.folder, orders)
     snapshot = machine.snapshot(reading)
     Wakeups(machine).wake_others(snapshot, snapshot.plan(), own=0)
     labels = {gpu.uuid: gpu.label for gpu in reading.gpus}

@@ -98,6 +98,18 @@ def test_a_drained_gpu_finishes_its_job_and_takes_no_more_across_reboots(box):
     assert waiter.started().mask == "1"
 
 
+def test_a_drain_keeps_its_reason_until_another_is_given_or_the_gpu_is_resumed(box):
+    def reasons_after(*words):
+        box.run("gpuctl", *words)
+        return [gpu["reason"] for gpu in box.json("status")["gpus"]]
+
+    box.run("gpuctl", "drain", "0", "--reason", "fan")
+    assert reasons_after("drain", "all") == ["is drained: fan", "is drained"]
+    assert reasons_after("drain", "0", "--reason", "ECC") == ["is drained: ECC", "is drained"]
+    box.run("gpuctl", "resume", "all")
+    assert reasons_after("drain", "0") == ["is drained", None]
+
+
 def test_a_card_that_has_just_been_lost_can_be_drained_by_index(box):
     box.gpus[1].lost = True
     box.hardware.save()
