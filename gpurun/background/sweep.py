@@ -210,7 +210,7 @@ class Sweep:
         if self._has_started and error.transient:
             # A long sweep must outlast a mistake in the policy file, or a disk that is full for a minute.
             if self._reported_error != str(error):
-                observer.event(f"the sweep will go on when this is mended: {error}")
+                observer.event(f"the sweep will go on when this is fixed: {error}")
             self._reported_error = str(error)
             self._resume_at = system.now() + _RETRY_DELAY
         else:

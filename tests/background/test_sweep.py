@@ -136,7 +136,7 @@ def test_bad_lines_cost_no_gpu_and_at_most_one_more_run_for_each_other_gpu(four)
 def test_a_sweep_outlasts_a_mistake_in_the_policy_file(one):
     (one.work / "lines").write_text(f"echo [ >{one.env['GPURUN_CONFIG']}\ntrue\n")
     running = one.spawn("gpurun", "--each-line", "lines", "--max-parallel", "1")
-    one.until_said(running, "will go on when this is mended")
+    one.until_said(running, "will go on when this is fixed")
     one.configure("")
     assert running.wait(60) == 0
 
