@@ -214,14 +214,14 @@ def test_killing_anything_at_any_moment_neither_frees_a_gpu_in_use_nor_leaks_one
     dice = random.Random(1)
     job = 'exec 9>"$GPURUN_UUIDS"; flock -n 9; [ $? != 1 ] || touch collision; touch ran.$$; exec sleep 0.2'
     jobs = []
-    for _ in range(50):
+    while len(jobs) < 50 or len(list(two.work.glob("ran.*"))) < 5:  # On a slow machine, most die before they run.
         jobs.append(two.spawn("gpurun", "-w", "sh", "-c", job))
         time.sleep(dice.uniform(0, 0.25))  # Not a wait: it picks the moment.
         victims = [child for child in psutil.Process().children(recursive=True) if is_alive(child.pid)]
-        with suppress(psutil.NoSuchProcess):
-            dice.choice(victims).kill()
+        if victims:  # Every job may have ended already.
+            with suppress(psutil.NoSuchProcess):
+                dice.choice(victims).kill()
     assert {job.wait(120) for job in jobs} <= {0, -9, 125}
-    assert len(list(two.work.glob("ran.*"))) >= 5
     assert not (two.work / "collision").exists()
     two.until(lambda: two.states() == ["idle", "idle"], "every lease to end")
     assert two.mask("-g", "2") == "0,1"
