@@ -5,7 +5,7 @@ Nothing is written while all is well, unless GPURUN_DEBUG is set. Importing `log
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from gpurun import paths
@@ -15,6 +15,7 @@ _DEBUG, _WARNING, _ERROR = 10, 30, 40  # The levels of `logging`.
 
 _debugging = os.environ.get("GPURUN_DEBUG", "").lower() in ("1", "true", "yes", "on")
 _public_path: str | None = None
+_run_write: Callable[[Callable[[], None]], object] | None = None
 _postponed: list[tuple[int, str, BaseException | None]] | None = None
 
 
@@ -42,6 +43,12 @@ def use_public_file(path: str) -> None:
     """Log to a file that everyone can read, instead of this user's private one."""
     global _public_path
     _public_path = path
+
+
+def write_through(run: Callable[[Callable[[], None]], object] | None) -> None:
+    """Have `run` call the function that writes each entry, so that a hung home folder cannot block this process."""
+    global _run_write
+    _run_write = run
 
 
 def is_debugging() -> bool:
@@ -103,7 +110,13 @@ def postponed() -> Iterator[None]:
 def _write(level: int, message: str, cause: BaseException | None) -> None:
     if _postponed is not None:
         _postponed.append((level, message, cause))
-        return
+    elif _run_write:
+        _run_write(lambda: _append(level, message, cause))
+    else:
+        _append(level, message, cause)
+
+
+def _append(level: int, message: str, cause: BaseException | None) -> None:
     # A process that is out of descriptors or memory, or whose files were removed, must go on without a log.
     with suppress(OSError, ImportError, MemoryError):
         from gpurun import log_file

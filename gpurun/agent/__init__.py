@@ -1,1 +1,1 @@
-"""Interpreting a command line, and preparing the job's environment. This runs inside the client's process."""
+"""The agent, which serves all the launches of one user and login, and how a command line is interpreted."""

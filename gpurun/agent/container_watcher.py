@@ -5,6 +5,8 @@ A container descends from the engine and not from the job. Without the watcher, 
 
 import os
 import signal
+import subprocess
+from collections.abc import Sequence
 
 from gpurun.agent.containers import LABEL, EngineCommand
 from gpurun.host import daemon, processes
@@ -12,9 +14,9 @@ from gpurun.host.processes import ProcessHandle
 from gpurun.host.system import ready
 
 
-def start(run: EngineCommand, environment: dict[str, str], mark: int, lock: int | None) -> None:
+def start(run: EngineCommand, environment: dict[str, str], mark: int, locks: Sequence[int]) -> None:
     """Fork the watcher. The calling process must then exec `run`."""
-    watcher = _Watcher(run, environment, mark, lock)
+    watcher = _Watcher(run, environment, mark, locks)
     processes.set_mark(mark)
     daemon.fork_detached(watcher.watch, own_session=False)
 
@@ -22,19 +24,16 @@ def start(run: EngineCommand, environment: dict[str, str], mark: int, lock: int 
 class _Watcher:
     """Waits for the containers that are labelled with one job's mark, and stops them on SIGTERM."""
 
-    def __init__(self, run: EngineCommand, environment: dict[str, str], mark: int, lock: int | None) -> None:
-        import subprocess  # At module level it would slow every launch, and after the fork a failure would go unseen.
-
-        self._run_program = subprocess.run
+    def __init__(self, run: EngineCommand, environment: dict[str, str], mark: int, locks: Sequence[int]) -> None:
         self._engine = run.engine
         self._environment = environment
         self._mark = mark
-        self._lock = lock
+        self._locks = locks
         self._client = ProcessHandle(os.getpid())  # The process that becomes `docker run`.
 
     def watch(self) -> None:
         os.setpgid(0, 0)  # Ctrl-C must not reach it. It stays in the job's session, so that a time limit may signal it.
-        daemon.close_all_except({fd for fd in (self._lock, self._client.fd) if fd is not None})
+        daemon.close_all_except({fd for fd in (*self._locks, self._client.fd) if fd is not None})
         daemon.default_signals()
         daemon.set_title("gpurun-watcher")
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -69,5 +68,5 @@ class _Watcher:
     def _call_engine(self, *words: str) -> list[str] | None:
         """The words that the engine prints, or None if it fails."""
         command = [*self._engine, *words]
-        result = self._run_program(command, env=self._environment, capture_output=True, text=True, check=False)
+        result = subprocess.run(command, env=self._environment, capture_output=True, text=True, check=False)
         return None if result.returncode else result.stdout.split()

@@ -27,12 +27,16 @@ def inherited() -> dict[str, str]:
     """This process's environment as it was before Python started, since Python adds LC_CTYPE in the C locale."""
     try:
         with open("/proc/self/environ", "rb") as file:
-            entries = file.read().split(b"\0")
+            return parse(file.read())
     except OSError:  # /proc may be missing, or closed to a process that is not dumpable.
         return dict(os.environ)
+
+
+def parse(data: bytes) -> dict[str, str]:
+    """The variables in the contents of a /proc/PID/environ."""
     environment: dict[str, str] = {}
-    for entry in entries:
-        name, equals, value = os.fsdecode(entry).partition("=")
+    for entry in os.fsdecode(data).split("\0"):
+        name, equals, value = entry.partition("=")
         if name and equals:
             environment.setdefault(name, value)
     return environment

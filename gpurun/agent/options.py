@@ -184,6 +184,7 @@ SECTIONS = {
     ),
 }
 OPTIONS = {option.name: option for section in SECTIONS.values() for option in section}
+_BY_FLAG = {flag: option for option in OPTIONS.values() for flag in option.spellings}
 
 # As a default, these would apply again to every gpurun that the job itself calls.
 _COMMAND_LINE_ONLY = ("each_line",)
@@ -200,10 +201,7 @@ _CONTRADICTIONS = {"exclusive": _SHARING_MODES, "fraction": ("gpu_memory",), "qu
 
 def option_for(flag: str) -> Option | None:
     """The option that is spelled like this, if there is one."""
-    for option in OPTIONS.values():
-        if flag in option.spellings:
-            return option
-    return None
+    return _BY_FLAG.get(flag)
 
 
 def conflicting(name: str) -> tuple[str, ...]:
@@ -286,12 +284,12 @@ def _correction(option: Option, example: str) -> list[str]:
     return [option.spellings[0], example]
 
 
-def _from_environment() -> Layer:
+def _from_environment(environment: Mapping[str, str]) -> Layer:
     """The settings in variables such as GPURUN_WAIT."""
     layer = {}
     for name, option in OPTIONS.items():
         variable = f"GPURUN_{name.upper()}"
-        text = os.environ.get(variable, "").strip()
+        text = environment.get(variable, "").strip()
         if not text or name in _COMMAND_LINE_ONLY:
             continue
         try:
@@ -329,9 +327,13 @@ def _from_file(path: str, defaults: Mapping[str, Any], rank: int) -> Layer:
     return layer
 
 
-def below_command_line() -> list[Layer]:
+def below_command_line(environment: Mapping[str, str] = os.environ, directory: str = "") -> list[Layer]:
     """The layers that the command line overrides, with the strongest first."""
-    return [_from_environment(), from_files(files.personal(), PERSONAL_FILE), from_files(files.machine(), MACHINE_FILE)]
+    return [
+        _from_environment(environment),
+        from_files(files.personal(environment, directory), PERSONAL_FILE),
+        from_files(files.machine(), MACHINE_FILE),
+    ]
 
 
 def merged(layers: Sequence[Layer]) -> Layer:

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from gpurun.model.request import Request
 from gpurun.text import shorten
 
 MAX_LENGTH = 400  # Characters of a command that are shown.
@@ -21,6 +22,11 @@ _KNOWN_TOKEN = r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA)[\w-]
 # What comes before a value: `--flag `, `NAME=` or `"name": `.
 _NAME = r"""(?<![\w.-])(?:(?P<flag>-[\w.-]+)["']?\s+(?!--)|(?P<key>[\w.-]+)\\?["']?\s*[=:]\s*)"""
 _VALUE = r"""(?:\\?"[^"]*"?|'[^']*'?|(?i:token |bearer |basic )?[^\s"'&;]+)"""
+
+
+def for_listings(request: Request, words: Sequence[str]) -> Request:
+    """The request with its command and its name as other users may see them."""
+    return request._replace(command=shown(words), name=redacted(request.name) if request.name else "")
 
 
 def shown(words: Sequence[str]) -> str:

@@ -3,11 +3,11 @@
 import os
 from functools import partial
 
+from gpurun.agent.command import Command
 from gpurun.background import job_logs
 from gpurun.background.lines import Line
 from gpurun.background.supervisor import Supervisor
-from gpurun.client import command
-from gpurun.client.command import Command
+from gpurun.client.job_exec import exec_job
 from gpurun.protocol.messages import LeaseRequest
 
 _CHUNK_SIZE = 1 << 20
@@ -24,7 +24,7 @@ class Attempt:
         self._read_fd = os.open(log_path, os.O_RDONLY | os.O_CLOEXEC)
         os.lseek(self._read_fd, 0, os.SEEK_END)  # The log may hold the output of an earlier attempt.
         self._partial_line = b""
-        self.job = Supervisor(asked, partial(command.exec_job, job, request=asked.request), self._write_fd)
+        self.job = Supervisor(asked, partial(exec_job, job, request=asked.request), self._write_fd)
 
     def new_output(self) -> list[bytes]:
         """The whole lines in the next chunk of the log. Of a progress bar, only its last state is kept."""

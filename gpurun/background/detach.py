@@ -4,16 +4,15 @@ import os
 from contextlib import suppress
 
 from gpurun import log
+from gpurun.agent import display
+from gpurun.agent.root_connection import leave_job
 from gpurun.background import job_logs
 from gpurun.background.supervisor import JobMain, Supervisor
-from gpurun.client import display
-from gpurun.client.connection import leave_job
-from gpurun.driver.timeouts import SLOW, SLOW_NOTICE
 from gpurun.errors import GpurunError
 from gpurun.host import daemon
-from gpurun.host.system import ready
+from gpurun.keeper.refusals import as_refusal
 from gpurun.protocol.channel import Channel
-from gpurun.protocol.messages import Granted, LeaseRequest, Queued, Refused
+from gpurun.protocol.messages import Granted, LeaseRequest, Notice, Queued, Refused
 
 
 def detach(asked: LeaseRequest, main: JobMain, output: str | None, retype: display.Retype) -> Granted | Queued:
@@ -29,7 +28,7 @@ def detach(asked: LeaseRequest, main: JobMain, output: str | None, retype: displ
     ours, theirs = Channel.pair()
     daemon.fork_detached(lambda: _supervise(asked, main, log_fd, theirs))
     theirs.close()
-    message = _first_message(ours, asked.quiet)
+    message = _first_message(ours)
     if isinstance(message, Refused):
         if not log_existed:
             with log.on_failure("cannot remove the log of a refused job", OSError), suppress(FileNotFoundError):
@@ -38,16 +37,15 @@ def detach(asked: LeaseRequest, main: JobMain, output: str | None, retype: displ
     return message
 
 
-def _first_message(supervisor: Channel, quiet: bool) -> Granted | Queued | Refused:
-    """Wait for the supervisor to pass on the keeper's first message."""
-    # The keeper's own notice about a slow driver goes to the job's log, where the caller would not see it.
-    if not ready([supervisor.fileno()], SLOW) and not quiet:
-        display.say(SLOW_NOTICE)
+def _first_message(supervisor: Channel) -> Granted | Queued | Refused:
+    """Wait for the supervisor to pass on the keeper's first answer, and show the notices that come before it."""
     try:
-        message: Granted | Queued | Refused = supervisor.receive(Granted, Queued, Refused)
+        while isinstance(message := supervisor.receive(Granted, Queued, Refused, Notice), Notice):
+            display.say(message.text)
     except EOFError:
         return Refused.of(GpurunError(f"the background process died before the job was queued.\n{log.HINT}"))
-    return message
+    answer: Granted | Queued | Refused = message
+    return answer
 
 
 def _supervise(asked: LeaseRequest, main: JobMain, log_fd: int, caller: Channel) -> None:
@@ -55,18 +53,19 @@ def _supervise(asked: LeaseRequest, main: JobMain, log_fd: int, caller: Channel)
     os.dup2(log_fd, 2)
     daemon.close_all_except({2, caller.fileno()})
     daemon.default_signals()
-    daemon.enable_gc()
     daemon.set_title("gpurun-detached")
     try:
         leave_job(os.getpid())
         job = Supervisor(asked, main, 2)
-    except GpurunError as error:
-        caller.send(Refused.of(error))
+    except (GpurunError, OSError) as error:
+        caller.send(Refused.of(as_refusal(error)))
         return
     answered = False
     while not job.done:
         job.wait()
         job.advance()
+        if (notice := job.take_notice()) and not answered:
+            caller.send(Notice(notice))
         message = job.granted or job.queued or job.refused
         if message and not answered:
             caller.send(message)

@@ -2,23 +2,22 @@
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from gpurun import log
-from gpurun.client import display
+from gpurun.agent import display
 from gpurun.client.connection import KeeperConnection, KeeperMessage
-from gpurun.client.start import start_keeper
 from gpurun.errors import GpurunError
 from gpurun.host import daemon, processes
 from gpurun.host.processes import ProcessHandle
 from gpurun.host.system import ready
 from gpurun.model.ticket import PREEMPTED
 from gpurun.protocol.channel import Channel
-from gpurun.protocol.messages import Ending, Exited, Granted, LeaseRequest, Queued, Refused
+from gpurun.protocol.messages import Ending, Exited, Granted, LeaseRequest, Notice, Queued, Refused
 
-# What the child runs. It is given the grant, the job's lock and its mark, and either execs or returns an exit status.
-JobMain = Callable[[Granted, int | None, int], int]
+# What the child runs. It is given the grant, the job's locks and its mark, and either execs or returns an exit status.
+JobMain = Callable[[Granted, Sequence[int], int], int]
 _POLL_INTERVAL = 0.5
 
 
@@ -38,8 +37,9 @@ class Supervisor:
         self.cause: str | None = None  # Why gpurun ended the job.
         self.status: int | None = None
         self.withdrawn = False
+        self._notice: str | None = None
         asked = self._fork_child(asked._replace(supervised=True))
-        self._connection = KeeperConnection(asked, start=lambda: start_keeper(output))
+        self._connection = KeeperConnection(asked, output)
 
     @property
     def done(self) -> bool:
@@ -71,6 +71,11 @@ class Supervisor:
         if not alive or (self.refused and not self.granted):
             self._reap()
 
+    def take_notice(self) -> str | None:
+        """What the keeper has said about a slow driver or a stuck ledger since the last call."""
+        notice, self._notice = self._notice, None
+        return notice
+
     def withdraw(self) -> None:
         """Leave the queue. Call this only before the grant."""
         self.withdrawn = True
@@ -100,10 +105,10 @@ class Supervisor:
             granted = parent.receive(Granted)
         except EOFError:  # The request was refused or withdrawn, or the supervisor has died.
             return GpurunError.status
-        lock = parent.take_fd()
+        locks = parent.take_fds()
         parent.close()
         try:
-            return self._main(granted, lock, mark)
+            return self._main(granted, locks, mark)
         except GpurunError as error:
             display.say(str(error))
             return error.status
@@ -113,6 +118,8 @@ class Supervisor:
             self.refused = message
         elif isinstance(message, Ending):
             self.cause = message.cause
+        elif isinstance(message, Notice):
+            self._notice = message.text
         elif isinstance(message, Queued):
             self.id = message.id
             self.queued = message
@@ -120,14 +127,14 @@ class Supervisor:
             self._start_child(message)
 
     def _start_child(self, granted: Granted) -> None:
-        lock = self._connection.keeper.take_fd()
-        if self.granted is None:  # A keeper that replaces a killed one announces the grant again.
+        locks = self._connection.keeper.take_fds()
+        if self.granted is None:  # A keeper of 0.1.0 that replaces a killed one announces the grant again.
             self.id = granted.id
             self.granted = granted
             if self._to_child.fileno() >= 0:  # `withdraw` closes it.
                 with log.on_failure(f"cannot pass the grant on to job {granted.id}", OSError):
-                    self._to_child.send(granted, lock)
-        if lock is not None:
+                    self._to_child.send(granted, locks)
+        for lock in locks:
             os.close(lock)
 
     def _reap(self) -> None:
@@ -151,5 +158,4 @@ class Supervisor:
         self.granted = self.cause = self.queued = None
         connection = self._connection
         asked = connection.asked._replace(request=connection.asked.request.requeued())
-        connection.asked = self._fork_child(asked)
-        connection.keeper.send(connection.asked)
+        connection.ask_again(self._fork_child(asked))

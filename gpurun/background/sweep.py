@@ -6,20 +6,19 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
 
-import gpurun.client.root_queue  # An interrupted sweep needs this, and an upgrade may have moved it by then.
-import gpurun.driver.query  # This module and the next are loaded once, here, for all the keepers that we fork.
-import gpurun.keeper.cooperative  # noqa: F401
+import gpurun.agent.start  # A sweep may need these two after an upgrade has moved them.
+import gpurun.client.root_queue  # noqa: F401
 from gpurun import log
-from gpurun.agent import redaction
+from gpurun.agent import command, redaction
+from gpurun.agent.command import Command
 from gpurun.background import job_logs, lines
 from gpurun.background.attempt import Attempt
 from gpurun.background.bad_gpus import EARLY_FAILURE_TIME, BadGpuDetector, Gpus
 from gpurun.background.lines import Line
-from gpurun.client import command, foreground
-from gpurun.client.command import Command
+from gpurun.client import foreground
 from gpurun.client.mode import open_queue
 from gpurun.errors import Cancelled, GpurunError
-from gpurun.host import daemon, system
+from gpurun.host import system
 from gpurun.host.system import ready
 from gpurun.protocol.messages import Granted, LeaseRequest
 from gpurun.state import explain
@@ -71,7 +70,6 @@ class Sweep:
     def run(self, observer: Observer) -> None:
         """Run until every line has ended, or until an error or a signal has stopped the sweep."""
         self._catch_signals()
-        daemon.enable_gc()
         while self.attempts or (self.pending and not self._stopping):
             self._submit_pending()
             ready([fd for attempt in self.attempts for fd in attempt.job.fds()], _POLL_INTERVAL)
@@ -159,6 +157,8 @@ class Sweep:
         """Handle whatever has happened to `attempt` since the last call."""
         job = attempt.job
         job.advance()
+        if notice := job.take_notice():
+            observer.event(notice)
         if job.granted is None:  # It is waiting, perhaps for the second time after being preempted.
             attempt.started = None
         elif attempt.started is None:
@@ -242,7 +242,7 @@ class Sweep:
         if key not in self._avoidable:
             request = self._asked.request.requeued()._replace(avoid=gpus)
             try:
-                foreground.preview(self._asked._replace(request=request), None, lambda *_: "")
+                foreground.preview(self._asked._replace(request=request), lambda *_: "")
                 self._avoidable[key] = request.gpus is not None  # A request for all GPUs would only get fewer.
             except GpurunError as error:
                 log.debug(f"the sweep cannot avoid {', '.join(gpus)}: {error}")

@@ -1,45 +1,46 @@
-"""The entry points of gpurun and gpuctl, which turn every failure into a message and an exit status."""
+"""The entry points of gpurun and gpuctl, which turn every failure into a message and an exit status.
 
+Every launch runs this file, so it imports what only a failure needs when there is one.
+"""
+
+import _signal
 import errno
-import gc
 import os
-import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
-from typing import NoReturn
 
-from gpurun import log
-from gpurun.deferral import deferring
 from gpurun.errors import GpurunError
+from gpurun.host import limits
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import NoReturn
 
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE)
 
 
-def gpurun() -> NoReturn:
+def gpurun() -> "NoReturn":
     _run_and_exit("gpurun", _gpurun_main)
 
 
-def gpuctl() -> NoReturn:
+def gpuctl() -> "NoReturn":
     _run_and_exit("gpuctl", _gpuctl_main)
 
 
 def _gpurun_main() -> int:
-    """Start the keeper first, so that it gets ready while the rest is being imported."""
-    gc.disable()  # Imports make no garbage, so collecting only slows them. Long-lived processes enable it again.
-    from gpurun.client.start import start_keeper
-    from gpurun.host import system
+    """An ordinary launch ends in the thin client. For anything else, and for any mistake, the agent sends it back."""
+    from gpurun.client import thin
 
-    arrived = system.now()
-    keeper = start_keeper()
-    with deferring("inspect"):  # click needs this module only to print help.
-        from gpurun.cli import run
+    status = thin.run(sys.argv[1:])
+    if status is not None:
+        return status
+    from gpurun.cli import run
 
-    return run.main(keeper, arrived)
+    return run.main()
 
 
 def _gpuctl_main() -> int:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End silently in a pipeline such as `gpuctl history | head`.
+    _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)  # End silently in a pipeline such as `gpuctl history | head`.
     _open_closed_streams()
     from gpurun.cli import gpuctl
 
@@ -59,9 +60,9 @@ def _open_closed_streams() -> None:
             setattr(sys, name, stream)
 
 
-def _run_and_exit(program: str, main: Callable[[], int]) -> NoReturn:
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C kills the process, as a shell expects: no traceback.
+def _run_and_exit(program: str, main: "Callable[[], int]") -> "NoReturn":
+    if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # Ctrl-C kills the process, as a shell expects: no traceback.
     try:
         status = main()
         if sys.stdout is not None:
@@ -71,8 +72,10 @@ def _run_and_exit(program: str, main: Callable[[], int]) -> NoReturn:
         message = _describe(program, error)
         status = error.status if isinstance(error, GpurunError) else GpurunError.status
         _flush_or_discard("stderr")
-        with suppress(OSError):  # There is nowhere left to report a failure of stderr.
+        try:  # noqa: SIM105
             os.write(2, f"{program}: {message}\n".encode(errors="backslashreplace"))
+        except OSError:  # There is nowhere left to report a failure of stderr.
+            pass
     sys.exit(status)
 
 
@@ -84,8 +87,10 @@ def _flush_or_discard(name: str) -> None:
     try:
         stream.flush()
     except OSError:
-        with suppress(OSError):  # Closing repeats the failed flush, but still closes the stream.
+        try:  # noqa: SIM105
             stream.close()
+        except OSError:  # Closing repeats the failed flush, but still closes the stream.
+            pass
 
 
 def _describe(program: str, error: Exception) -> str:
@@ -94,6 +99,10 @@ def _describe(program: str, error: Exception) -> str:
         return str(error)
     if isinstance(error, OSError) and error.errno in _WRITE_ERRORS and not error.filename:
         return f"cannot write the output: {error.strerror or error}."
+    if exhausted := limits.explain(error):
+        return str(exhausted)
+    from gpurun import log
+
     log.error(f"{program} failed", error)
     if isinstance(error, OSError):
         cause = error.strerror or error

@@ -8,7 +8,7 @@ import click
 
 from gpurun import __version__
 from gpurun.cli import common
-from gpurun.cli.commands import COMMANDS, HIDDEN_COMMANDS
+from gpurun.gpuctl_commands import COMMANDS, HIDDEN_COMMANDS
 from gpurun.text import did_you_mean
 
 # What other tools call these commands. By spelling alone, `undrain` would get the suggestion `drain`.

@@ -1,4 +1,4 @@
-"""The gpurun command."""
+"""The gpurun command, for the command lines that the agent leaves to the client."""
 
 import os
 import shlex
@@ -10,15 +10,16 @@ from typing import Any
 import click
 
 from gpurun import __version__
-from gpurun.agent import containers, environment, launchers, options, redaction
-from gpurun.cli import common, hints
-from gpurun.client import command, display, foreground
-from gpurun.client.command import Command
-from gpurun.client.connection import lease_request
+from gpurun.agent import command, containers, display, environment, hints, launchers, options, redaction
+from gpurun.agent.command import Command
+from gpurun.agent.requests import lease_request
+from gpurun.cli import common
+from gpurun.client import foreground
+from gpurun.client.job_exec import exec_job
 from gpurun.driver.variables import MASK
 from gpurun.errors import NotFound, UsageError
+from gpurun.host import system
 from gpurun.model.request import Request
-from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Granted, LeaseRequest, Refused
 from gpurun.text import printable
 from gpurun.units import format_duration
@@ -66,19 +67,13 @@ def _parameters() -> list[click.Parameter]:
     parameters: list[click.Parameter] = []
     for option in options.OPTIONS.values():
         is_flag = None if option.metavar else True
-        parameters.append(_option(option.flags, option.help, metavar=option.metavar, is_flag=is_flag))
+        parameters.append(click.Option(option.flags.split(), help=option.help, metavar=option.metavar, is_flag=is_flag))
     return [
         *parameters,
         _printing_option("--version", "Show the version and exit.", lambda _: f"gpurun {__version__}"),
         _printing_option("-h --help", "Show this message and exit.", click.Context.get_help),
         click.Argument(["words"], nargs=-1, type=click.UNPROCESSED),
     ]
-
-
-def _option(flags: str, help_text: str, **settings: Any) -> click.Option:
-    option = click.Option(flags.split(), **settings)
-    option.help = help_text  # Passing it to the constructor would make click import inspect, which is slow.
-    return option
 
 
 def _printing_option(flags: str, help_text: str, text: Callable[[click.Context], str]) -> click.Option:
@@ -89,7 +84,7 @@ def _printing_option(flags: str, help_text: str, text: Callable[[click.Context],
             click.echo(text(context))
             context.exit()
 
-    return _option(flags, help_text, is_flag=True, is_eager=True, expose_value=False, callback=show)
+    return click.Option(flags.split(), help=help_text, is_flag=True, is_eager=True, expose_value=False, callback=show)
 
 
 @click.command(
@@ -102,7 +97,6 @@ def _printing_option(flags: str, help_text: str, text: Callable[[click.Context],
 @click.pass_context
 def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> int:
     """Run a command on a free GPU."""
-    keeper, arrived = context.obj
     before_command = sys.argv[1 : len(sys.argv) - len(words)]
     hints.refuse_separate_unit(before_command, words)
     retype = partial(hints.retyped, before_command, words)
@@ -117,22 +111,19 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
     is_sweep = options.value(settings, "each_line") is not None
     if not job.words and not is_sweep:
         raise UsageError("there is no command to run.\nFor example: gpurun python train.py   (more: gpurun --help)")
-    request = request._replace(command=redaction.shown(words))
-    if request.name:
-        request = request._replace(name=redaction.redacted(request.name))
+    request = redaction.for_listings(request, words)
     # A sweep or Slurm gets the VAR=value words as part of the command, because a line may be filled into them.
     template = words if job.words else ()
     if through_slurm:
-        keeper.close()
         return slurm.main(template, request, settings)
 
     job = _prepared(job, request, settings)
-    asked = _lease_request(job, request, settings, arrived)
+    asked = _lease_request(job, request, settings)
     if is_sweep:
         from gpurun.cli import sweep
 
-        return sweep.main(job._replace(words=template), asked, keeper, settings, retype)
-    return _run_one(job, asked, keeper, settings, retype)
+        return sweep.main(job._replace(words=template), asked, settings, retype)
+    return _run_one(job, asked, settings, retype)
 
 
 def _settings(context: click.Context, values: dict[str, Any], retype: display.Retype) -> options.Layer:
@@ -167,30 +158,28 @@ def _prepared(job: Command, request: Request, settings: options.Layer) -> Comman
     return job
 
 
-def _lease_request(job: Command, request: Request, settings: options.Layer, arrived: float) -> LeaseRequest:
+def _lease_request(job: Command, request: Request, settings: options.Layer) -> LeaseRequest:
     if containers.container_run(job.words):  # What the command leaves behind is the container itself.
         request = request._replace(container=True, kill_leftovers=False)
-    asked = lease_request(request, job.environment, arrived)._replace(quiet=bool(options.value(settings, "quiet")))
+    asked = lease_request(request, job.environment, system.now(), os.getpid())
+    asked = asked._replace(quiet=bool(options.value(settings, "quiet")))
     if options.value(settings, "detach"):  # A detached job outlives any job around it, so it does not nest in one.
         asked = asked._replace(outer_mark=None, outer_job=None)
     return asked
 
 
-def _run_one(
-    job: Command, asked: LeaseRequest, keeper: Channel, settings: options.Layer, retype: display.Retype
-) -> int:
+def _run_one(job: Command, asked: LeaseRequest, settings: options.Layer, retype: display.Retype) -> int:
     """Preview, detach or run a single job. Returns the exit status, unless this process becomes the job."""
     setting = partial(options.value, settings)
     if setting("dry_run"):
-        return _dry_run(job, asked, keeper, retype)
+        return _dry_run(job, asked, retype)
     if setting("detach"):
         from gpurun.background.detach import detach
 
-        keeper.close()  # The supervisor starts a keeper of its own.
-        job_main = partial(command.exec_job, job, request=asked.request)
+        job_main = partial(exec_job, job, request=asked.request)
         display.announce_detached(detach(asked, job_main, setting("output"), retype), asked.quiet)
         return 0
-    return foreground.run(job, asked, keeper, bool(setting("verbose")), retype)
+    return foreground.run(job, asked, bool(setting("verbose")), retype)
 
 
 def _locate(job: Command, quiet: bool) -> str:
@@ -210,9 +199,9 @@ def _locate(job: Command, quiet: bool) -> str:
     return path
 
 
-def _dry_run(job: Command, asked: LeaseRequest, keeper: Channel, retype: display.Retype) -> int:
+def _dry_run(job: Command, asked: LeaseRequest, retype: display.Retype) -> int:
     """Say what would happen to the job now, and return the status that a refusal would give, or 0."""
-    answer = foreground.preview(asked, keeper, retype)
+    answer = foreground.preview(asked, retype)
     if isinstance(answer, Granted):
         _show_start(job, asked, answer)
         return 0
@@ -236,9 +225,9 @@ def _show_start(job: Command, asked: LeaseRequest, granted: Granted) -> None:
         names.insert(0, environment.TORCH_PORT)
     assignments = [f"{name}={variables[name]}" for name in names]
     click.echo(f"  {printable(shlex.join([*assignments, *words]))}")
-    command.warn_after_grant(job, granted, asked.request)
+    if warning := command.warning_after_grant(job, granted, asked.request):
+        display.say(warning)
 
 
-def main(keeper: Channel, arrived: float) -> int:
-    """Run the gpurun command. `keeper` is already starting, and `arrived` is when this process began."""
-    return common.invoke(gpurun, "gpurun", (keeper, arrived))
+def main() -> int:
+    return common.invoke(gpurun, "gpurun")

@@ -7,10 +7,9 @@ from functools import partial
 
 import click
 
-from gpurun.agent import environment, options
+from gpurun.agent import display, environment, options
 from gpurun.background import lines
 from gpurun.batch import slurm
-from gpurun.client import display
 from gpurun.config import files
 from gpurun.errors import UsageError
 from gpurun.model.request import Request

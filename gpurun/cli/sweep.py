@@ -8,16 +8,15 @@ from functools import partial
 
 import click
 
-from gpurun.agent import options, redaction
+from gpurun.agent import display, options, redaction
+from gpurun.agent.command import Command
 from gpurun.background import job_logs, lines
 from gpurun.background.detach import detach
 from gpurun.background.lines import Line
 from gpurun.background.sweep import Sweep
-from gpurun.client import display, foreground
-from gpurun.client.command import Command
+from gpurun.client import foreground
 from gpurun.host import system
 from gpurun.model.request import Request
-from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Granted, LeaseRequest
 from gpurun.text import counted, printable, shorten
 from gpurun.units import format_duration
@@ -28,12 +27,12 @@ _REPORT_INTERVAL = 300.0
 _BAR_WIDTH = 20
 
 
-def main(job: Command, asked: LeaseRequest, keeper: Channel, settings: options.Layer, retype: display.Retype) -> int:
+def main(job: Command, asked: LeaseRequest, settings: options.Layer, retype: display.Retype) -> int:
     """Run, detach or preview a sweep whose template is `job`. Returns the exit status."""
     setting = partial(options.value, settings)
     source, output = setting("each_line"), setting("output")
     all_lines = lines.read(source, job.words)
-    foreground.preview(asked, keeper, retype)  # This refuses an impossible request before any file is made.
+    foreground.preview(asked, retype)  # This refuses an impossible request before any file is made.
     if setting("dry_run"):
         _show_commands(all_lines, job)
         return 0
@@ -121,6 +120,7 @@ class _Display:
     def __init__(self, output_fd: int, quiet: bool) -> None:
         self._output_fd = output_fd
         self._quiet = quiet
+        self._screen = display.OwnStderr()
         self._drawn = False
         self._write_failed = False
         self._next_report = system.now() + _FIRST_REPORT_DELAY
@@ -147,8 +147,8 @@ class _Display:
     def progress(self, sweep: Sweep) -> None:
         if self._quiet:
             return
-        if display.is_watched():
-            display.redraw(_bar(sweep))
+        if self._screen.is_watched():
+            display.redraw(self._screen, _bar(sweep))
             self._drawn = True
         elif system.now() >= self._next_report:
             self.event(f"{_totals(sweep)}, {_activity(sweep)}.")
@@ -156,7 +156,7 @@ class _Display:
 
     def _clear(self) -> None:
         if self._drawn:
-            display.redraw("")
+            display.redraw(self._screen, "")
             self._drawn = False
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import psutil
 
-from gpurun.client.start import start_keeper
+from gpurun.client.connection import KeeperConnection
 from gpurun.errors import UsageError
 from gpurun.host import processes, system, users
 from gpurun.model.gpu import Gpu
@@ -87,11 +87,10 @@ def _has_other_users(gpu: Gpu, family: set[int], snapshot: Snapshot) -> bool:
 
 
 def _ask_keeper(asked: LeaseRequest) -> Granted:
-    """Start a keeper and return its grant, or raise its refusal."""
+    """The keeper's grant. Raises its refusal."""
     with open(os.devnull, "wb") as null:  # The job's notices do not belong on our terminal.
-        keeper = start_keeper(null.fileno())
-    keeper.send(asked)
-    answer: Granted | Refused = keeper.receive(Granted, Refused)
-    if isinstance(answer, Refused):
-        raise answer.error()
+        connection = KeeperConnection(asked, null.fileno())
+        while not isinstance(answer := connection.receive(), Granted):
+            if isinstance(answer, Refused):
+                raise answer.error()
     return answer

@@ -7,8 +7,7 @@ import sys
 from contextlib import suppress
 
 from gpurun import log
-from gpurun.agent import environment
-from gpurun.client import display
+from gpurun.agent import display, environment
 from gpurun.client.guard_decision import Verdict, decide
 from gpurun.errors import GpurunError
 from gpurun.ledger.sockets import peer_of

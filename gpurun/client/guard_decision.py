@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpurun import log
-from gpurun.agent import environment, options, redaction
-from gpurun.client import command, display, foreground, guard_lock, guard_relatives
-from gpurun.client.connection import KeeperConnection, lease_request
+from gpurun.agent import command, display, environment, options, redaction
+from gpurun.agent.requests import lease_request
+from gpurun.client import foreground, guard_lock, guard_relatives
+from gpurun.client.connection import KeeperConnection
 from gpurun.client.mode import open_queue
 from gpurun.config import files
 from gpurun.control.queue import Queue
@@ -70,7 +71,7 @@ def decide(pid: int, caller: dict[str, str], too_late: bool) -> Verdict:
         return Verdict()
     program = _Program(pid, processes.command_line(pid), caller, too_late)
     try:
-        asked = lease_request(Request(), caller, system.now())
+        asked = lease_request(Request(), caller, system.now(), os.getpid())
     except UsageError as no_allocation:  # A batch job without GPUs may start CUDA just to ask whether there is one.
         cause = str(no_allocation).partition("\n")[0]
         display.say(f"{cause} CUDA will see none.")
@@ -184,10 +185,11 @@ def _take_lease(program: _Program, asked: LeaseRequest, config: files.Config, lo
     def retype(*added: str) -> str:
         return printable(shlex.join(["gpurun", *added, *program.words]))
 
-    connection = KeeperConnection(asked._replace(request=request, quiet=quiet, live=os.isatty(2)))
+    connection = KeeperConnection(asked._replace(request=request, quiet=quiet))
     granted = foreground.await_grant(connection, retype, lock.close)
     processes.set_mark(asked.mark, program.pid)
-    return Verdict(program.changes(_job_settings(program, granted, request)), connection.keeper.take_fd())
+    job_lock = next(iter(connection.keeper.take_fds()), None)
+    return Verdict(program.changes(_job_settings(program, granted, request)), job_lock)
 
 
 def _configured_request(config: files.Config, mask: str | None) -> tuple[Request, bool]:

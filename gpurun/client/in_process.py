@@ -6,21 +6,22 @@ import sys
 import psutil
 
 from gpurun import log
-from gpurun.agent import environment, redaction
-from gpurun.client import command, display
-from gpurun.client.connection import KeeperConnection, lease_request, leave_job
-from gpurun.client.start import spawn_keeper
+from gpurun.agent import command, display, environment, redaction
+from gpurun.agent.requests import lease_request
+from gpurun.agent.root_connection import leave_job
+from gpurun.client.connection import KeeperConnection
 from gpurun.driver import cuda, devices
 from gpurun.errors import CudaInitialized, GpurunError, UsageError
 from gpurun.host import processes, system
 from gpurun.model.request import Request
-from gpurun.protocol.channel import Channel
-from gpurun.protocol.messages import Granted, LeaseRequest, Queued, Refused, Release, Reply
+from gpurun.protocol import wire
+from gpurun.protocol.messages import Granted, LeaseRequest, Notice, Queued, Refused, Release, Released, Reply
 from gpurun.text import counted
 
 # Two requests that agree in these fields can be served by the same lease.
 _LEASE_FIELDS = ("gpus", "mode", "fraction", "memory", "devices", "among", "pool", "model", "min_memory", "time")
 _RELEASE_TIMEOUT = 15
+_MAX_RELEASE_ATTEMPTS = 4
 
 
 class OwnLease:
@@ -33,21 +34,19 @@ class OwnLease:
         """If an `earlier` lease for the same request lingers, the new one nests in it instead of waiting for it."""
         self._quiet = quiet
         self._request = request
-        request = request._replace(
-            command=redaction.shown(command.without_folder(sys.orig_argv)), name=redaction.redacted(request.name)
-        )
-        asked = lease_request(request, os.environ, system.now())._replace(quiet=quiet, in_process=True)
+        request = redaction.for_listings(request, command.without_folder(sys.orig_argv))
+        asked = lease_request(request, os.environ, system.now(), os.getpid())._replace(quiet=quiet, in_process=True)
         self._cuda_uuids = cuda.visible_uuids()  # None unless CUDA has already started in this process.
         if earlier and earlier.lingers and earlier._matches(request):
             outer = earlier._connection.asked
             asked = asked._replace(outer_mark=outer.outer_mark or outer.mark)
-        self._connection = KeeperConnection(_within_cuda(asked, self._cuda_uuids), start=spawn_keeper)
+        self._connection = KeeperConnection(_within_cuda(asked, self._cuda_uuids))
         self._saved_environment: dict[str, str | None] = {}
         self._saved_mark_limit = processes.mark_limit()
-        self._lock: int | None = None
+        self._locks: list[int] = []
         try:
             self.granted = self._in_cuda_order(self._await_grant())
-            self._lock = self._connection.keeper.take_fd()
+            self._locks = self._connection.keeper.take_fds()
             processes.set_mark(asked.mark)
             self.enter()
         except BaseException:  # KeyboardInterrupt too: the request must not outlive the call.
@@ -63,6 +62,8 @@ class OwnLease:
                 break
             if isinstance(message, Refused):
                 raise _refusal(message, asked)
+            if isinstance(message, Notice):
+                self._say(message.text)
             if isinstance(message, Queued) and message.place != shown_place:
                 self._say(f"job {message.id} is waiting, {display.queue_status(message)}.")
                 shown_place = message.place
@@ -117,31 +118,39 @@ class OwnLease:
     def _release(self) -> None:
         self._restore_environment()
         processes.set_mark(self._saved_mark_limit)
-        if self._lock is not None:
-            os.close(self._lock)
-        keeper = self._connection.keeper
-        keeper.send(Release())
+        while self._locks:
+            os.close(self._locks.pop())
         try:
-            self.lingers = _is_kept_alive(keeper)
+            self.lingers = self._tell_keeper()
         finally:
-            keeper.close()
+            self._connection.keeper.close()
+
+    def _tell_keeper(self) -> bool:
+        """Send the Release, to a new keeper if ours has died. Returns whether other processes keep the lease alive."""
+        connection = self._connection
+        confirms = (connection.keeper.peer_version or 0) >= wire.AGENT_VERSION  # An older one just hangs up.
+        for _ in range(_MAX_RELEASE_ATTEMPTS):
+            connection.keeper.send(Release())
+            try:
+                return _is_kept_alive(connection)
+            except EOFError:
+                if not (confirms and connection.is_granted and connection.reconnect()):
+                    break
+        return False
 
     def _say(self, text: str) -> None:
         if not self._quiet and sys.stderr is not None:  # Through Python, so that a notebook shows it in the cell.
             print(f"gpurun: {text}", file=sys.stderr, flush=True)
 
 
-def _is_kept_alive(keeper: Channel) -> bool:
+def _is_kept_alive(connection: KeeperConnection) -> bool:
     """Wait for the keeper's answer to a Release, and return whether other processes keep the lease alive."""
     while True:
-        try:
-            message = keeper.receive(Queued, Granted, Refused, Reply, timeout=_RELEASE_TIMEOUT)
-        except EOFError:
-            return False
-        if not isinstance(message, Queued | Granted):
+        message = connection.keeper.receive(Queued, Granted, Notice, Refused, Released, Reply, timeout=_RELEASE_TIMEOUT)
+        if not isinstance(message, Queued | Granted | Notice):
             return isinstance(message, Reply)
-        # The keeper sent this before it saw the Release. The lock that comes with a grant would keep the lease.
-        if (lock := keeper.take_fd()) is not None:
+        # The keeper sent this before it saw the Release. The locks that come with a grant would keep the lease.
+        for lock in connection.keeper.take_fds():
             os.close(lock)
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from gpurun import paths
-from gpurun.client import launcher
-from gpurun.client.root_connection import RootConnection
+from gpurun.agent import launcher
+from gpurun.agent.root_connection import RootConnection
 from gpurun.config import files
 from gpurun.control import jobs
 from gpurun.control.queue import Queue

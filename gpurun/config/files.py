@@ -101,9 +101,9 @@ def _is_trusted(path: str, file_type: int) -> bool:
     return stat.S_IFMT(status.st_mode) == file_type and status.st_uid in (0, folder_owner)
 
 
-def user_path() -> str:
+def user_path(environment: Mapping[str, str] = os.environ) -> str:
     """The path of this user's own config.toml."""
-    return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "gpurun", "config.toml")
+    return os.path.join(environment.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "gpurun", "config.toml")
 
 
 def machine() -> Config:
@@ -111,9 +111,9 @@ def machine() -> Config:
     return load(*policy_files(ledger_path(), chosen_path()))
 
 
-def personal() -> Config:
-    """This user's own settings."""
-    path = user_path()
+def personal(environment: Mapping[str, str] = os.environ, directory: str = "") -> Config:
+    """This user's own settings. A relative path in the environment starts from `directory`."""
+    path = os.path.join(directory, user_path(environment))
     main = [path] if os.path.exists(path) else []
     return load(*main, *drop_ins(path), personal=True)
 

@@ -10,7 +10,7 @@ _Stamps = dict[str, tuple[int, ...] | None]
 
 
 class LiveConfig:
-    """The last valid configuration. If there has been none, it is the default one, and `error` says why."""
+    """The last valid configuration, or the default one. `error` says what is wrong with the files as they are now."""
 
     def __init__(self, ledger: str) -> None:
         self._ledger = ledger
@@ -28,8 +28,11 @@ class LiveConfig:
         stamps = self._current_stamps()
         if stamps != self._stamps:
             self._stamps = stamps
-            with log.on_failure("the edited policy is invalid, so the previous one stays in force", ConfigError):
+            try:
                 self.current, self.error = files.load(*stamps), None
+            except ConfigError as error:
+                log.warning("the edited policy is invalid, so the previous one stays in force", error)
+                self.error = error.with_traceback(None)
 
     def _current_stamps(self) -> _Stamps:
         return {path: _stamp(path) for path in files.policy_files(self._ledger, self._chosen)}

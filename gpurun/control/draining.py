@@ -1,11 +1,12 @@
 """Taking GPUs out of service, and putting them back."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from gpurun.control.permissions import require_administrator
 from gpurun.driver import devices, names
 from gpurun.keeper.wakeups import Wakeups
-from gpurun.ledger import drains, locks
+from gpurun.ledger import drains, locks, sockets
 from gpurun.ledger.drains import Drain
 from gpurun.model.gpu import Reading
 from gpurun.state.machine import Machine
@@ -27,7 +28,7 @@ def set_drained(machine: Machine, words: Sequence[str], drained: bool, reason: s
         orders = [Drain(uuid, serial, drained, reason or earlier_reasons.get(uuid, "")) for uuid in uuids]
         drains.save_overrides(mutex, machine.folder, orders)
     snapshot = machine.snapshot(reading)
-    Wakeups(machine).wake_others(snapshot, snapshot.plan(), own=0)
+    Wakeups(machine, partial(sockets.wake, machine.folder)).wake_others(snapshot, snapshot.plan())
     labels = {gpu.uuid: gpu.label for gpu in reading.gpus}
     return [labels.get(uuid, uuid) for uuid in uuids]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from gpurun import paths
-from gpurun.client.root_connection import RootConnection
+from gpurun.agent.root_connection import RootConnection
 from gpurun.config import files, manifest
 from gpurun.config.manifest import Manifest
 from gpurun.doctor.findings import OK, PROBLEM, WARNING, Finding, failure

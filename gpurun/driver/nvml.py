@@ -6,12 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpurun.deferral import deferring
-from gpurun.driver.variables import GUARD_VARIABLE
+import pynvml
 
-# pynvml imports find_library but never calls it, and its module would load subprocess, tempfile and shutil.
-with deferring("ctypes.util", "find_library"):
-    import pynvml
+from gpurun.driver.variables import GUARD_VARIABLE
 
 Error = pynvml.NVMLError  # Its `value` is one of the codes below, from nvml.h.
 NOT_SUPPORTED = 3

@@ -13,7 +13,7 @@ from gpurun.driver.nvml import Device
 from gpurun.driver.timeouts import DRIVER_START_FACTOR
 from gpurun.driver.wording import PROHIBITED
 from gpurun.errors import DriverError
-from gpurun.host import cgroups, processes, system
+from gpurun.host import cgroups, limits, processes, system
 from gpurun.model.gpu import CLOSEST, FARTHEST, PLACEHOLDER_PREFIX, Gpu, GpuProcess, Reading
 
 T = TypeVar("T")
@@ -86,6 +86,8 @@ class Driver:
             return int(nvml.call("nvmlDeviceGetCount"))
         except nvml.Error as error:
             fallback = f"the NVIDIA driver failed: {error}.\nSee what nvidia-smi says."
+            if error.value in (nvml.LIBRARY_NOT_FOUND, nvml.UNKNOWN) and (exhausted := limits.low_memory()):
+                raise exhausted from None
             raise DriverError(_START_ERRORS.get(error.value, fallback)) from None
 
     def _start(self) -> None:

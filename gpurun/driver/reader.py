@@ -3,6 +3,7 @@
 import os
 from typing import NamedTuple
 
+from gpurun import log
 from gpurun.host import daemon, processes
 from gpurun.host.processes import ProcessHandle
 from gpurun.protocol.channel import Channel
@@ -41,10 +42,10 @@ def serve_stdin() -> None:
 
 
 def _run_loop(channel: Channel) -> None:
+    log.write_through(None)
     from gpurun.driver.reader_loop import ReaderLoop
 
     processes.set_mark(processes.NO_LEASE)  # A reader outlives its caller, and must not keep the caller's job alive.
-    daemon.enable_gc()
     daemon.set_title("gpurun-reader")
     os.chdir("/")
     ReaderLoop(channel).run()

@@ -14,7 +14,7 @@ from gpurun.driver import nodes
 from gpurun.driver.query import Driver
 from gpurun.driver.timeouts import MAX_ANSWER_FACTOR
 from gpurun.errors import GpurunError
-from gpurun.host import system
+from gpurun.host import limits, system
 from gpurun.host.system import ready
 from gpurun.ledger import locks, readings, sockets
 from gpurun.ledger.folder import Folder
@@ -47,6 +47,10 @@ class ReaderLoop:
                 self._serve(Folder(request.ledger, follow=True), request)
             except GpurunError as error:
                 self._keeper.send(Refused.of(error))
+            except (OSError, RuntimeError, MemoryError) as error:
+                if (exhausted := limits.explain(error)) is None:
+                    raise
+                self._keeper.send(Refused.of(exhausted))
 
     def _serve(self, folder: Folder, request: Read) -> None:
         while True:

@@ -72,7 +72,7 @@ class CgroupConfinement(Confinement):
         minors = tuple(gpu.minor for gpu in snapshot.gpus if gpu.uuid in ticket.gpus and gpu.minor is not None)
         return ticket._replace(job=ticket.job._replace(cgroup=cgroup, origin=origin), minors=minors)
 
-    def confine(self, machine: Machine, ticket: Ticket, process: ProcessHandle) -> ConfinedJob:
+    def confine(self, machine: Machine, ticket: Ticket, process: ProcessHandle | None) -> ConfinedJob:
         return FencedJob(machine, ticket, process)
 
     def join(self, machine: Machine, job_id: int, pid: int) -> Joined | None:
@@ -90,7 +90,7 @@ class CgroupConfinement(Confinement):
             job_cgroups.move_in(process, ticket.job.cgroup)
         return Joined()
 
-    def members(self, ticket: Ticket) -> Members:
+    def members(self, ticket: Ticket, *, since_grant: bool = False) -> Members:
         return CgroupMembers(ticket.job)
 
     def contains(self, ticket: Ticket, pid: int) -> bool:

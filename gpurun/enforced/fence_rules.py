@@ -1,6 +1,7 @@
 """Keeping the fence attached, with device rules for exactly the live jobs and the exempt cgroups."""
 
 import glob
+from collections.abc import Iterable
 
 from gpurun import paths
 from gpurun.config import manifest
@@ -40,16 +41,18 @@ def attach(mutex: HeldMutex, machine: Machine, installed: Manifest, old: Fence |
     """Attach a fence that lets running jobs through. It shares its rules with an `old` fence, which it replaces."""
     new = old or Fence.new()
     cgroups.make_with_parents(installed.enforce.scope)  # At boot, systemd may not have made it yet.
-    new.allow(_exemptions(installed) | _rules_of_live_jobs(machine))
+    new.allow(_exemptions(installed) | _rules_of(machine.scan().live.values()))
     new.attach(installed.enforce.scope, installed.first_user)
     prune(new, machine, installed)
     return new
 
 
 def prune(attached: Fence, machine: Machine, installed: Manifest) -> None:
-    """Remove the rules of jobs that have ended."""
+    """Remove the rules of jobs that have ended. While a ticket is deleted, its rules cannot be told from those."""
     present = attached.rules()  # Read first, so that a rule that is added meanwhile is not taken for a stale one.
-    attached.revoke(present - _rules_of_live_jobs(machine) - _exemptions(installed))
+    live = machine.scan().live
+    if all(job_id in live and not live[job_id].opaque for job_id in machine.scanner.backup.held()):
+        attached.revoke(present - _rules_of(live.values()) - _exemptions(installed))
 
 
 def rules_of(ticket: Ticket) -> set[DeviceRule]:
@@ -57,8 +60,8 @@ def rules_of(ticket: Ticket) -> set[DeviceRule]:
     return {(cgroup_id, minor) for minor in ticket.minors} if cgroup_id else set()
 
 
-def _rules_of_live_jobs(machine: Machine) -> set[DeviceRule]:
-    return {rule for ticket in machine.scan().live.values() for rule in rules_of(ticket)}
+def _rules_of(tickets: Iterable[Ticket]) -> set[DeviceRule]:
+    return {rule for ticket in tickets for rule in rules_of(ticket)}
 
 
 def _exemptions(installed: Manifest) -> set[DeviceRule]:

@@ -20,7 +20,7 @@ class FencedJob(ConfinedJob):
 
     descriptor = None
 
-    def __init__(self, machine: Machine, ticket: Ticket, process: ProcessHandle) -> None:
+    def __init__(self, machine: Machine, ticket: Ticket, process: ProcessHandle | None) -> None:
         """The ticket names the cgroup before that exists, so a crash at any step leaves no rule without a lease."""
         self._machine = machine
         self._ticket = ticket
@@ -31,11 +31,13 @@ class FencedJob(ConfinedJob):
         try:
             with job_cgroups.explained("put the job in its cgroup"):
                 cgroups.make(self._cgroup)
-                job_cgroups.move_in(process, self._cgroup)
+                if process:
+                    job_cgroups.move_in(process, self._cgroup)
                 self._rules = fence_rules.rules_of(ticket)
                 fence_rules.attached_fence(machine).allow(self._rules)
         except GpurunError:
-            self.release()
+            if process:
+                self.release()
             raise
 
     def is_populated(self) -> bool:
@@ -75,6 +77,9 @@ class FencedJob(ConfinedJob):
             self._move_out(pid)
         cgroups.remove(self._cgroup)
         return True
+
+    def close(self) -> None:
+        """Nothing is kept open."""
 
     def _move_out(self, pid: int) -> None:
         with log.on_failure(f"cannot move process {pid} out of job {self._ticket.id}", OSError):

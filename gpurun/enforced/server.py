@@ -1,28 +1,29 @@
-"""Root's entry point, which the setuid launcher starts. It handles one caller's lease request, or series of calls."""
+"""Root's entry point, which the setuid launcher starts. It handles one caller's leases, or series of calls."""
 
 import os
 import sys
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 from gpurun import log, paths
 from gpurun.config import manifest
-from gpurun.enforced import calls, fence_rules, job_cgroups
+from gpurun.enforced import calls, fence_rules, job_cgroups, leases
 from gpurun.enforced.confinement import CgroupConfinement
 from gpurun.enforced.untrusted import UntrustedChannel
 from gpurun.errors import GpurunError, LedgerError
 from gpurun.host import cgroups, daemon, system
 from gpurun.host.users import Caller
-from gpurun.keeper import lifecycle
+from gpurun.keeper.refusals import as_refusal
 from gpurun.ledger import locks
-from gpurun.protocol.messages import LeaseRequest, Read, Refused
+from gpurun.protocol.messages import LeaseRequest, Read, Refused, Share
 from gpurun.state.machine import Machine
 from gpurun.state.poller import GpuPoller
 
 _IDLE_TIMEOUT = 60.0  # Between two calls.
 _MIN_CALL_SLOTS = 16
 # The kinds of connection, which are counted separately so that a user whose queue is full can still cancel a job.
-_LEASE, _CALLS, _NO_REQUEST_YET = range(3)
+_LEASE, _CALLS, _NO_REQUEST_YET, _AGENT = range(4)
 _CALL_TYPES = (Read, *calls.HANDLERS)
 
 
@@ -32,19 +33,28 @@ def main() -> None:
     log.use_public_file(log.root_path(uid))
     client = UntrustedChannel(daemon.above_stdio(0))
     daemon.close_all_except({2, client.fileno()})
-    with lifecycle.reporting_errors(client):
-        machine = _open_machine(Caller(uid, tuple(gids)))
-        first_slot = _take_slot(machine, _NO_REQUEST_YET)
-        first = client.receive_request(LeaseRequest, *_CALL_TYPES)
-        _take_slot(machine, _LEASE if isinstance(first, LeaseRequest) else _CALLS)
-        os.close(first_slot)
-        _leave_callers_control()
-        if isinstance(first, LeaseRequest):
-            fence_rules.require_enforced()
-            machine.require_valid_policy()
-            lifecycle.keep(client, first, machine, GpuPoller(machine))
-        else:
-            _serve_calls(client, first, machine)
+    try:
+        _serve(client, Caller(uid, tuple(gids)))
+    except EOFError:
+        pass
+    except Exception as error:
+        client.send(Refused.of(as_refusal(error)))
+
+
+def _serve(client: UntrustedChannel, caller: Caller) -> None:
+    machine = _open_machine(caller)
+    first_slot = _take_slot(machine, _NO_REQUEST_YET)
+    first = client.receive_request(LeaseRequest, Share, *_CALL_TYPES)
+    _take_slot(machine, {LeaseRequest: _LEASE, Share: _AGENT}.get(type(first), _CALLS))
+    os.close(first_slot)
+    _leave_callers_control()
+    fence_rules.require_enforced()
+    if isinstance(first, LeaseRequest):
+        leases.keep_one(machine, client, first)
+    elif isinstance(first, Share):
+        leases.keep_many(machine, client, partial(_take_slot, machine, _LEASE))
+    else:
+        _serve_calls(client, first, machine)
 
 
 def _open_machine(caller: Caller) -> Machine:
@@ -58,6 +68,7 @@ def _take_slot(machine: Machine, kind: int) -> int:
     limit = manifest.required().enforce.max_requests
     if kind != _LEASE:
         limit = max(limit, _MIN_CALL_SLOTS)
+    machine.folder.refresh()
     slot = locks.slot(machine.folder, machine.caller.uid, kind, limit)
     if slot is None:
         raise LedgerError(
@@ -80,7 +91,6 @@ def _leave_callers_control() -> None:
         for score in (0, -900):  # A root without CAP_SYS_RESOURCE may set only the first.
             with suppress(PermissionError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
                 file.write(b"%d" % score)
-    daemon.enable_gc()
     daemon.set_title("gpurun-keeper")
 
 

@@ -1,6 +1,8 @@
 """Root's end of the connection to a client, which may be any program."""
 
 import socket
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from gpurun.host import alarm
@@ -21,6 +23,10 @@ class UntrustedChannel(Channel):
 
     line_limit = 64 << 10
 
+    def close(self) -> None:
+        with suppress(TimeoutError), alarm.deadline(1):  # Discarding descriptors that were sent to us can block.
+            super().close()
+
     def _receive(self, kinds: tuple[type, ...], timeout: float | None, *, strict: bool) -> Any:
         try:
             message = super()._receive(kinds, _RECEIVE_TIMEOUT if timeout is None else timeout, strict=strict)
@@ -36,7 +42,7 @@ class UntrustedChannel(Channel):
         with alarm.deadline(1):  # Discarding a descriptor that was sent to us can block too.
             return self._socket.recv(self.line_limit, socket.MSG_DONTWAIT)
 
-    def _write(self, data: bytes, fd: int | None) -> None:
+    def _write(self, data: bytes, fds: Sequence[int]) -> None:
         try:
             with alarm.deadline(_SEND_TIMEOUT):
                 while data:

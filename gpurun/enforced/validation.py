@@ -1,10 +1,8 @@
 """What root checks before it acts on a request, which any program may have written."""
 
-import os
-
 from gpurun import codec
 from gpurun.errors import UsageError
-from gpurun.host import processes
+from gpurun.host import processes, system
 from gpurun.host.processes import ProcessHandle
 from gpurun.host.users import Caller
 from gpurun.model.request import EXCLUSIVE, PRIORITIES, SHARED, Request
@@ -31,10 +29,10 @@ def own_process(caller: Caller, pid: int) -> ProcessHandle:
 
 
 def validated(asked: LeaseRequest, fenced: bool) -> LeaseRequest:
-    """The request, with our own start as its time of arrival, so that a client cannot claim an earlier place."""
+    """The request, with the present as its time of arrival, so that a client cannot claim an earlier place."""
     check_request(asked.request)
     _require(_are_words(asked.outer_uuids) and 0 <= asked.program < 2**31, "outer job")
-    return asked._replace(arrived=processes.started_at(os.getpid()), fenced=fenced)
+    return asked._replace(arrived=system.now(), fenced=fenced)
 
 
 def check_request(request: Request) -> None:

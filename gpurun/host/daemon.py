@@ -1,14 +1,20 @@
 """Forking helper processes, and resetting the descriptors, signals and title that they inherit."""
 
+import errno
 import fcntl
 import gc
 import os
 import signal
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from gpurun import log
+from gpurun.host import linux
 from gpurun.host.system import read_small_file
+
+# The fields of /proc/self/stat, counted from after the name, that give where these start. The next gives their end.
+_ARGUMENTS = 45
+_ENVIRONMENT = 47
 
 
 def above_stdio(fd: int, lowest: int = 3) -> int:
@@ -43,20 +49,26 @@ def fork_detached(main: Callable[[], object], *, own_session: bool = True) -> No
     def intermediate() -> None:
         if own_session:
             os.setsid()
-        fork(main)
+        try:
+            fork(main)
+        except OSError as error:
+            os._exit(error.errno or errno.EAGAIN)
 
+    with hiding_sigchld(), suppress(ChildProcessError):  # That is raised if the caller ignores SIGCHLD.
+        status = os.waitstatus_to_exitcode(os.waitpid(fork(intermediate), 0)[1])
+        if status in (errno.EAGAIN, errno.ENOMEM):
+            raise OSError(status, os.strerror(status))
+
+
+@contextmanager
+def hiding_sigchld() -> Iterator[None]:
+    """If the caller blocks SIGCHLD, the one from a child that ends in this block would stay pending after an exec."""
     was_pending = signal.SIGCHLD in signal.sigpending()
-    pid = fork(intermediate)
-    with suppress(ChildProcessError):  # The caller ignores SIGCHLD.
-        os.waitpid(pid, 0)
-    if not was_pending:  # If the caller blocks SIGCHLD, the one from our child would stay pending after exec.
-        signal.sigtimedwait([signal.SIGCHLD], 0)
-
-
-def enable_gc() -> None:
-    """Start collecting garbage, except among the objects that exist now. A long-lived process does so after imports."""
-    gc.freeze()
-    gc.enable()
+    try:
+        yield
+    finally:
+        if not was_pending:
+            signal.sigtimedwait([signal.SIGCHLD], 0)
 
 
 def close_all_except(fds: Collection[int]) -> None:
@@ -101,23 +113,30 @@ def set_title(title: str) -> None:
 
     Also blank RUNNER_TRACKING_ID, by which GitHub's runner finds processes to kill after a CI job.
     """
+    with suppress(OSError), open("/proc/self/comm", "w") as file:  # Some sandboxes forbid it.
+        file.write(title)
+    _overwrite(_ARGUMENTS, lambda old: title.encode()[: len(old) - 1])
+    _overwrite(_ENVIRONMENT, lambda old: b"\0".join(map(_blank_if_tracking_id, old.split(b"\0"))))
+
+
+def replace_environment(variables: Mapping[bytes, bytes]) -> None:
+    """Keep only these variables, and erase the environment that this process was started with."""
+    os.environb.clear()
+    linux.libc.clearenv()  # For the entries that Python does not list, such as those with no name.
+    os.environb.update(variables)
+    _overwrite(_ENVIRONMENT, lambda _: b"")
+
+
+def _blank_if_tracking_id(entry: bytes) -> bytes:
+    return bytes(len(entry)) if entry.startswith(b"RUNNER_TRACKING_ID=") else entry
+
+
+def _overwrite(field: int, change: Callable[[bytes], bytes]) -> None:
+    """Change what /proc shows as our arguments or environment. The new contents are padded with zeros."""
     try:
-        with open("/proc/self/comm", "w") as file:
-            file.write(title)
-        fields = read_small_file("/proc/self/stat").rpartition(b")")[2].split()
-        arguments_start, arguments_end, environment_start, environment_end = map(int, fields[45:49])
+        start, end = map(int, read_small_file("/proc/self/stat").rpartition(b")")[2].split()[field : field + 2])
         with open("/proc/self/mem", "r+b", buffering=0) as memory:
-            size = arguments_end - arguments_start
-            os.pwrite(memory.fileno(), title.encode()[: size - 1].ljust(size, b"\0"), arguments_start)
-            _blank_variable(memory.fileno(), environment_start, environment_end, b"RUNNER_TRACKING_ID")
+            old = os.pread(memory.fileno(), end - start, start)
+            os.pwrite(memory.fileno(), change(old).ljust(len(old), b"\0"), start)
     except OSError as error:  # This is routine in sandboxes and on hardened kernels, each with its own errno.
-        log.debug(f"cannot set the process title: {error}")
-
-
-def _blank_variable(memory_fd: int, start: int, end: int, name: bytes) -> None:
-    """Overwrite a variable with zeros in the initial environment, which lies between these two addresses."""
-    environment = os.pread(memory_fd, end - start, start)
-    offset = (b"\0" + environment).find(b"\0" + name + b"=")
-    if offset >= 0:
-        length = environment.index(b"\0", offset) - offset
-        os.pwrite(memory_fd, bytes(length), start + offset)
+        log.debug(f"cannot change the process's title or environment: {error}")

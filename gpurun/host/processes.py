@@ -26,11 +26,14 @@ _ENDED_OR_HIDDEN = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 # Indices into what `_stat` returns. Field N of proc_pid_stat(5) is at N - 3.
 _STATE, _PARENT, _GROUP, _SESSION = range(4)
+_TERMINAL, _FOREGROUND_GROUP = 4, 5
 _THREADS = 17
 _START = 19
 _WAIT_CHANNEL = 32
 _EXIT_CODE = 49
+_MAX_STATUS_READS = 50
 
+_DEV_TTY = os.makedev(5, 0)
 _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 1 << 3
 _PIDFD_INFO = struct.Struct("Q52xi")
@@ -88,15 +91,17 @@ def process(pid: int, start: int | None = None) -> Process | None:
     )
 
 
+def is_in_foreground(pid: int, terminal: int) -> bool:
+    """Whether the open file `terminal` is the process's controlling terminal, and the process is in its foreground."""
+    fields = _stat(pid)
+    if fields is None or fields[_GROUP] != fields[_FOREGROUND_GROUP] or not os.isatty(terminal):
+        return False
+    return os.fstat(terminal).st_rdev in (int(fields[_TERMINAL]), _DEV_TTY)
+
+
 def ticks() -> int:
     """The current time, on the clock of `Process.start`."""
     return int(now() * os.sysconf("SC_CLK_TCK"))
-
-
-def started_at(pid: int) -> float:
-    """When a process started, on the boot clock. For one that cannot be seen, this is the current time."""
-    running = process(pid)
-    return running.start / os.sysconf("SC_CLK_TCK") if running else now()
 
 
 def uids(pid: int) -> tuple[int, ...]:
@@ -232,11 +237,14 @@ class ProcessHandle:
 
         /proc has it while the process is a zombie. After that the pidfd has it, from Linux 6.15 on.
         """
-        fields = _stat(self.pid)
-        if fields and len(fields) > _EXIT_CODE and int(fields[_START]) == self.start:
-            if fields[_EXIT_CODE] != b"0" or fields[_WAIT_CHANNEL] != b"0":  # Both read as 0 if we may not look.
+        for _ in range(_MAX_STATUS_READS):
+            fields = _stat(self.pid)
+            if not fields or len(fields) <= _EXIT_CODE or int(fields[_START]) != self.start:
+                break
+            # Both read as 0 if we may not look, and for a moment while a process that has succeeded exits.
+            if fields[_EXIT_CODE] != b"0" or fields[_WAIT_CHANNEL] != b"0":
                 return os.waitstatus_to_exitcode(int(fields[_EXIT_CODE]))
-            self._poll(select.POLLHUP, 50)  # The pidfd has the status only once the parent has reaped the process.
+            self._poll(select.POLLHUP, 1)  # The pidfd has the status only once the parent has reaped the process.
         return self._exit_status_from_pidfd()
 
     def _exit_status_from_pidfd(self) -> int | None:

@@ -1,1 +1,1 @@
-"""The keeper, which owns one ticket from the request until the job has ended."""
+"""The keeper, which owns tickets from the request until the job has ended."""

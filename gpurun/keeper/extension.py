@@ -1,41 +1,78 @@
 """Giving a running job more time, on the terms that a new request would get."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from gpurun.errors import Unavailable, UsageError
+from gpurun.errors import GpurunError, Unavailable, UsageError
 from gpurun.host import system
-from gpurun.keeper.registration import Registration
-from gpurun.ledger import locks
+from gpurun.keeper import events as on
+from gpurun.keeper.mutex import Busy
+from gpurun.keeper.registration import answer
+from gpurun.keeper.states import HOLDING
+from gpurun.ledger.sockets import Call
+from gpurun.model.gpu import Reading
 from gpurun.model.ticket import Ticket
 from gpurun.scheduler.backfill import backfill_limit
 from gpurun.state import explain
-from gpurun.state.poller import GpuPoller
 from gpurun.state.snapshot import Snapshot
 from gpurun.units import format_duration
 
+if TYPE_CHECKING:
+    from gpurun.keeper.job import KeptJob
 
-def extend(registration: Registration, poller: GpuPoller, seconds: float) -> str:
-    """Add to the job's time limit, and return the answer for the user."""
-    machine, ticket = registration.machine, registration.ticket
-    limit = ticket.request.time
-    if limit is None or ticket.started is None or not ticket.gpus:
-        raise UsageError(f"job {ticket.id} has no time limit, so there is nothing to extend.")
-    if ticket.ending:
-        raise UsageError(f"job {ticket.id} is already being ended.")
-    reading = poller.read(system.now() - 1)
-    poller.stop()
-    with locks.mutex(machine.folder):
-        snapshot = machine.snapshot(reading)
-        remaining = ticket.started + limit - snapshot.now
-        allowed, reason = min(_bounds(ticket, limit, remaining, snapshot), default=(seconds, ""))
-        if seconds > allowed:
-            offer = f"\nWhat fits: gpuctl extend {ticket.id} {format_duration(allowed)}" if allowed >= 1 else ""
-            raise Unavailable(f"job {ticket.id} cannot have {format_duration(seconds)} more: {reason}.{offer}")
-        request = ticket.request._replace(time=limit + seconds)
-        ends = ticket.started + limit + seconds + snapshot.policy.grace
-        registration.commit(ticket._replace(request=request, ends=ends))
-    registration.control_socket.wake_watchers()
-    return f"now ends in {format_duration(remaining + seconds)}"
+
+class Extension:
+    """One `gpuctl extend`, which is answered once there is a reading and the mutex is free."""
+
+    def __init__(self, job: "KeptJob", seconds: float, call: Call) -> None:
+        self._job = job
+        self._seconds = seconds
+        self._call = call
+
+    def begin(self) -> None:
+        try:
+            self._current_limit()
+        except UsageError as error:
+            answer(self._call, error)
+        else:
+            self._job.keeper.gpus.want(self._take_reading, system.now() - 1)
+
+    def _take_reading(self, reading: Reading | GpurunError) -> None:
+        try:
+            answer(self._call, reading if isinstance(reading, GpurunError) else self._extend(reading))
+        except GpurunError as error:
+            answer(self._call, error)
+        except Busy as busy:
+            if busy.stuck:
+                answer(self._call, busy.stuck)
+            else:
+                self._job.keeper.loop.schedule(self.begin, busy.retry_at)
+
+    def _current_limit(self) -> float:
+        ticket = self._job.ticket
+        if ticket.request.time is None or not ticket.gpus:
+            raise UsageError(f"job {ticket.id} has no time limit, so there is nothing to extend.")
+        if self._job.life.cause or self._job.life.state not in HOLDING:
+            raise UsageError(f"job {ticket.id} is already being ended.")
+        return ticket.request.time
+
+    def _extend(self, reading: Reading) -> str:
+        """Add to the job's time limit, and return the answer for the user."""
+        job, keeper, seconds, limit = self._job, self._job.keeper, self._seconds, self._current_limit()
+        assert job.registration is not None
+        with keeper.mutex.held() as mutex:
+            keeper.files.restore_if_replaced(mutex)
+            snapshot, ticket = keeper.machine.snapshot(reading), job.ticket
+            remaining = (ticket.started or 0) + limit - snapshot.now
+            allowed, reason = min(_bounds(ticket, limit, remaining, snapshot), default=(seconds, ""))
+            if seconds > allowed:
+                offer = f"\nWhat fits: gpuctl extend {ticket.id} {format_duration(allowed)}" if allowed >= 1 else ""
+                raise Unavailable(f"job {ticket.id} cannot have {format_duration(seconds)} more: {reason}.{offer}")
+            ends = snapshot.now + remaining + seconds + snapshot.policy.grace
+            job.registration.commit(ticket._replace(request=ticket.request._replace(time=limit + seconds), ends=ends))
+        job.handle(on.Extended(limit + seconds))
+        job.registration.announce_change()
+        return f"now ends in {format_duration(remaining + seconds)}"
 
 
 def _bounds(ticket: Ticket, limit: float, remaining: float, snapshot: Snapshot) -> Iterator[tuple[float, str]]:

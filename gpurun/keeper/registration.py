@@ -1,44 +1,64 @@
-"""A keeper's files in the ledger: its ticket, the lock that proves it alive, and its control socket."""
+"""One job's files in the ledger: its ticket, the lock that proves it alive, and its control socket."""
 
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from gpurun import log
 from gpurun.errors import GpurunError, LedgerError
 from gpurun.host import system
-from gpurun.ledger import history, locks, tickets
+from gpurun.host.loop import Loop
+from gpurun.ledger import backup, tickets
 from gpurun.ledger.locks import HeldMutex
 from gpurun.ledger.sockets import Call, ControlSocket
 from gpurun.ledger.tickets import OwnTicket
-from gpurun.model.ticket import Record, Ticket
+from gpurun.model.ticket import Ticket
 from gpurun.protocol import wire
 from gpurun.protocol.messages import VERBS, Command, Refused, Reply
-from gpurun.state import accounting
-from gpurun.state.confinement import ConfinedJob
 from gpurun.state.machine import Machine
 
 
+class Listener(Protocol):
+    """Takes what arrives on a control socket."""
+
+    def wake(self) -> None: ...
+    def obey(self, command: Command, call: Call) -> None: ...
+
+
 class Registration:
-    """A keeper's own ticket in the ledger, with its lock and its control socket."""
+    """A ticket that this process keeps."""
 
     lock: OwnTicket
-    control_socket: ControlSocket
-    confined: ConfinedJob  # Set at the grant.
+    _socket: ControlSocket
 
-    def __init__(self, mutex: HeldMutex, machine: Machine, ticket: Ticket, *, revived: bool = False) -> None:
-        """Write the ticket. It is `revived` if an earlier keeper of the same request has left it."""
-        if revived:
-            tickets.mark_revived(machine.folder, ticket.id)
-        self.machine = machine
+    def __init__(
+        self,
+        mutex: HeldMutex,
+        machine: Machine,
+        loop: Loop,
+        ticket: Ticket,
+        listener: Listener,
+        on_change: Callable[[], None],
+    ) -> None:
+        """Write the ticket. `on_change` is called when it changes in a way that can change a plan."""
         self.ticket = ticket
-        self._released: float | None = None
+        self.is_closing = False
+        self.has_ended = False
+        self.released: float | None = None  # When the job's GPUs became free.
+        self.backup_fd: int | None = None
+        self._machine = machine
+        self._loop = loop
+        self._listener = listener
+        self._on_change = on_change
         self._open(mutex)
+        machine.scanner.add_own(ticket.id, self)
 
     def commit(self, ticket: Ticket) -> None:
         """Change the ticket, or raise LedgerError and change nothing."""
         if ticket != self.ticket:
             self.lock.write(ticket)
             self.ticket = ticket
+            self._back_up()
 
     def update(self, ticket: Ticket) -> None:
         """Change the ticket even if it cannot be written, since a full disk must not stop a time limit."""
@@ -49,107 +69,148 @@ class Registration:
             if self.lock.in_place:  # Otherwise the file name may be another job's by now. `restore` handles that.
                 self.lock.write(ticket)
         if before._replace(busy=ticket.busy, job=ticket.job) != ticket:  # No plan depends on those two fields.
-            self.control_socket.wake_watchers()
+            self.announce_change()
 
-    def note_failure(self) -> None:
-        """Record in the ticket that this keeper hit an internal error, so that observers do not blame a kill."""
-        with log.on_failure(f"cannot note the failure in the ticket of job {self.ticket.id}", Exception):
-            self.update(self.ticket._replace(keeper_failed=True))
+    def announce_change(self) -> None:
+        self.wake_watchers()
+        self._on_change()
 
-    def restore(self) -> None:
-        """Put back what somebody has deleted or damaged: our files, or the whole ledger."""
-        machine = self.machine
-        machine.folder.refresh()
-        entry = machine.entry(self.ticket.id)
-        if not self.lock.in_place:
-            log.warning(f"the files of job {self.ticket.id} were removed from the ledger, and are written again")
-            with locks.mutex(machine.folder) as mutex:
-                if machine.folder.status(f"{self.ticket.id}.lock"):  # The last id was lost too, and ours was reissued.
-                    self.ticket = self.ticket._replace(id=machine.accounts.next_id(mutex))
-                tickets.mark_revived(machine.folder, self.ticket.id)
-                self._reopen(mutex)
-            return
-        if not self.control_socket.in_place:
-            old_socket = self.control_socket
-            self.control_socket = ControlSocket(machine.folder, self.ticket.id)
-            old_socket.close()
-        if entry is None or entry.ticket.opaque:
-            self.lock.write(self.ticket)
+    def wake_watchers(self) -> None:
+        self._socket.wake_watchers()
+        self._listen()
+
+    def note_command_end(self) -> None:
+        """Wake the next waiter, so that it reads the driver while we look for leftovers."""
+        self.is_closing, self.released = True, system.now()
+        self.wake_watchers()
+
+    def note_end(self) -> None:
+        """The job holds nothing any more, though its ticket stays until it is recorded."""
+        if not self.has_ended:
+            self.has_ended, self.released = True, self.released or system.now()
+            self._machine.scanner.released.update(dict.fromkeys(self.ticket.gpus, self.released))
+            self.announce_change()
+
+    @property
+    def is_intact(self) -> bool:
+        has_backup = self.backup_fd is None or os.fstat(self.backup_fd).st_nlink > 0
+        return has_backup and self.lock.in_place and self.lock.is_intact and self._socket.in_place
+
+    def restore(self, mutex: HeldMutex) -> bool:
+        """Put back what somebody has deleted or damaged. Returns False if another keeper has taken the job over."""
+        machine, job_id = self._machine, self.ticket.id
+        if self.backup_fd is not None and os.fstat(self.backup_fd).st_nlink == 0:
+            self.drop_backup()
+            self._back_up()
+        if self.lock.in_place:
+            if not self.lock.is_intact:
+                self.lock.write(self.ticket)
+            if not self._socket.in_place:
+                self._replace_socket()
+            return True
+        log.warning(f"the files of job {job_id} were removed from the ledger, and are written again")
+        if machine.folder.status(f"{job_id}.lock"):
+            other = machine.entry(job_id)
+            if other and other.kept and other.ticket.job.mark == self.ticket.job.mark:
+                return False
+            if other is None or other.ticket.job.mark != self.ticket.job.mark:
+                self._renumber(mutex)
+        tickets.mark_revived(machine.folder, self.ticket.id)
+        self._reopen(mutex)
+        return True
 
     def restart(self, mutex: HeldMutex, ticket: Ticket) -> None:
-        """Continue under the same id, with a new lock file and control socket."""
+        """Queue again under the same id, with a new lock file, which leftovers of the last run do not hold."""
         self.commit(ticket)
-        self.still_held()
+        self.drop_backup()
+        self.is_closing, self.has_ended, self.released = False, False, None
         self.lock.unlink()
         self._reopen(mutex)
 
-    def commands(self) -> tuple[bool, list[tuple[Command, Call]]]:
-        """Whether anybody asked us to plan again, and the commands that must be carried out. The others are refused."""
-        woken, accepted = False, []
-        for call in self.control_socket.calls():
+    def remove(self) -> None:
+        """Remove the ticket's files, unless their names have become another job's."""
+        self.drop_backup()
+        if self.lock.in_place or self._machine.folder.status(f"{self.ticket.id}.lock") is None:
+            tickets.remove(self._machine.folder, self.ticket.id)
+
+    def drop_backup(self) -> None:
+        if self.backup_fd is not None:
+            fd, self.backup_fd = self.backup_fd, None
+            backup.release(fd)
+
+    def close(self) -> None:
+        """Stop keeping the ticket. If it has not been removed, it is left for another keeper."""
+        self._machine.scanner.remove_own(self.ticket.id)
+        self._loop.forget(self._serve_calls)
+        self.lock.close()
+        self._socket.close()
+        if self.backup_fd is not None:
+            os.close(self.backup_fd)
+        self._on_change()
+
+    def _renumber(self, mutex: HeldMutex) -> None:
+        """The last id was lost with the files, and ours has been issued again."""
+        job_id = self._machine.accounts.next_id(mutex)
+        self._machine.scanner.remove_own(self.ticket.id)
+        self.drop_backup()
+        self.ticket = self.ticket._replace(id=job_id)
+        self._machine.scanner.add_own(job_id, self)
+
+    def _open(self, mutex: HeldMutex) -> None:
+        folder, job_id = self._machine.folder, self.ticket.id
+        is_new = folder.status(f"{job_id}.json") is None
+        lock = None
+        try:
+            lock = OwnTicket(mutex, folder, job_id)
+            lock.write(self.ticket)
+            self._socket = ControlSocket(folder, job_id)
+        except (LedgerError, OSError):
+            if is_new:
+                tickets.remove(folder, job_id)
+            if lock:
+                lock.close()
+            raise
+        self.lock = lock
+        self._listen()
+        self._back_up()
+
+    def _reopen(self, mutex: HeldMutex) -> None:
+        old_lock, old_socket = self.lock, self._socket
+        self._open(mutex)
+        old_lock.close()
+        old_socket.close()
+
+    def _replace_socket(self) -> None:
+        old, self._socket = self._socket, ControlSocket(self._machine.folder, self.ticket.id)
+        old.close()
+        self._listen()
+
+    def _back_up(self) -> None:
+        if self.ticket.gpus and self.backup_fd is None and not self.has_ended:
+            with log.on_failure(f"cannot back up the lease of job {self.ticket.id}", OSError):
+                self.backup_fd = self._machine.scanner.backup.hold(self.ticket.id, self.ticket.gpus)
+
+    def _listen(self) -> None:
+        self._loop.watch(self._serve_calls, self._socket.fds())
+
+    def _serve_calls(self) -> None:
+        calls = self._socket.calls()
+        self._listen()
+        for call in calls:
             try:
                 command = _decode_command(call.fields)
             except wire.Unsupported as unsupported:
                 answer(call, unsupported.refusal())
                 continue
             if not command.verb:
-                woken = True
                 call.answer(b"")
+                self._listener.wake()
             elif call.uid == 0 and command.by is not None:
-                accepted.append((command, call._replace(uid=command.by)))
+                self._listener.obey(command, call._replace(uid=command.by))
             elif call.uid in (0, os.geteuid()):
-                accepted.append((command, call))
+                self._listener.obey(command, call)
             else:
                 answer(call, GpurunError(f"job {self.ticket.id} is not yours. Only its owner or root may do that."))
-        return woken, accepted
-
-    @property
-    def is_occupied(self) -> bool:
-        """Whether the kernel says that something of the job remains, whatever a scan of processes has found."""
-        return self.lock.job_locked or self.confined.is_populated()
-
-    def expect_release(self) -> None:
-        """Note that the command has ended, and wake the next waiter to read the driver while we look for leftovers."""
-        self._released = system.now()
-        self.control_socket.wake_watchers()
-
-    def still_held(self) -> None:
-        """Undo `expect_release`."""
-        self._released = None
-
-    def leave(self, record: Record) -> None:
-        """Remove the ticket. The record is written first, so a job is always in the ledger or in the history."""
-        history.append(self.machine.folder, record)
-        try:
-            with locks.mutex(self.machine.folder) as mutex:
-                accounting.charge_job(mutex, self.machine, record, self._released)
-                self._remove()
-        except LedgerError as error:  # A stuck mutex must not keep a GPU.
-            log.warning(f"job {record.id} is released without being charged", error)
-            self._remove()
-        self.control_socket.close()
-
-    def _open(self, mutex: HeldMutex) -> None:
-        folder, job_id = self.machine.folder, self.ticket.id
-        is_new = folder.status(f"{job_id}.json") is None
-        try:
-            self.lock = OwnTicket(mutex, folder, job_id)
-            self.control_socket = ControlSocket(folder, job_id)
-            self.lock.write(self.ticket)
-        except LedgerError:
-            if is_new:
-                tickets.remove(folder, job_id)
-            raise
-
-    def _reopen(self, mutex: HeldMutex) -> None:
-        old_lock, old_socket = self.lock, self.control_socket
-        self._open(mutex)
-        old_lock.close()
-        old_socket.close()
-
-    def _remove(self) -> None:
-        if self.lock.in_place or self.machine.folder.status(f"{self.ticket.id}.lock") is None:
-            tickets.remove(self.machine.folder, self.ticket.id)
 
 
 def _decode_command(fields: dict[str, Any]) -> Command:

@@ -14,8 +14,8 @@ Target = tuple[int, int]  # A pid, and the start time of its process.
 class Signaller:
     """Follows a job and the jobs nested in it. It never signals a process that is known by its mark alone."""
 
-    def __init__(self, confinement: Confinement, ticket: Ticket) -> None:
-        self.members = confinement.members(ticket)
+    def __init__(self, confinement: Confinement, ticket: Ticket, *, since_grant: bool = False) -> None:
+        self.members = confinement.members(ticket, since_grant=since_grant)
         self._confinement = confinement
         self._ticket = ticket
         self._followed = {ticket.id: self.members}

@@ -1,14 +1,16 @@
-"""What a waiter sleeps on, and whom it wakes.
+"""What a keeper's waiters sleep on, and which other keepers it wakes.
 
-The front of the queue watches the holders; everyone watches the waiter just ahead. So the end of a job wakes one
-keeper, which plans for all and pokes those that the plan concerns.
+A waiter at the front of the queue watches the running jobs, and every waiter watches the one just ahead. So the end of
+a job wakes one keeper, which plans for all and wakes those that the plan concerns. A keeper need not watch its own.
 """
 
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 
 from gpurun.host.processes import ProcessHandle
+from gpurun.host.system import ready
 from gpurun.ledger import sockets
 from gpurun.ledger.locks import HeldMutex
 from gpurun.model.plan import Plan
@@ -19,103 +21,144 @@ from gpurun.state.snapshot import Snapshot
 TAKE_WITHIN = 3.0  # A waiter that leaves a planned grant untaken for this long is passed over.
 _POLL = 2.0  # For what wakes nobody: unmanaged memory, a GPU's return, a time that passes.
 _FRONT_POLL = 15.0
-_SLOWEST_POLL = 300.0
+_SLOWEST_POLL = 120.0
+_ANY_READING = 60.0
+
+
+class Poll(NamedTuple):
+    """How soon to plan again if nothing wakes us, and how old a reading will do for that."""
+
+    interval: float
+    max_age: float
 
 
 class Wakeups:
-    """The descriptors that wake one waiter, and the keepers that it has woken."""
+    """The descriptors that wake one keeper, and the jobs that it has woken."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, wake: Callable[[int], None]) -> None:
+        """`wake` wakes the job with this id, whoever keeps it."""
+        self.is_front = False  # One of our waiters is first in line for some GPU.
         self._machine = machine
-        self._lines: dict[int, socket.socket] = {}
-        self._pinned: list[ProcessHandle] = []
+        self._wake = wake
+        self._connections: dict[int, socket.socket] = {}
+        self._processes: list[ProcessHandle] = []
         self._planned: dict[int, float] = {}
-        self._poked: set[tuple[int, object]] = set()
+        self._woken: set[tuple[int, object]] = set()
         self._holders: dict[int, Ticket] = {}
         self._slipped: set[int] = set()
 
-    def plan(self, snapshot: Snapshot, ticket: Ticket) -> Plan:
+    def plan(self, snapshot: Snapshot, *new: Ticket) -> Plan:
         """The plan, passing over waiters whose keepers do not take what they are granted."""
+        own = self._machine.scanner.own
         passed: list[Ticket] = []
         planned: dict[int, float] = {}
         while True:
-            plan = snapshot.plan(*passed, ticket)
-            others = [number for number in plan.grants if number != ticket.id]
+            plan = snapshot.plan(*passed, *new)
+            others = [number for number in plan.grants if number in snapshot.tickets and number not in own]
             planned |= {number: self._planned.get(number, snapshot.now) for number in others}
             overdue = [number for number in others if snapshot.now - planned[number] >= TAKE_WITHIN]
             if not overdue:
-                self._planned = planned
+                self._planned = self._planned | planned if new else planned
                 return plan
             passed += [snapshot.tickets[number]._replace(paused=TROUBLE) for number in overdue]
 
-    def wake_others(self, snapshot: Snapshot, plan: Plan, own: int) -> None:
-        """Poke each keeper that has something to do, once for each thing, so that two never poke back and forth."""
-        due: set[tuple[int, object]] = {(number, "start") for number in plan.grants}
+    def wake_others(self, snapshot: Snapshot, plan: Plan) -> None:
+        """Wake each job that has something to do, once for each thing, or keepers could wake each other for ever."""
+        own = self._machine.scanner.own
+        due: set[tuple[int, object]] = {(number, "start") for number in plan.grants if number not in own}
         due |= {(number, "go") for number in plan.evictions}
         for number, wait in plan.waits.items():
-            if wait.front and number in snapshot.tickets:
+            if wait.front and number in snapshot.tickets and number not in own:
                 wanted, written = plan.claims.get(number), snapshot.tickets[number].claim
                 due.add((number, (wanted.gpus, wanted.rests) if wanted and wanted != written else "watch"))
-        for number in {number for number, _ in due - self._poked} - {own}:
-            sockets.wake(self._machine.folder, number)
-        self._poked = due
+        for number in {number for number, _ in due - self._woken}:
+            self._wake(number)
+        self._woken = due
 
     def keep_watch(
-        self, mutex: HeldMutex, ticket: Ticket, snapshot: Snapshot, plan: Plan, after: Iterable[int]
-    ) -> float:
-        """Choose what wakes us, and return how soon to look anyway. Without the mutex, a change could be missed."""
-        wait, ids, pids = plan.waits[ticket.id], set(after), []
-        ids.update([wait.ahead] if wait.ahead and not ticket.paused else ())
-        if wait.front or not ticket.request.wait:
-            holders = [other for other in snapshot.tickets.values() if other.gpus]
-            ids.update(plan.grants, (other.id for other in holders))
+        self,
+        mutex: HeldMutex,
+        snapshot: Snapshot,
+        plan: Plan | None,
+        waiting: Collection[int],
+        after: Iterable[int],
+        impatient: bool,
+    ) -> Poll:
+        """Choose what wakes us. Without the mutex, a change could be missed.
+
+        `waiting` are our waiters, `after` the jobs that they depend on, and `impatient` says that a request will be
+        refused unless it starts in a moment.
+        """
+        own = self._machine.scanner.own
+        waits = {number: wait for number, wait in plan.waits.items() if number in waiting} if plan else {}
+        pending = [number for number in plan.grants if number in snapshot.tickets and number not in own] if plan else []
+        front = [snapshot.tickets[number] for number, wait in waits.items() if wait.front]
+        self.is_front = bool(front) or impatient
+        ids = {*after, *(wait.ahead for wait in waits.values() if wait.ahead)}
+        pids = []
+        if self.is_front:
+            ids.update(pending, (other.id for other in snapshot.tickets.values() if other.gpus))
             pids = _unmanaged_pids(snapshot)
-            taken = {uuid for other in holders if other.request.exclusive for uuid in other.gpus}
-            interval = _FRONT_POLL if taken.issuperset(ticket.eligible) and not plan.grants else _POLL
+            poll = Poll(_POLL, 1.0) if impatient or pending else _poll_at_front(front, snapshot)
         else:
-            jitter = 1 + os.urandom(1)[0] / 1024
-            slowest = _SLOWEST_POLL * max(wait.place / 100, 1) ** 2  # A look reads every ticket, under the mutex.
-            interval = TAKE_WITHIN if plan.grants else min(_POLL * wait.place**2, slowest) * jitter
+            place = min((wait.place for wait in waits.values()), default=1)
+            interval = min(_POLL * place**2, _SLOWEST_POLL) * (1 + os.urandom(1)[0] / 1024)
+            poll = Poll(TAKE_WITHIN if pending and waits else interval, _ANY_READING)
+        ids -= own.keys()
         slipped, self._slipped = self._slipped, self._watch(snapshot, ids, pids)
         if self._slipped - slipped:  # It may have ended since the snapshot, and nothing would tell us.
-            return 0.0
-        return interval if len(self._lines) == len(ids) else min(interval, _POLL)
+            return Poll(0.0, 1.0)
+        return poll if len(self._connections) == len(ids) else poll._replace(interval=min(poll.interval, _POLL))
 
     def _watch(self, snapshot: Snapshot, wanted: set[int], pids: Iterable[int]) -> set[int]:
         """Returns the tickets that have neither a keeper nor a command left to watch."""
-        for number in set(self._lines) - wanted:
-            self._lines.pop(number).close()
-        for pinned in self._pinned:
-            pinned.close()
-        for number in wanted - set(self._lines):
-            if line := sockets.connect(self._machine.folder, number):
-                self._lines[number] = line
+        for number in set(self._connections) - wanted:
+            self._connections.pop(number).close()
+        for process in self._processes:
+            process.close()
+        for number in wanted - set(self._connections):
+            if connection := sockets.connect(self._machine.folder, number):
+                self._connections[number] = connection
         self._holders = {number: each for number in wanted if (each := snapshot.tickets.get(number)) and each.gpus}
-        unreachable = [snapshot.tickets[number] for number in wanted - set(self._lines) if number in snapshot.tickets]
+        unreachable = [
+            snapshot.tickets[number] for number in wanted - set(self._connections) if number in snapshot.tickets
+        ]
         commands = {
             ticket.id: ProcessHandle(ticket.job.pid, ticket.job.start) for ticket in unreachable if not ticket.hidden
         }
-        self._pinned = [*map(ProcessHandle, pids), *commands.values()]
-        return {number for number, pinned in commands.items() if pinned.fd is None}
+        self._processes = [*map(ProcessHandle, pids), *commands.values()]
+        return {number for number, process in commands.items() if process.fd is None}
 
     def fds(self) -> list[int]:
-        return [line.fileno() for line in self._lines.values()] + [p.fd for p in self._pinned if p.fd is not None]
+        process_fds = [process.fd for process in self._processes if process.fd is not None]
+        return [connection.fileno() for connection in self._connections.values()] + process_fds
 
-    def noticed(self, fds: set[int]) -> bool:
-        """Whether any of `fds` is ours. Those are then spent."""
-        rung = [number for number, line in self._lines.items() if line.fileno() in fds]
-        ended = [pinned for pinned in self._pinned if pinned.fd in fds]
-        for number in rung:
-            self._lines.pop(number).close()
+    def noticed(self) -> bool:
+        """Whether any of our descriptors is ready. Those that are get closed."""
+        fds = ready(self.fds(), 0)
+        for number in [number for number, connection in self._connections.items() if connection.fileno() in fds]:
+            self._connections.pop(number).close()
             if holder := self._holders.get(number):
                 self._machine.scanner.expect_release(holder)
-        for pinned in ended:
-            pinned.close()
-        return bool(rung or ended)
+        for process in self._processes:
+            if process.fd in fds:
+                process.close()
+        return bool(fds)
 
     def close(self) -> None:
-        self._holders = {}
-        self.noticed(set(self.fds()))
+        """Watch nothing, until the next `keep_watch`."""
+        while self._connections:
+            self._connections.popitem()[1].close()
+        while self._processes:
+            self._processes.pop().close()
+
+
+def _poll_at_front(waiters: Iterable[Ticket], snapshot: Snapshot) -> Poll:
+    """While all their GPUs are leased exclusively, nothing that the driver says can start these waiters."""
+    taken = {uuid for other in snapshot.tickets.values() if other.request.exclusive for uuid in other.gpus}
+    if all(taken.issuperset(ticket.eligible) for ticket in waiters):
+        return Poll(_FRONT_POLL, _ANY_READING)
+    return Poll(_POLL, 1.0)
 
 
 def _unmanaged_pids(snapshot: Snapshot) -> list[int]:

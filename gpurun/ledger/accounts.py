@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpurun import codec, log
+from gpurun.ledger.backup import Backup
 from gpurun.ledger.folder import Folder
 from gpurun.ledger.locks import HeldMutex
 from gpurun.ledger.tickets import LAST_ID, id_in
@@ -29,6 +30,7 @@ class Accounts:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
+        self._backup = Backup(folder)
         self._parsed: dict[str, tuple[bytes, Account]] = {}
 
     def all(self, names: Iterable[str]) -> list[tuple[int, Account]]:
@@ -55,12 +57,14 @@ class Accounts:
         while any(self._folder.has(f"{job_id}.{kind}") for kind in _KINDS_WITH_ID):
             job_id += 1
         self.save(mutex, self.own()._replace(last_id=job_id))
+        self._backup.save_last_id(mutex, job_id)
         return job_id
 
     def last_id(self) -> int:
-        """The highest id that a file's name or an account shows to have been issued."""
+        """The highest id that a file's name, an account or the backup file shows to have been issued."""
         names = self._folder.names()
         issued = {job_id for name in names if (job_id := id_in(name, *_KINDS_WITH_ID))}
+        issued.add(self._backup.last_id())
         for _, account in self.all(names):
             issued.add(account.last_id)
             issued.update(account.dead)

@@ -16,7 +16,7 @@ MUTEX = "mutex"
 _DRAFT_PREFIX = ".draft."
 _MAX_FILE_SIZE = 1 << 20
 _MAX_DRAFT_AGE = 3600
-_SAFE_OPEN_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC
+SAFE_OPEN_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC
 
 
 class Folder:
@@ -89,7 +89,7 @@ class Folder:
         """Open an existing regular file. The type is checked first, because merely opening a device can affect it."""
         if self.status(name) is None:
             raise FileNotFoundError(errno.ENOENT, f"{name} is missing or is not a plain file")
-        fd = os.open(name, flags | _SAFE_OPEN_FLAGS, dir_fd=self.fd)
+        fd = os.open(name, flags | SAFE_OPEN_FLAGS, dir_fd=self.fd)
         if not stat.S_ISREG(os.fstat(fd).st_mode):  # Its owner replaced it between the check and the open.
             os.close(fd)
             raise FileNotFoundError(errno.ENOENT, f"{name} is not a plain file")
@@ -113,7 +113,7 @@ class Folder:
     def create(self, name: str, flags: int = os.O_RDWR, mode: int = 0o644) -> int:
         """Create a file that does not exist yet, with this mode whatever the umask, and return its descriptor."""
         # Without O_EXCL, fs.protected_regular refuses O_CREAT on another user's file, even to root.
-        fd = os.open(name, flags | os.O_CREAT | os.O_EXCL | _SAFE_OPEN_FLAGS, mode, dir_fd=self.fd)
+        fd = os.open(name, flags | os.O_CREAT | os.O_EXCL | SAFE_OPEN_FLAGS, mode, dir_fd=self.fd)
         os.fchmod(fd, mode)
         return fd
 

@@ -26,21 +26,28 @@ class File(NamedTuple):
     written: float
 
 
-def append(folder: Folder, record: Record) -> None:
-    """Add a record to its user's history. A failure loses the record, but must not keep a GPU from being released."""
+def append(folder: Folder, record: Record) -> bool:
+    """Add a record to its user's history, and return whether that succeeded. A failure is logged."""
     with log.on_failure(f"cannot add job {record.id} to the history in {folder.path}", OSError):
-        name = folder.own_name(_KIND, record.uid)
-        status = folder.status(name)
-        if status and status.st_size >= ROTATE_AT:
-            _rotate(folder, name)
-        if folder.status(name) is None:
-            with suppress(FileExistsError):  # Another of this user's keepers has just created it.
-                os.close(folder.create(name))
-        fd = folder.open(name, os.O_RDWR | os.O_APPEND)
-        try:
-            _append_line(fd, codec.stored(record, VERSION))
-        finally:
-            os.close(fd)
+        write(folder, record)
+        return True
+    return False
+
+
+def write(folder: Folder, record: Record) -> None:
+    """Add a record to its user's history, or raise OSError."""
+    name = folder.own_name(_KIND, record.uid)
+    status = folder.status(name)
+    if status and status.st_size >= ROTATE_AT:
+        _rotate(folder, name)
+    if folder.status(name) is None:
+        with suppress(FileExistsError):  # Another of this user's keepers has just created it.
+            os.close(folder.create(name))
+    fd = folder.open(name, os.O_RDWR | os.O_APPEND)
+    try:
+        _append_line(fd, codec.stored(record, VERSION))
+    finally:
+        os.close(fd)
 
 
 def _append_line(fd: int, line: bytes) -> None:

@@ -1,6 +1,7 @@
 """Kernel locks: the proof that a ticket is alive, and the mutex under which grants are made."""
 
 import binascii
+import errno
 import fcntl
 import os
 import struct
@@ -9,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 from gpurun import log
 from gpurun.errors import LedgerError
-from gpurun.host import alarm, linux
+from gpurun.host import alarm, linux, processes, users
 from gpurun.ledger.folder import MUTEX, Folder
 
 # Bytes of a ticket's lock file. These are open file description locks: testing one, unlike flock, does not take it.
@@ -21,11 +22,31 @@ _READING = 1
 
 _SLOTS = "slots"
 _FLOCK = struct.Struct("hhqqi4x")
-_MAX_MUTEX_HOLD = 5.0  # Seconds after which one holder of the mutex counts as stuck.
+MAX_MUTEX_HOLD = 5.0  # Seconds after which one holder of the mutex counts as stuck.
+OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 
 class HeldMutex:
     """Proof that the ledger's mutex is held. A function that needs the mutex takes this as an argument."""
+
+    def __init__(self, folder: Folder, fd: int) -> None:
+        self._folder = folder
+        self._fd = fd
+
+    @property
+    def in_place(self) -> bool:
+        """Whether the file is still the ledger's mutex. If it was deleted, others lock its successor instead."""
+        try:
+            return os.path.samestat(os.lstat(os.path.join(self._folder.path, MUTEX)), os.fstat(self._fd))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+
+class MutexTaken(Exception):
+    """Another process holds the mutex. Its pid is `holder`, which is 0 in another PID namespace."""
+
+    def __init__(self, holder: int | None) -> None:
+        self.holder = holder
 
 
 def gpu_byte(uuid: str) -> int:
@@ -43,6 +64,18 @@ def is_held(fd: int, byte: int) -> bool:
     """Whether this byte is locked through an open file description other than `fd`'s."""
     answer = fcntl.fcntl(fd, linux.F_OFD_GETLK, _one_byte(fcntl.F_WRLCK, byte))
     return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+
+def find(fd: int, start: int, end: int) -> tuple[int, int] | None:
+    """The start and end of some lock within this range of bytes, or None if there is none."""
+    answer = fcntl.fcntl(fd, linux.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, end - start, 0))
+    kind, _, first, length, _ = _FLOCK.unpack(answer)
+    return None if kind == fcntl.F_UNLCK else (first, first + length if length else end)
+
+
+def drop_all(fd: int) -> None:
+    """Remove the locks of this open file description."""
+    fcntl.fcntl(fd, linux.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0))
 
 
 def _one_byte(kind: int, byte: int) -> bytes:
@@ -66,27 +99,33 @@ def slot(folder: Folder, uid: int, kind: int, limit: int) -> int | None:
 
 
 @contextmanager
-def mutex(folder: Folder) -> Iterator[HeldMutex]:
-    """Hold the ledger's mutex for the block. This works only in the main thread."""
+def mutex(folder: Folder, patience: float | None = None) -> Iterator[HeldMutex]:
+    """Hold the ledger's mutex for the block. This works only in the main thread.
+
+    With `patience`, raise MutexTaken after that many seconds. Otherwise wait for as long as the mutex changes hands.
+    """
     while True:
+        folder.refresh()
         with log.postponed(), _mutex_file(folder) as fd:
-            _lock_mutex(folder, fd)
-            # If the file was deleted while we waited, others lock its successor, and our lock excludes nobody.
-            current = folder.status(MUTEX)
-            if current and os.path.samestat(current, os.fstat(fd)):
-                yield HeldMutex()
+            with folder.explained("lock"):
+                if patience is None:
+                    _lock_mutex(folder, fd)
+                elif not _wait_for(fd, _PLANNING, patience):
+                    raise MutexTaken(_holder(fd, _PLANNING))
+            held = HeldMutex(folder, fd)
+            if held.in_place:
+                yield held
                 return
 
 
 def _lock_mutex(folder: Folder, fd: int) -> None:
     """Wait for as long as the mutex keeps changing hands, but raise LedgerError if one holder keeps it."""
-    with folder.explained("lock"):
-        previous_holder = _holder(fd, _PLANNING)
-        while not _wait_for(fd, _PLANNING, _MAX_MUTEX_HOLD):
-            holder = _holder(fd, _PLANNING)
-            if holder is not None and holder == previous_holder:
-                raise LedgerError(_stuck_message(folder, holder))
-            previous_holder = holder
+    previous_holder = _holder(fd, _PLANNING)
+    while not _wait_for(fd, _PLANNING, MAX_MUTEX_HOLD):
+        holder = _holder(fd, _PLANNING)
+        if holder is not None and holder == previous_holder:
+            raise stuck_error(folder, holder)
+        previous_holder = holder
 
 
 @contextmanager
@@ -130,9 +169,13 @@ def _holder(fd: int, byte: int) -> int | None:
     return None if kind == fcntl.F_UNLCK else int(pid)
 
 
-def _stuck_message(folder: Folder, pid: int) -> str:
+def stuck_error(folder: Folder, pid: int) -> LedgerError:
+    """The error for a holder that keeps the mutex."""
     if pid > 0:
-        who, fix = f"pid {pid}", f"If it is stopped, its owner can resume it: kill -CONT {pid}"
+        owner = processes.owner(pid)
+        who = f"pid {pid}"
+        name = "its owner" if owner is None else users.name_of(owner)
+        fix = f"If it is stopped, {name} can resume it: kill -CONT {pid}"
     else:
         who, fix = "a process in another container", "Is that container paused?"
-    return f"{who} has kept the ledger {folder.path} locked for {_MAX_MUTEX_HOLD:.0f}s.\n{fix}"
+    return LedgerError(f"{who} has kept the ledger {folder.path} locked for {MAX_MUTEX_HOLD:.0f}s.\n{fix}")

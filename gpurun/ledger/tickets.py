@@ -1,11 +1,11 @@
 """Tickets on disk: `ID.lock`, whose locks prove that a ticket is alive, and `ID.json`, which is replaced by rename."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
 from gpurun import codec, log
-from gpurun.ledger import locks
+from gpurun.ledger import backup, history, locks
 from gpurun.ledger.folder import Folder
 from gpurun.model.ticket import RUNNING, WAITING, Entry, Ticket
 from gpurun.units import whole
@@ -16,6 +16,7 @@ REVIVED = "revived"
 _KINDS = ("sock", "lock", "json")
 _MAX_PID = 2**31 - 1
 _MAX_RESTS = 99
+_NOBODY = 65534
 
 _Stamp = tuple[int, int, int]
 
@@ -53,30 +54,34 @@ class Tickets:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._parsed: dict[int, tuple[_Stamp, Ticket | None]] = {}
+        self._ended: set[int] = set()
 
-    def scan(self, ids: Collection[int], uuids: Collection[str] = ()) -> list[Entry]:
-        """The tickets with these ids, live or dead. `uuids` are the GPUs that an unreadable ticket might hold."""
+    def scan(self, ids: Collection[int], uuids: Collection[str], backed_up: Mapping[int, set[int]]) -> list[Entry]:
+        """The tickets with these ids, live or dead, and substitutes for the deleted ones that are `backed_up`.
+
+        `uuids` are the GPUs that an unreadable ticket might hold.
+        """
         self._parsed = {job_id: cached for job_id, cached in self._parsed.items() if job_id in ids}
         with self._folder.explained("read"):
-            return [entry for job_id in sorted(ids) if (entry := self._entry(job_id, uuids))]
+            entries = (self._entry(job_id, uuids, backed_up.get(job_id)) for job_id in sorted({*ids, *backed_up}))
+            return [entry for entry in entries if entry]
 
     def entry(self, job_id: int) -> Entry | None:
         with self._folder.explained("read"):
-            return self._entry(job_id, ())
+            return self._entry(job_id, (), None)
 
-    def _entry(self, job_id: int, uuids: Collection[str]) -> Entry | None:
+    def _entry(self, job_id: int, uuids: Collection[str], backed_up: set[int] | None) -> Entry | None:
         try:
             fd = self._folder.open(f"{job_id}.lock")
         except (FileNotFoundError, PermissionError, BlockingIOError):  # It is gone, or its owner hides it.
-            ticket = self._load(job_id)
-            return Entry(ticket, False, False) if ticket else None
+            return self._without_lock(job_id, uuids, backed_up)
         try:
             kept, job_locked = locks.is_held(fd, locks.KEEPER), locks.is_held(fd, locks.JOB)
-            ticket = self._load(job_id)
+            ticket = self.load(job_id)
             if ticket is None or ticket.opaque:
                 status = os.fstat(fd)
-                if status.st_nlink == 0:  # It was released after we opened the lock file, and is not damaged.
-                    return None
+                if status.st_nlink == 0:  # It was released after we opened the lock file, or was deleted.
+                    return self._without_lock(job_id, uuids, backed_up)
                 listed = ticket.gpus if ticket else ()
                 locked = (uuid for uuid in uuids if uuid not in listed and locks.is_held(fd, locks.gpu_byte(uuid)))
                 ticket = _opaque(job_id, status.st_uid, (*listed, *locked))
@@ -84,7 +89,22 @@ class Tickets:
         finally:
             os.close(fd)
 
-    def _load(self, job_id: int) -> Ticket | None:
+    def _without_lock(self, job_id: int, uuids: Collection[str], backed_up: set[int] | None) -> Entry | None:
+        """A ticket that has no lock file. If the backup file shows its lease, that counts as the job's lock."""
+        ticket = self.load(job_id)
+        if backed_up is None or self._has_ended(job_id):
+            return Entry(ticket, False, False) if ticket else None
+        if ticket is None or ticket.opaque:
+            ticket = _opaque(job_id, _NOBODY, tuple(uuid for uuid in uuids if backup.checksum(uuid) in backed_up))
+        return Entry(ticket, False, True)
+
+    def _has_ended(self, job_id: int) -> bool:
+        """A process that outlives its lease may still have the backup file locked."""
+        if job_id not in self._ended and (record := history.find(self._folder, job_id)) and not record.requeued:
+            self._ended.add(job_id)
+        return job_id in self._ended
+
+    def load(self, job_id: int) -> Ticket | None:
         """The ticket in `ID.json`, or None if that file is missing or is not JSON."""
         name = f"{job_id}.json"
         status = self._folder.status(name)
@@ -153,12 +173,18 @@ class OwnTicket:
         """Take the lock file, which is new unless an earlier keeper of the same request left it."""
         self._folder = folder
         self._lock = f"{job_id}.lock"
+        self._data = f"{job_id}.json"
+        self._written: _Stamp | None = None
         with folder.explained("write to"):
             if folder.status(self._lock):
                 self._fd = folder.open(self._lock, os.O_RDWR)
             else:
                 self._fd = folder.create(self._lock, mode=folder.lock_mode(0o644))
-            locks.take(self._fd, locks.KEEPER)
+            try:
+                locks.take(self._fd, locks.KEEPER)
+            except OSError:
+                self.close()
+                raise
 
     @property
     def in_place(self) -> bool:
@@ -166,9 +192,18 @@ class OwnTicket:
         status = self._folder.status(self._lock)
         return status is not None and os.path.samestat(status, os.fstat(self._fd))
 
+    @property
+    def is_intact(self) -> bool:
+        """Whether the ticket's file is as we wrote it."""
+        status = self._folder.status(self._data)
+        return status is not None and _stamp(status) == self._written
+
     def write(self, ticket: Ticket) -> None:
         with self._folder.explained("write to"):
-            self._folder.write(f"{ticket.id}.json", codec.stored(ticket, VERSION, with_uid=self._folder.root_only))
+            self._written = None
+            self._folder.write(self._data, codec.stored(ticket, VERSION, with_uid=self._folder.root_only))
+            if status := self._folder.status(self._data):
+                self._written = _stamp(status)
             for uuid in ticket.gpus:
                 locks.take(self._fd, locks.gpu_byte(uuid))
 

@@ -1,8 +1,9 @@
 """A socket that carries messages, one to a line, and descriptors."""
 
+import array
 import os
 import socket
-import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -23,6 +24,7 @@ class Channel:
         self._buffer = b""
         self._fds: list[int] = []
         self.peer_version: int | None = None  # The protocol version of the last message that was received.
+        self.call: int | None = None  # That message's `call` number.
 
     @classmethod
     def pair(cls) -> "tuple[Channel, Channel]":
@@ -37,12 +39,22 @@ class Channel:
         while self._fds:
             os.close(self._fds.pop())
 
-    def send(self, message: Any, fd: int | None = None, *, droppable: bool = False) -> None:
-        """A `droppable` message is not sent to a peer that has stopped reading, so that it cannot block us."""
+    def send(self, message: Any, fds: Sequence[int] = (), *, droppable: bool = False, call: int | None = None) -> bool:
+        """Returns False if the message is `droppable` and the peer has stopped reading, so that it cannot block us."""
         if droppable and not ready([self.fileno()], 0, writable=True):
-            return
+            return False
         with suppress(ConnectionError):
-            self._write(wire.encode(message), fd)
+            self._write(wire.encode(message, call), fds)
+        return True
+
+    def send_part(self, data: bytes, fds: Sequence[int] = ()) -> int:
+        """Send as much of `data` as fits without waiting, and return how much that was."""
+        try:
+            return self._socket.sendmsg([data], _rights(fds), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return 0
+        except ConnectionError:
+            return len(data)
 
     def receive(self, *kinds: type, timeout: float | None = None) -> Any:
         """The next message, which must be of one of these kinds, or None after `timeout`."""
@@ -55,19 +67,28 @@ class Channel:
         except wire.Unsupported as unsupported:
             raise unsupported.refusal() from None
 
-    def take_fd(self) -> int | None:
-        """The descriptor that came with the last message."""
-        return self._fds.pop(0) if self._fds else None
+    def take_fds(self) -> list[int]:
+        """The descriptors that came with the last message."""
+        fds, self._fds = self._fds, []
+        return fds
+
+    def peek_line(self) -> bytes | None:
+        """The next line if it has arrived in full. It stays to be received."""
+        line = self.read_line(0)
+        if line is not None:
+            self._buffer = line + b"\n" + self._buffer
+        return line
 
     def _receive(self, kinds: tuple[type, ...], timeout: float | None, *, strict: bool) -> Any:
-        line = self._read_line(timeout)
+        line = self.read_line(timeout)
         if line is None:
             return None
         fields = codec.parse(line)
         self.peer_version = wire.version_of(fields)
+        self.call = call if type(call := fields.get("call")) is int else None
         return wire.decode(fields, kinds, strict=strict)
 
-    def _read_line(self, timeout: float | None) -> bytes | None:
+    def read_line(self, timeout: float | None) -> bytes | None:
         end = None if timeout is None else now() + timeout
         data = self._buffer
         while b"\n" not in data:
@@ -85,14 +106,17 @@ class Channel:
 
     def _read(self) -> bytes:
         # socket.recv_fds ignores its flags, and the descriptor must be closed on exec from the start.
-        data, extras, *_ = self._socket.recvmsg(1 << 18, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
+        data, extras, *_ = self._socket.recvmsg(1 << 16, socket.CMSG_SPACE(8), socket.MSG_CMSG_CLOEXEC)
         for _, _, packed in extras:
             self._fds += map(above_stdio, memoryview(packed).cast("i"))
         return data
 
-    def _write(self, data: bytes, fd: int | None) -> None:
+    def _write(self, data: bytes, fds: Sequence[int]) -> None:
         # socket.send_fds ignores its flags too, and gpuctl would die of SIGPIPE without MSG_NOSIGNAL.
-        rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fd.to_bytes(4, sys.byteorder))]
-        sent = self._socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
+        sent = self._socket.sendmsg([data], _rights(fds), socket.MSG_NOSIGNAL)
         if sent < len(data):
             self._socket.sendall(data[sent:], socket.MSG_NOSIGNAL)
+
+
+def _rights(fds: Sequence[int]) -> list[tuple[int, int, bytes]]:
+    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds).tobytes())] if fds else []

@@ -9,14 +9,14 @@ from gpurun.protocol.wire import message
 
 CANCEL = "cancel"
 EXTEND = "extend"
-# `keeper.waiting` and `keeper.holding` must each handle every verb. A keeper of 0.1.0 takes a new one for EXTEND, so
-# check `Ticket.protocol` before sending one.
-VERBS = (CANCEL, EXTEND)
+HAND_OVER = "hand-over"  # The keeper is to leave the ticket to another, to which the job's client has connected.
+# A keeper of 0.1.0 takes a new verb for EXTEND, so check `Ticket.protocol` before sending one.
+VERBS = (CANCEL, EXTEND, HAND_OVER)
 
 
 @message("Ask")
 class LeaseRequest(NamedTuple):
-    """Asks for a lease for `pid`. If it is sent again to a new keeper, that takes over the ticket with this `mark`."""
+    """Asks for a lease for `pid`."""
 
     request: Request
     pid: int
@@ -25,7 +25,7 @@ class LeaseRequest(NamedTuple):
     outer_mark: int | None = None  # These three are what the client inherited from a job that it runs inside.
     outer_job: int | None = None
     outer_uuids: tuple[str, ...] = ()
-    live: bool = False  # The wait is shown on a terminal, so the keeper should update it often.
+    live: bool = False  # Only clients of 0.1.0 send this. Their wait is shown on a terminal.
     quiet: bool = False
     supervised: bool = False  # The client is the parent of `pid`. It stays connected, and reports the exit status.
     dry_run: bool = False
@@ -34,6 +34,8 @@ class LeaseRequest(NamedTuple):
     program: int = 0  # See Job.program.
     fenced: bool = False  # Root's keeper sets this itself, whatever the client sent.
     debug: bool = False  # The client has GPURUN_DEBUG set. Root's keeper does not see the client's environment.
+    resumed: bool = False  # An earlier keeper has died. This one is to take over the ticket with this `mark`.
+    granted: bool = False  # The client has had its grant from that keeper, so the request must not queue.
 
     def newer_options(self) -> list[str]:
         """The options in use that a keeper of protocol version 1 would silently ignore."""
@@ -42,7 +44,29 @@ class LeaseRequest(NamedTuple):
 
 @message("Release")
 class Release(NamedTuple):
-    """Gives up an in-process lease. The keeper hangs up, or sends a Reply if other processes keep the lease."""
+    """Gives up an in-process lease. The answer is Released, or a Reply if other processes keep the lease."""
+
+
+@message("Released")
+class Released(NamedTuple):
+    """Confirms a Release. A keeper of 0.1.0 only hangs up."""
+
+
+@message("Notice")
+class Notice(NamedTuple):
+    """A text for the user."""
+
+    text: str
+
+
+@message("Share")
+class Share(NamedTuple):
+    """Asks root's keeper to serve all of an agent's launches. After its Reply, each message has a `call` number."""
+
+
+@message("HangUp")
+class HangUp(NamedTuple):
+    """Ends one request on a shared connection. Either side may send it."""
 
 
 @message("Queued")

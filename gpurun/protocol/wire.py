@@ -13,7 +13,8 @@ from gpurun.text import printable, shorten
 
 T = TypeVar("T")
 
-VERSION = 2
+VERSION = 3
+AGENT_VERSION = 3  # From this version on, keepers take over each other's tickets, and clients take a Notice.
 FIRST_VERSION = 1  # That of gpurun 0.1.0, which sends no version and ignores what it does not know.
 TAGS: dict[type, str] = {}
 
@@ -41,8 +42,10 @@ def message(tag: str) -> Callable[[type[T]], type[T]]:
     return register
 
 
-def encode(value: Any) -> bytes:
-    return codec.dumps(value, type=TAGS[type(value)], version=VERSION)
+def encode(value: Any, call: int | None = None) -> bytes:
+    """`call` says which request the message is about, on a connection that carries many."""
+    extra = {} if call is None else {"call": call}
+    return codec.dumps(value, type=TAGS[type(value)], version=VERSION, **extra)
 
 
 def decode(fields: dict[str, Any], kinds: Sequence[type], *, strict: bool = False) -> Any:
@@ -56,7 +59,7 @@ def decode(fields: dict[str, Any], kinds: Sequence[type], *, strict: bool = Fals
         if isinstance(tag, str) and tag not in TAGS.values():
             raise Unsupported("type", tag)
         raise ValueError(f"unexpected message {tag!r}")
-    body = {name: value for name, value in fields.items() if name not in ("type", "version")}
+    body = {name: value for name, value in fields.items() if name not in ("type", "version", "call")}
     decoded: Any = codec.build(kind, body)
     if strict and (unknown := next(_unknown_fields(decoded, body), None)) is not None:
         raise Unsupported("field", unknown)

@@ -126,7 +126,8 @@ def _reap_tickets(mutex: HeldMutex, machine: Machine, dead: list[Ticket]) -> Non
             continue
         if not ticket.opaque and not is_recorded(machine, ticket):
             record = lost_record(machine, ticket)
-            history.append(machine.folder, record)
+            if not history.append(machine.folder, record):  # The ticket stands in for the record until there is room.
+                continue
             charge_job(mutex, machine, record)
         tickets.remove(machine.folder, ticket.id)
     if others:

@@ -59,6 +59,9 @@ class ConfinedJob(Protocol):
     def release(self) -> bool:
         """Take the GPUs away from the processes that remain. If one has a GPU open, do nothing and return False."""
 
+    def close(self) -> None:
+        """Close what the keeper has open for the job. This takes nothing away from the job."""
+
 
 class Confinement(Protocol):
     """One mode's way to confine jobs."""
@@ -90,13 +93,14 @@ class Confinement(Protocol):
     def place(self, ticket: Ticket, snapshot: Snapshot) -> Ticket:
         """`ticket` with the place where its job will run. Nothing is created until `confine`."""
 
-    def confine(self, machine: "Machine", ticket: Ticket, process: ProcessHandle) -> ConfinedJob:
-        """Give `process` the GPUs of a ticket that has been written to the ledger."""
+    def confine(self, machine: "Machine", ticket: Ticket, process: ProcessHandle | None) -> ConfinedJob:
+        """Give `process` the GPUs of a ticket that is in the ledger. It is None for a job that runs already."""
 
     def join(self, machine: "Machine", job_id: int, pid: int) -> Joined | None:
         """Add a process of the caller's to a running job. None if the job has ended."""
 
-    def members(self, ticket: Ticket) -> Members: ...
+    def members(self, ticket: Ticket, *, since_grant: bool = False) -> Members:
+        """`since_grant` says that no process of the job but the launched one is older than the grant."""
 
     def contains(self, ticket: Ticket, pid: int) -> bool: ...
 

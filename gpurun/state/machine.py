@@ -66,8 +66,9 @@ class Machine:
         return self.config.policy
 
     def require_valid_policy(self) -> None:
+        self._config.reload()
         if self._config.error:
-            raise self._config.error
+            raise self._config.error.with_traceback(None)
 
     def user(self, uid: int) -> User:
         """The caller's groups are those of the caller's process. Other users' come from the user database."""

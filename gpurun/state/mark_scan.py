@@ -11,16 +11,42 @@ from gpurun.model.ticket import Job
 from gpurun.state.confinement import Member
 
 _MAX_RESCANS = 10
+_Key = tuple[str, int]  # An entry of /proc: its name, and its inode, which changes when a pid is reused.
+
+
+class ProcessTable:
+    """When each process started. All the jobs of a keeper share it, so a process that is in none is read only once."""
+
+    def __init__(self) -> None:
+        self._starts: dict[_Key, int] = {}
+
+    def started_since(self, ticks: int, pids: Collection[int]) -> tuple[set[_Key], bool]:
+        """The processes that started from `ticks` on or are among `pids`, and whether one ended before it was read."""
+        with os.scandir("/proc") as entries:
+            listed = {(entry.name, entry.inode()) for entry in entries}
+        for key in self._starts.keys() - listed:
+            del self._starts[key]
+        raced = False
+        for key in listed - self._starts.keys():
+            is_process = key[0].isdigit()
+            process = processes.process(int(key[0])) if is_process else None
+            self._starts[key] = process.start if process else -1
+            raced = raced or (is_process and process is None)
+        names = set(map(str, pids))
+        return {key for key, start in self._starts.items() if start >= ticks or key[0] in names}, raced
 
 
 class MarkedMembers:
-    """Follows one job. A process outside it is read again only if it gets the mark, so only the first scan is slow."""
+    """Follows one job. A process outside it is read again only if it gets the mark."""
 
-    def __init__(self, job: Job, uid: int) -> None:
+    def __init__(self, table: ProcessTable, job: Job, uid: int, *, since_grant: bool = False) -> None:
+        """`since_grant` says that no process of the job but the launched one is older than the grant."""
+        self._table = table
+        self._oldest = 0 if job.program else job.since if since_grant else job.start
         self._job = job
         self._uid = uid
         self._certain = {(job.pid, job.start), *job.members}
-        self._outsiders: set[tuple[int, int]] = set()  # By pid and /proc inode, which changes when the pid is reused.
+        self._outsiders: set[_Key] = set()
         self._markable: set[int] = set()  # The pids of the outsiders that may yet be given the job's mark.
 
     def scan(self) -> list[Member]:
@@ -40,19 +66,18 @@ class MarkedMembers:
 
     def _scan_once(self) -> tuple[list[Member], bool]:
         """The members, and whether a listed process ended before it was read."""
-        with os.scandir("/proc") as entries:
-            listed = {(int(entry.name), entry.inode()) for entry in entries if entry.name.isdigit()}
+        listed, raced = self._table.started_since(self._oldest, [pid for pid, _ in self._certain])
         newly_marked = {pid for pid in self._markable if processes.mark_of(pid) == self._job.mark}
-        read = [processes.process(pid) for pid in newly_marked | {pid for pid, _ in listed - self._outsiders}]
+        read = [processes.process(pid) for pid in newly_marked | {int(pid) for pid, _ in listed - self._outsiders}]
         members: dict[int, Member] = {}
         for process in _parents_first([process for process in read if process and self._is_candidate(process)]):
             if member := self._as_member(process, members.get(process.parent)):
                 members[process.pid] = member
             elif processes.owner(process.pid) == self._uid:
                 self._markable.add(process.pid)
-        self._outsiders = {(pid, inode) for pid, inode in listed if pid not in members}
-        self._markable &= {pid for pid, _ in self._outsiders}
-        return list(members.values()), None in read
+        self._outsiders = {(pid, inode) for pid, inode in listed if int(pid) not in members}
+        self._markable &= {int(pid) for pid, _ in self._outsiders}
+        return list(members.values()), raced or None in read
 
     def _is_candidate(self, process: Process) -> bool:
         """Only a lease that the guard took can have a process that is older than the job's own."""
@@ -96,7 +121,8 @@ class MarkedMembers:
 class ProcessIndex:
     """All live processes by mark and by process group, so that many dead tickets cost only one scan of /proc."""
 
-    def __init__(self) -> None:
+    def __init__(self, table: ProcessTable) -> None:
+        self._table = table
         self._by_mark: defaultdict[int | None, list[int]] = defaultdict(list)
         self._by_group: defaultdict[int, list[int]] = defaultdict(list)
         self._seen: set[str] = set()
@@ -115,7 +141,7 @@ class ProcessIndex:
                 self._update()
             if (marked, grouped) == (self._by_mark[job.mark], self._by_group[job.pid]):
                 return False
-        return bool(MarkedMembers(job, uid).scan())
+        return bool(MarkedMembers(self._table, job, uid).scan())
 
     def _update(self) -> None:
         for _ in range(_MAX_RESCANS):  # Repeat until no process has forked during the scan.

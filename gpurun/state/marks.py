@@ -3,7 +3,8 @@
 import os
 from collections.abc import Sequence
 
-from gpurun import paths
+from gpurun import log, paths
+from gpurun.errors import LedgerError
 from gpurun.host import processes, system
 from gpurun.host.processes import ProcessHandle
 from gpurun.ledger import locks, tickets
@@ -14,7 +15,7 @@ from gpurun.model.ticket import Entry, Job, Ticket
 from gpurun.protocol.messages import LeaseRequest
 from gpurun.state.confinement import ConfinedJob, Confinement, Joined, Members
 from gpurun.state.machine import Machine
-from gpurun.state.mark_scan import MarkedMembers, ProcessIndex
+from gpurun.state.mark_scan import MarkedMembers, ProcessIndex, ProcessTable
 from gpurun.state.snapshot import Snapshot
 
 
@@ -24,7 +25,8 @@ class MarkConfinement(Confinement):
     exact = False
 
     def __init__(self) -> None:
-        self._index = ProcessIndex()
+        self._table = ProcessTable()
+        self._index = ProcessIndex(self._table)
         # Jobs that this scan and the previous one found empty, by id and mark: a requeued job keeps its id.
         self._empty: set[tuple[int, int]] = set()
         self._empty_before: set[tuple[int, int]] = set()
@@ -50,9 +52,9 @@ class MarkConfinement(Confinement):
     def place(self, ticket: Ticket, snapshot: Snapshot) -> Ticket:
         return ticket
 
-    def confine(self, machine: Machine, ticket: Ticket, process: ProcessHandle) -> ConfinedJob:
+    def confine(self, machine: Machine, ticket: Ticket, process: ProcessHandle | None) -> ConfinedJob:
         """The client sets the mark itself, just before the exec."""
-        return _MarkedJob(tickets.job_lock(machine.folder, ticket.id, ticket.gpus) if ticket.gpus else None)
+        return _MarkedJob(machine, ticket, starting=process is not None)
 
     def join(self, machine: Machine, job_id: int, pid: int) -> Joined | None:
         entry = machine.entry(job_id)
@@ -67,8 +69,8 @@ class MarkConfinement(Confinement):
         processes.set_mark(job.mark, pid)
         return Joined(lock)
 
-    def members(self, ticket: Ticket) -> Members:
-        return MarkedMembers(ticket.job, ticket.uid)
+    def members(self, ticket: Ticket, *, since_grant: bool = False) -> Members:
+        return MarkedMembers(self._table, ticket.job, ticket.uid, since_grant=since_grant)
 
     def contains(self, ticket: Ticket, pid: int) -> bool:
         return processes.mark_of(pid) == ticket.job.mark
@@ -80,7 +82,7 @@ class MarkConfinement(Confinement):
         """Marks and locks disappear with their processes."""
 
     def begin_scan(self) -> None:
-        self._index = ProcessIndex()
+        self._index = ProcessIndex(self._table)
         self._empty_before, self._empty = self._empty, set()
 
     def is_populated(self, entry: Entry) -> bool:
@@ -123,8 +125,12 @@ class MarkConfinement(Confinement):
 class _MarkedJob(ConfinedJob):
     """A job in cooperative mode. It has only a lock to inherit, and nothing keeps it from any GPU."""
 
-    def __init__(self, lock: int | None) -> None:
-        self.descriptor = lock
+    def __init__(self, machine: Machine, ticket: Ticket, *, starting: bool) -> None:
+        self.descriptor = tickets.job_lock(machine.folder, ticket.id, ticket.gpus) if starting and ticket.gpus else None
+        self._outer_lock: int | None = None  # A nested job has a mark of its own, so this keeps the outer job alive.
+        if ticket.parent:
+            with log.on_failure(f"cannot keep job {ticket.parent} alive for job {ticket.id}", LedgerError):
+                self._outer_lock = tickets.job_lock(machine.folder, ticket.parent, ())
 
     def is_populated(self) -> bool:
         return False
@@ -137,3 +143,8 @@ class _MarkedJob(ConfinedJob):
 
     def release(self) -> bool:
         return True
+
+    def close(self) -> None:
+        if self._outer_lock is not None:
+            os.close(self._outer_lock)
+            self._outer_lock = None

@@ -9,7 +9,7 @@ from gpurun.driver import nodes
 from gpurun.driver.reader import CRASHED, Reader
 from gpurun.driver.timeouts import MAX_ANSWER_FACTOR, SLOW, SLOW_NOTICE
 from gpurun.errors import DriverError
-from gpurun.host import stderr, system
+from gpurun.host import limits, stderr, system
 from gpurun.host.system import ready
 from gpurun.ledger import readings
 from gpurun.model.gpu import Reading
@@ -26,13 +26,17 @@ class GpuPoller:
         self._reader = reader
         self._unreaped: list[int] = []
         self._crashed_once = False
+        self._was_asked = False  # These two are about the current reader.
+        self._has_answered = False
+        self.first_answer_took = 0.0
         self._view = nodes.view()
         self.latest: Reading | None = None
         self.deadline: float | None = None  # Set while an answer is awaited.
 
     @property
-    def is_warm(self) -> bool:
-        return self._reader is not None
+    def is_open(self) -> bool:
+        """Whether a reader may have the driver open."""
+        return self._reader is not None and self._was_asked
 
     def fds(self) -> list[int]:
         return [self._reader.channel.fileno()] if self._reader and self.deadline is not None else []
@@ -61,10 +65,16 @@ class GpuPoller:
                 notify = None
         return reading
 
-    def warm(self) -> None:
-        """Have a reader running with the driver open, so that the next reading takes only milliseconds."""
-        if self._reader is None and not (self.latest and self.latest.has_lost_gpu):
-            self._request_reading(system.now())
+    def prepare(self) -> Reader:
+        """Start a reader unless there is one. It opens the driver only when it is first asked."""
+        if self._reader and self.deadline is None and ready([self._reader.channel.fileno()], 0):
+            self.stop()  # It was killed while it was idle.
+        try:
+            self._reader = self._reader or self._machine.start_reader()
+        except OSError as error:
+            cause = limits.explain(error) or f"{error.strerror}."
+            raise DriverError(f"cannot start a process to read the driver: {cause}") from None
+        return self._reader
 
     def stop(self) -> None:
         """Stop the reader. It is never waited for, because in a hung driver it cannot even be killed."""
@@ -76,6 +86,7 @@ class GpuPoller:
                 self._unreaped.append(process.pid)
             self._reader.channel.close()
         self._reader = self.deadline = None
+        self._was_asked = self._has_answered = False
         self._unreaped = [pid for pid in self._unreaped if not _try_reap(pid)]
 
     def collect(self) -> None:
@@ -96,6 +107,8 @@ class GpuPoller:
         if isinstance(answer, Refused):
             self.stop()
             raise answer.error()
+        if not self._has_answered and not answer.has_lost_gpu:
+            self._has_answered, self.first_answer_took = True, answer.finished - answer.begun
         self._keep_if_newer(answer)
         if answer.has_lost_gpu:  # Only a new reader can find a lost GPU again.
             self.stop()
@@ -106,7 +119,7 @@ class GpuPoller:
         log.warning("the process that reads the driver ended without an answer")
         if self._crashed_once:
             self._crashed_once = False
-            raise DriverError(CRASHED)
+            raise limits.low_memory() or DriverError(CRASHED)
         self._crashed_once = True
 
     def _has_reading(self, not_before: float) -> bool:
@@ -119,16 +132,9 @@ class GpuPoller:
     def _request_reading(self, not_before: float) -> None:
         if self.deadline is not None:
             return
-        if self._reader and ready([self._reader.channel.fileno()], 0):  # It was killed while it was idle.
-            self.stop()
-        try:
-            self._reader = self._reader or self._machine.start_reader()
-        except OSError as error:
-            raise DriverError(
-                f"cannot start a process to read the driver: {error.strerror}.\nCheck ulimit -u, and free memory."
-            ) from None
         timeout = self._machine.policy.driver_timeout
-        self._reader.channel.send(Read(self._machine.folder.path, not_before, timeout, self._detailed))
+        self.prepare().channel.send(Read(self._machine.folder.path, not_before, timeout, self._detailed))
+        self._was_asked = True
         self.deadline = system.now() + timeout * MAX_ANSWER_FACTOR
 
 

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Collection, Iterable
+from typing import Protocol
 
 from gpurun.host import processes, system
 from gpurun.ledger import tickets
 from gpurun.ledger.accounts import Accounts
+from gpurun.ledger.backup import Backup
 from gpurun.ledger.folder import Folder
 from gpurun.ledger.locks import HeldMutex
 from gpurun.model.ticket import ORPHANED, Entry, Ticket
@@ -13,6 +15,14 @@ from gpurun.state.confinement import Confinement
 from gpurun.state.snapshot import TicketScan
 
 _MAX_SKIPPED = 20_000
+
+
+class Kept(Protocol):
+    """A ticket that this process keeps, and so need not read."""
+
+    ticket: Ticket
+    is_closing: bool  # The job's command has ended.
+    has_ended: bool
 
 
 class Scanner:
@@ -23,6 +33,10 @@ class Scanner:
         self._accounts = accounts
         self._confinement = confinement
         self._tickets = tickets.Tickets(folder)
+        self.backup = Backup(folder)
+        self.own: dict[int, Kept] = {}
+        self._own_names: set[str] = set()
+        self.missing: set[int] = set()  # Our own tickets of which the last listing lacked a file.
         self._skipped_ids: tuple[int, ...] = ()
         self._skipped_names: set[str] = set()
         self._ended: dict[int, int] = {}  # The mark of each ended job, since a requeued job keeps its id.
@@ -32,12 +46,27 @@ class Scanner:
     def entry(self, job_id: int) -> Entry | None:
         return self._tickets.entry(job_id)
 
+    def add_own(self, job_id: int, kept: Kept) -> None:
+        self.own[job_id] = kept
+        self._own_names |= tickets.names_of([job_id])
+
+    def remove_own(self, job_id: int) -> None:
+        del self.own[job_id]
+        self._own_names -= tickets.names_of([job_id])
+
+    def others_of(self, uid: int) -> list[Entry]:
+        """This user's tickets that we do not keep. They may be dead."""
+        loaded = (self._tickets.load(job_id) for job_id in tickets.ids_among(self.names()) - self.own.keys())
+        return [entry for ticket in loaded if ticket and ticket.uid == uid and (entry := self.entry(ticket.id))]
+
     def names(self) -> set[str]:
-        """The ledger's file names, without those of the dead tickets that this user skips."""
+        """The ledger's file names, without those of our own tickets and of the dead ones that this user skips."""
         dead = self._accounts.own().dead
         if dead != self._skipped_ids:
             self._skipped_ids, self._skipped_names = dead, tickets.names_of(dead)
-        names = set(self._folder.names()) - self._skipped_names
+        names = set(self._folder.names())
+        self.missing = {int(name.partition(".")[0]) for name in self._own_names - names}
+        names = names - self._own_names - self._skipped_names
         revived = [tickets.id_in(name, tickets.REVIVED) for name in names if name.endswith(tickets.REVIVED)]
         return names | tickets.names_of(job_id for job_id in revived if job_id)
 
@@ -59,13 +88,14 @@ class Scanner:
 
     def scan(self, names: Iterable[str], uuids: Collection[str]) -> TicketScan:
         """Scan the tickets among these file names. `uuids` are the GPUs that an unreadable ticket might hold."""
-        ids = tickets.ids_among(names)
+        ids = tickets.ids_among(names) - self.own.keys()
+        backed_up = {job_id: held for job_id, held in self.backup.held().items() if job_id not in self.own}
         self._ended = {job_id: mark for job_id, mark in self._ended.items() if job_id in ids}
         command_ended, self._command_ended = self._command_ended, {}
         self._confinement.begin_scan()
         scan = TicketScan({}, set(), set(), [], [])
-        for entry in self._tickets.scan(ids, uuids):
-            if _is_hidden(entry.ticket):
+        for entry in self._tickets.scan(ids, uuids, backed_up):
+            if is_hidden(entry.ticket):
                 entry = entry._replace(ticket=entry.ticket._replace(hidden=True))
             if self._is_active(entry):
                 self._add_live(scan, entry)
@@ -74,7 +104,17 @@ class Scanner:
                 scan.closing.add(entry.ticket.id)
             else:
                 self._add_ended(scan, entry, command_ended.get(entry.ticket.id))
-        return scan
+        return self._with_own(scan)
+
+    def _with_own(self, scan: TicketScan) -> TicketScan:
+        for job_id, kept in self.own.items():
+            if kept.has_ended:
+                scan.unrecorded.append(kept.ticket)
+                continue
+            scan.live[job_id] = kept.ticket
+            if kept.is_closing:
+                scan.closing.add(job_id)
+        return scan._replace(live={job_id: scan.live[job_id] for job_id in sorted(scan.live)})
 
     def _is_active(self, entry: Entry) -> bool:
         """Whether the job waits or its command runs. For a hidden job, whether any sign of it remains."""
@@ -106,7 +146,7 @@ class Scanner:
             scan.dead.append(ticket)
 
 
-def _is_hidden(ticket: Ticket) -> bool:
+def is_hidden(ticket: Ticket) -> bool:
     """Whether we cannot see the job's processes. Some containers have a boot id of their own."""
     elsewhere = (ticket.job.boot, ticket.job.namespace) != (system.boot_id(), system.pid_namespace())
     return elsewhere or (ticket.uid != os.geteuid() and system.hides_other_users())

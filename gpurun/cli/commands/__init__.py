@@ -1,18 +1,1 @@
-"""The subcommands of gpuctl."""
-
-_NAMES_BY_MODULE = {
-    "status": ("status", "top", "why", "metrics"),
-    "jobs": ("cancel", "wait", "logs", "extend", "adopt"),
-    "reservations": ("reserve", "release", "drain", "resume"),
-    "history": ("history", "report"),
-    "config": ("config",),
-    "doctor": ("doctor",),
-    "sandbox": ("sandbox",),
-    "install": ("install", "uninstall", "fence"),
-    "shell": ("shell-init",),
-}
-
-# Each command's module, in the order of the help. Only the module of the command that is run gets imported.
-COMMANDS = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
-# Commands that only the completion scripts call. No message names them.
-HIDDEN_COMMANDS = {"_words": "shell"}
+"""The subcommands of gpuctl. `gpurun.gpuctl_commands` lists them."""

@@ -4,10 +4,9 @@ import sys
 
 import click
 
-from gpurun.agent import redaction
+from gpurun.agent import display, redaction
 from gpurun.cli.commands import params
 from gpurun.cli.common import Parsed, say
-from gpurun.client import display
 from gpurun.client.mode import open_machine, open_queue
 from gpurun.control import jobs, waiting
 from gpurun.control.permissions import require_owner_or_operator

@@ -1,6 +1,6 @@
 """The sentences of `gpuctl why`."""
 
-from gpurun.client.display import safe_limit
+from gpurun.agent.display import safe_limit
 from gpurun.report.documents import HistoryRow, JobAhead, Why, WhyExpired, seconds_waited
 from gpurun.text import ordinal
 from gpurun.units import format_duration, format_size

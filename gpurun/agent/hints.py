@@ -1,12 +1,13 @@
 """Command lines to suggest in place of the one that the user typed."""
 
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
-from gpurun.agent import options
+from gpurun.agent import command_line, options
+from gpurun.agent.command_line import Typed
 from gpurun.agent.options import Option
-from gpurun.cli.commands import COMMANDS
 from gpurun.errors import BadValue, UsageError
+from gpurun.gpuctl_commands import COMMANDS
 from gpurun.text import printable
 
 
@@ -21,7 +22,7 @@ def retyped(typed: Sequence[str], command: Sequence[str], *added: str, instead: 
         if added_option is not None and added_option.name not in instead:
             dropped.update(options.conflicting(added_option.name))
     line = ["gpurun"]
-    for option, words in _split_options(typed):
+    for option, words, _ in _split_options(typed):
         if option.name not in dropped:
             line += words
     line += added
@@ -32,11 +33,12 @@ def retyped(typed: Sequence[str], command: Sequence[str], *added: str, instead: 
 
 def refuse_separate_unit(typed: Sequence[str], command: Sequence[str]) -> None:
     """Raise UsageError for a line such as `-t 2 hours python`, in which the unit would be taken for the command."""
-    typed_options = list(_split_options(typed))
+    typed_options = _split_options(typed)
     if not typed_options or not command:
         return
-    option, words = typed_options[-1]
-    value = _value_of(words)
+    option, _, value = typed_options[-1]
+    if not isinstance(value, str):
+        return
     if value[-1:].isdigit() and not _accepts(option, value) and _accepts(option, f"{value} {command[0]}"):
         line = shlex.join(["gpurun", *typed[:-1], typed[-1] + command[0], *command[1:]])
         problem = f"{option.long_flag} {printable(value)} has a space before its unit"
@@ -50,13 +52,6 @@ def gpuctl_command(words: Sequence[str]) -> str | None:
     return None
 
 
-def _value_of(words: list[str]) -> str:
-    """The value in the words of one option, which has the form `-t 2`, `--time=2` or `-t2`."""
-    if len(words) > 1:
-        return words[-1]
-    return words[0].partition("=")[2] or words[0][2:]
-
-
 def _accepts(option: Option, value: str) -> bool:
     try:
         option.parse(value)
@@ -65,21 +60,6 @@ def _accepts(option: Option, value: str) -> bool:
     return True
 
 
-def _split_options(typed: Sequence[str]) -> Iterator[tuple[Option, list[str]]]:
-    """Each option that click has accepted, with its words. A cluster such as `-wg2` is taken apart."""
-    words = list(typed)
-    while words:
-        word = words.pop(0)
-        is_long = word.startswith("--")
-        flag = word.partition("=")[0] if is_long else word[:2]
-        option = options.option_for(flag)
-        if option is None:  # This is the `--` before the command.
-            return
-        if option.metavar is None:
-            yield option, [flag]
-            if word != flag and not is_long:
-                words.insert(0, f"-{word[2:]}")
-        elif word == flag:
-            yield option, [flag, words.pop(0)]
-        else:
-            yield option, [word]
+def _split_options(typed: Sequence[str]) -> tuple[Typed, ...]:
+    line = command_line.split(typed)
+    return line.options if line else ()

@@ -1,6 +1,5 @@
 """Enforced mode: reaching root's keeper through the setuid launcher."""
 
-import signal
 import socket
 import subprocess
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from contextlib import suppress
 
 from gpurun import paths
 from gpurun.errors import LedgerError
-from gpurun.host.daemon import above_stdio
+from gpurun.host.daemon import above_stdio, hiding_sigchld
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Refused
 
@@ -23,16 +22,13 @@ def launch(stderr: int | None) -> Channel:
     """
     ours, theirs = Channel.pair()
     notices, keeper_stderr = (socket.socket(fileno=above_stdio(end.detach())) for end in socket.socketpair())
-    sigchld_was_pending = signal.SIGCHLD in signal.sigpending()
-    with notices, keeper_stderr:
+    with notices, keeper_stderr, hiding_sigchld():
         if failure := _run_launcher(theirs, keeper_stderr, notices):
             theirs.send(Refused.of(LedgerError(f"{failure}\nFor the fix: gpuctl doctor")))
         elif stderr is not None:
             with suppress(OSError):  # stderr may be closed.
                 _call(_RELAY, notices.fileno(), stderr, subprocess.DEVNULL)
     theirs.close()
-    if not sigchld_was_pending:  # If the caller blocks SIGCHLD, the one from our children would survive the exec.
-        signal.sigtimedwait([signal.SIGCHLD], 0)
     return ours
 
 

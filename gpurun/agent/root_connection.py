@@ -5,12 +5,14 @@ from contextlib import closing
 from functools import cache
 from typing import Any, TypeVar
 
-from gpurun.client import launcher
+from gpurun import paths
+from gpurun.agent import launcher
 from gpurun.errors import GpurunError
+from gpurun.host import cgroups, processes
 from gpurun.host.system import ready
 from gpurun.protocol import root_calls, wire
 from gpurun.protocol.channel import Channel
-from gpurun.protocol.messages import Refused
+from gpurun.protocol.messages import Refused, Reply
 
 T = TypeVar("T")
 
@@ -36,6 +38,14 @@ class RootConnection:
         if self._channel:
             self._channel.close()
         self._channel = None
+
+
+def leave_job(pid: int) -> None:
+    """Take one of our processes out of the job that it was started in, in either mode."""
+    processes.set_mark(processes.NO_LEASE, pid)
+    if paths.is_enforced() and f"/{paths.JOB_CGROUP}" in (cgroups.of(pid) or ""):
+        with closing(RootConnection()) as root:
+            root.call(root_calls.Leave(pid), Reply)
 
 
 @cache

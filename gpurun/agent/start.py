@@ -1,0 +1,97 @@
+"""Starting an agent, and ridding it of all that it inherits from the client that happened to start it."""
+
+import os
+import socket
+import sys
+from contextlib import suppress
+
+from gpurun import log, paths
+from gpurun.driver.reader import Reader, start_reader
+from gpurun.errors import GpurunError
+from gpurun.host import daemon, limits, processes, system
+from gpurun.protocol import context, words
+
+_BACKLOG = 4096
+
+
+def by_fork(first: int, listener: int | None, own_context: bytes) -> None:
+    """Start an agent that serves the connection `first`, and any that come to `listener`. Both are closed here."""
+    fds = _above_stdio(first, listener)
+    try:
+        daemon.fork_detached(lambda: _run(fds, own_context))
+    finally:
+        _close(fds)
+
+
+def in_fresh_python(first: int, listener: int | None, own_context: bytes) -> None:
+    """The same, for a process that may have threads or use the GPU, and so must not fork."""
+    import subprocess
+
+    from gpurun.host import interpreter
+
+    fds = _above_stdio(first, listener)
+    null = subprocess.DEVNULL
+    try:
+        command = [*interpreter.calling(__name__, "spawned"), own_context.hex(), *map(str, fds)]
+        with daemon.hiding_sigchld():
+            subprocess.call(command, pass_fds=fds, stdin=null, stdout=null, stderr=null, start_new_session=True)
+    finally:
+        _close(fds)
+
+
+def spawned() -> None:
+    """What that fresh Python runs. A waiting client of an earlier version may call this, so keep its arguments."""
+    fds = [int(word) for word in sys.argv[2:]]
+    daemon.fork(lambda: _run(fds, bytes.fromhex(sys.argv[1])))
+
+
+def _above_stdio(first: int, listener: int | None) -> list[int]:
+    return [daemon.above_stdio(fd) for fd in (first, listener) if fd is not None]
+
+
+def _close(fds: list[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+def _run(fds: list[int], own_context: bytes) -> None:
+    began = system.now()
+    first, *others = (socket.socket(fileno=fd) for fd in fds)
+    try:
+        for listener in others:
+            listener.listen(_BACKLOG)  # Clients learn our pid from this call.
+        detach(fds, context.variables(own_context))
+        reader = None if paths.is_enforced() else _early_reader()
+        from gpurun.agent.server import Agent
+
+        agent = Agent(own_context, others[0] if others else None, reader)
+    except Exception as error:
+        failure = error if isinstance(error, GpurunError) else limits.explain(error)
+        if failure is None:
+            log.error("the agent cannot start", error)
+        text = str(failure or f"the agent cannot start: {error!r}.\n{log.HINT}")
+        with suppress(ConnectionError):
+            first.sendall(words.encode(words.FAIL, text.encode(errors="replace")))
+        return
+    agent.serve(first, began)
+
+
+def detach(kept_fds: list[int], variables: dict[bytes, bytes]) -> None:
+    """Keep nothing of the client's but these descriptors and variables, and leave the job that it may be in."""
+    processes.set_mark(processes.NO_LEASE)
+    limits.lift()
+    daemon.close_all_except(kept_fds)
+    daemon.default_signals()
+    os.chdir("/")
+    os.umask(0o022)
+    with suppress(OSError):  # A sandbox may forbid it.
+        os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
+    daemon.replace_environment(variables)
+    daemon.set_title("gpurun-agent")
+
+
+def _early_reader() -> Reader | None:
+    """A reader, forked before our own imports so that it loads the driver's bindings meanwhile."""
+    with suppress(OSError):  # It is tried again, and reported, when a request needs it.
+        return start_reader()
+    return None

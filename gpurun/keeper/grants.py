@@ -1,0 +1,210 @@
+"""One scheduling pass for all of a keeper's waiters, made under the mutex."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from gpurun.errors import DriverError, LedgerError, UsageError
+from gpurun.keeper import events as on
+from gpurun.keeper import transitions
+from gpurun.keeper.job import KeptJob
+from gpurun.keeper.refusals import as_refusal
+from gpurun.keeper.wakeups import Wakeups
+from gpurun.ledger.locks import HeldMutex
+from gpurun.model import plan as why
+from gpurun.model.gpu import Gpu, Reading
+from gpurun.model.plan import Grant, Plan
+from gpurun.model.ticket import Ticket
+from gpurun.protocol.messages import Granted
+from gpurun.state.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from gpurun.keeper.keeper import Keeper
+
+FRESH = 1.0  # How old a finished reading may be for a grant.
+
+
+class Unanswered(NamedTuple):
+    """A request that has got neither a grant nor a ticket, with the plan that was made for it."""
+
+    job: KeptJob
+    ticket: Ticket
+    plan: Plan
+
+
+class Pass:
+    """Plans for everyone, and writes the grants and claims of this keeper's waiters.
+
+    Nothing is sent to a client under the mutex. Whatever involves one is left in `afterwards`.
+    """
+
+    def __init__(
+        self, keeper: "Keeper", wakeups: Wakeups, mutex: HeldMutex, reading: Reading, snapshot: Snapshot
+    ) -> None:
+        self._machine = keeper.machine
+        self._wakeups = wakeups
+        self._mutex = mutex
+        self._reading = reading
+        self._conditions = keeper.passes.intern(_conditions(snapshot))
+        self._grants: list[tuple[KeptJob, Ticket, Granted]] = []  # Each with its ticket as it waited.
+        self.snapshot = snapshot
+        self.plan: Plan | None = None  # The latest.
+        self.waiting: dict[int, KeptJob] = {}  # By id, those that have a ticket and still wait.
+        self.unanswered: list[Unanswered] = []
+        self.afterwards: list[Callable[[], object]] = []
+        self.has_errors = False  # Some waiter has met an error, and is to try again.
+        self.needs_reading: float | None = None  # A grant was held back for want of a reading begun at this time.
+
+    @property
+    def has_granted(self) -> bool:
+        return bool(self._grants)
+
+    def run(self, waiting: Sequence[KeptJob], new: Sequence[KeptJob], *, thorough: bool) -> None:
+        """Serve the jobs that have tickets, and then each new one. `thorough` looks for stopped waiters."""
+        self.waiting = {job.ticket.id: job for job in waiting}
+        try:
+            for job in waiting:
+                ticket = job.ticket
+                if (
+                    job.waiter.admitted_under is not self._conditions
+                    or ticket.paused
+                    or ticket.parent
+                    or (thorough and job.waiter.paused())
+                ):
+                    self._guarded(job, self._readmit)
+            self._serve_waiting()
+            for job in new:
+                self._guarded(job, self._serve_new)
+            if new:
+                self._serve_waiting()
+        finally:
+            self._confirm_grants()
+
+    def _guarded(self, job: KeptJob, step: Callable[[KeptJob], None]) -> None:
+        """Make one step for one job. An error takes that job out of this pass, and no other."""
+        try:
+            step(job)
+        except Exception as error:
+            if self.waiting.pop(job.ticket.id, None):
+                self.snapshot.tickets.pop(job.ticket.id, None)
+            refusal, self.has_errors = as_refusal(error), True
+            is_transient = isinstance(error, DriverError | LedgerError | OSError)
+            self.afterwards.append(partial(job.waiter.fail if is_transient else job.reject, refusal))
+
+    def _draft(self, job: KeptJob) -> Ticket:
+        """The job's ticket with its terms as of now."""
+        ticket = job.ticket
+        try:
+            ticket = transitions.admitted(self._machine, ticket, job.asked, self.snapshot)
+        except UsageError:
+            if job.registration is None or not self._reading.has_lost_gpu:
+                raise  # Otherwise the GPU that it needs may be the one that cannot be read just now.
+        job.waiter.admitted_under = self._conditions
+        return ticket._replace(paused=job.waiter.paused())
+
+    def _readmit(self, job: KeptJob) -> None:
+        if self.snapshot.now < job.waiter.retry_at:
+            self.has_errors = True
+            return
+        was_paused = job.ticket.paused
+        self._commit(job, self._draft(job))
+        if job.registration and job.ticket.paused != was_paused:
+            job.registration.wake_watchers()
+
+    def _commit(self, job: KeptJob, ticket: Ticket) -> None:
+        if job.registration:
+            job.registration.commit(ticket)
+        else:
+            job.register(self._mutex, ticket)
+        self.snapshot.tickets[ticket.id] = ticket
+
+    def _serve_waiting(self) -> None:
+        if not self.waiting:
+            return
+        plan = self.plan = self._checked_plan()
+        for job in [self.waiting[job_id] for job_id in plan.grants if job_id in self.waiting]:
+            self._guarded(job, partial(self._grant, ticket=job.ticket, grant=plan.grants[job.ticket.id]))
+        for job_id, claim in plan.claims.items():
+            if job_id in self.waiting and claim != (ticket := self.snapshot.tickets[job_id]).claim:
+                self._guarded(self.waiting[job_id], partial(self._commit, ticket=ticket._replace(claim=claim)))
+
+    def _checked_plan(self) -> Plan:
+        """A plan in which our waiters that start, or are first in line, have just had their terms checked."""
+        checked: set[int] = set()
+        while True:
+            plan = self._wakeups.plan(self.snapshot)
+            leading = {*plan.grants, *(job_id for job_id, wait in plan.waits.items() if wait.front)}
+            before = {job_id: self.snapshot.tickets[job_id] for job_id in leading - checked if job_id in self.waiting}
+            for job_id in before:
+                self._guarded(self.waiting[job_id], self._readmit)
+            if all(self.snapshot.tickets.get(job_id) == ticket for job_id, ticket in before.items()):
+                return plan
+            checked |= before.keys()
+
+    def _serve_new(self, job: KeptJob) -> None:
+        ticket = self._draft(job)
+        plan = self._wakeups.plan(self.snapshot, ticket)
+        self.plan = self.plan or plan
+        grant = (transitions.adoption(ticket, self.snapshot) if job.asked.adopt else None) or plan.grants.get(ticket.id)
+        if grant:
+            self._grant(job, ticket, grant)
+        elif not job.asked.dry_run and (job.asked.request.wait or plan.waits[ticket.id].cause == why.EVICTING):
+            self._commit(job, ticket._replace(id=self._machine.accounts.next_id(self._mutex)))
+            self.waiting[job.ticket.id] = job
+        else:
+            self.unanswered.append(Unanswered(job, ticket, plan))
+
+    def _grant(self, job: KeptJob, ticket: Ticket, grant: Grant) -> None:
+        machine, snapshot, reading = self._machine, self.snapshot, self._reading
+        # A reading from before a release can miss what the job has left on the GPU.
+        needed = max((snapshot.released.get(uuid, 0) for uuid in grant.gpus), default=0)
+        if snapshot.now - reading.finished > FRESH:
+            needed = max(needed, snapshot.now - FRESH / 2)
+        if needed > reading.begun:
+            self.needs_reading = max(self.needs_reading or 0, needed)
+            return
+        if job.registration is None and not job.asked.dry_run:
+            ticket = ticket._replace(id=machine.accounts.next_id(self._mutex))
+        running = transitions.granted(machine, ticket, grant, snapshot)
+        if running.gpus:
+            running = machine.confinement.place(running, snapshot)
+        granted = transitions.announcement(machine, running, job.asked, snapshot)
+        if job.asked.dry_run:
+            self.afterwards += [partial(job.client.send, granted), partial(job.handle, on.Disconnected())]
+            return
+        self._commit(job, running)
+        self.waiting.pop(ticket.id, None)
+        self._grants.append((job, ticket, granted))
+
+    def _confirm_grants(self) -> None:
+        """If the mutex was deleted during this pass, another keeper may have granted the same GPUs, so we step back."""
+        is_valid = not self._grants or self._mutex.in_place
+        for job, waiting_ticket, granted in self._grants:
+            if is_valid:
+                self.afterwards.append(partial(_start, job, granted))
+            elif job.registration:
+                job.registration.update(waiting_ticket)
+                job.registration.drop_backup()
+                self.needs_reading = self.snapshot.now
+
+
+def _start(job: KeptJob, granted: Granted) -> None:
+    try:
+        job.start(granted)
+    except Exception as error:
+        job.reject(error)
+    else:
+        if job.registration:
+            job.registration.wake_watchers()
+
+
+def _conditions(snapshot: Snapshot) -> object:
+    """What the terms of a request that is not nested depend on."""
+    reservations = [(each.id, each.gpus, each.holder, each.start <= snapshot.now) for each in snapshot.reservations]
+    return snapshot.policy, [_without_use(gpu) for gpu in snapshot.gpus], reservations
+
+
+def _without_use(gpu: Gpu) -> Gpu:
+    return gpu._replace(
+        memory_used=None, utilization=None, processes=(), display=False, temperature=None, power=None, persistent=None
+    )

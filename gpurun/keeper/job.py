@@ -1,0 +1,342 @@
+"""One job of a keeper. It gives events to the state machine in `keeper.states`, and performs the actions."""
+
+import os
+import time
+from collections import deque
+from typing import TYPE_CHECKING
+
+from gpurun import log
+from gpurun.errors import Cancelled, GpurunError, LedgerError, UsageError
+from gpurun.host import system, users
+from gpurun.host.processes import ProcessHandle
+from gpurun.keeper import events as on
+from gpurun.keeper import states, transitions
+from gpurun.keeper.clients import Client, ClientMessage
+from gpurun.keeper.events import Action, Event
+from gpurun.keeper.extension import Extension
+from gpurun.keeper.mutex import Busy
+from gpurun.keeper.notices import Notices
+from gpurun.keeper.refusals import as_refusal
+from gpurun.keeper.registration import Registration, answer
+from gpurun.keeper.running import RunningJob
+from gpurun.keeper.states import Life, State
+from gpurun.keeper.waiter import Waiter
+from gpurun.ledger import history
+from gpurun.ledger.locks import HeldMutex
+from gpurun.ledger.sockets import Call
+from gpurun.model import ticket as causes
+from gpurun.model.ticket import Record, Ticket
+from gpurun.protocol import wire
+from gpurun.protocol.messages import (
+    CANCEL,
+    HAND_OVER,
+    Command,
+    Ending,
+    Exited,
+    Granted,
+    LeaseRequest,
+    Refused,
+    Released,
+)
+from gpurun.state import accounting, explain
+from gpurun.units import format_duration
+
+if TYPE_CHECKING:
+    from gpurun.keeper.keeper import Keeper
+
+
+class KeptJob:
+    """One request, from its arrival until it is in the history."""
+
+    def __init__(
+        self, keeper: "Keeper", client: Client, asked: LeaseRequest, process: ProcessHandle, draft: Ticket
+    ) -> None:
+        self.keeper = keeper
+        self.client = client
+        self.asked = asked
+        self.process = process
+        self.notices = Notices(client, asked.quiet)
+        self.registration: Registration | None = None
+        self.running: RunningJob | None = None
+        self.waiter = Waiter(self)
+        request = asked.request
+        self.life = Life(draft.arrived, 0.0, request.wait_timeout, asked.supervised, request.kill_leftovers)
+        self._draft = draft
+        self._events: deque[Event] = deque()
+        self._next_run: tuple[LeaseRequest, ProcessHandle, Ticket] | None = None  # After a preemption.
+        self._record: Record | None = None  # Once it is in the history.
+        self._has_failed = False
+        self._disk_was_full = False
+        keeper.loop.schedule(self._tick, states.deadline(self.life))
+
+    @property
+    def ticket(self) -> Ticket:
+        return self.registration.ticket if self.registration else self._draft
+
+    def handle(self, event: Event) -> None:
+        """Advance the job. An event that one of the actions causes is handled after the remaining actions."""
+        self._events.append(event)
+        if len(self._events) > 1:
+            return
+        try:
+            while self._events:
+                life = self.life._replace(grace=self._grace())
+                self.life, actions = states.step(life, self._events[0], system.now())
+                for action in actions:
+                    self._try(action)
+                self._events.popleft()
+        finally:
+            self._events.clear()
+            self.keeper.loop.schedule(self._tick, states.deadline(self.life))
+
+    def _grace(self) -> float:
+        """A sweep has no GPUs. It ends its own jobs and then reports, which takes it longer."""
+        return self.keeper.machine.policy.grace + (0 if self.ticket.gpus else 2 * states.REPORT_WITHIN)
+
+    def _tick(self) -> None:
+        self.handle(on.Tick())
+
+    # From the request to the grant.
+
+    def register(self, mutex: HeldMutex, ticket: Ticket) -> None:
+        """Write the job's first ticket."""
+        keeper = self.keeper
+        self.registration = Registration(mutex, keeper.machine, keeper.loop, ticket, self, keeper.passes.note_change)
+        self.handle(on.Entered())
+
+    def reject(self, error: Exception) -> None:
+        refusal = as_refusal(error)
+        log.debug(f"refused the request: {refusal}")
+        self.handle(on.Rejected(causes.LEFT, str(refusal).partition("\n")[0], Refused.of(refusal)))
+
+    def start(self, granted: Granted | None) -> None:
+        """Follow a job whose ticket has its GPUs. With `granted`, the client is waiting to be told."""
+        ticket, machine = self.ticket, self.keeper.machine
+        confined = machine.confinement.confine(machine, ticket, self.process if granted else None)
+        if granted:
+            self.send_grant(granted, confined.descriptor)
+        since_grant = granted is not None and not self.asked.adopt
+        self.running = RunningJob(self, confined, since_grant=since_grant)
+        self.handle(on.Started(ticket.started or system.now(), ticket.request.time if ticket.gpus else None))
+        self.running.begin()
+        log.debug(f"job {ticket.id} was granted GPUs {list(ticket.labels)}")
+
+    def send_grant(self, granted: Granted, lock: int | None) -> None:
+        """Send the grant, with the descriptors for the job to inherit. `lock` is then closed."""
+        fds = []
+        if lock is not None:
+            backup_fd = self.registration.backup_fd if self.registration else None
+            fds = [lock] if backup_fd is None else [lock, backup_fd]
+        try:
+            self.client.send(granted, fds)
+        finally:
+            if lock is not None:
+                os.close(lock)
+
+    # What the client and gpuctl send.
+
+    def reconnect(self, client: Client, asked: LeaseRequest) -> None:
+        self.client.close()
+        self.client = self.notices.client = client
+        self.asked = asked
+        self.notices.quiet = asked.quiet
+        self.waiter = Waiter(self)
+        self.handle(on.Connected(asked.supervised))
+        if self.life.run and self.life.run.exited is not None and not asked.supervised:
+            client.close_stderr()
+
+    def receive(self, message: ClientMessage) -> None:
+        if self.life.state in states.QUEUED:  # A waiting client sends something only to leave.
+            self.handle(on.Disconnected())
+        elif isinstance(message, Exited):
+            self.handle(on.Reported(message.status))
+        elif isinstance(message, LeaseRequest):
+            self._prepare_next_run(message)
+        elif self.running and self.asked.in_process:
+            self.running.release_process()
+
+    def _prepare_next_run(self, asked: LeaseRequest) -> None:
+        """Take the request with which a supervisor queues its preempted job again."""
+        machine = self.keeper.machine
+        if self._next_run or not self.life.supervised:
+            return
+        try:
+            asked, process = machine.confinement.accept(machine, asked)
+            self._next_run = asked, process, transitions.new_ticket(machine, asked, process.start)
+        except GpurunError as error:
+            log.warning("a preempted job cannot be queued again", error)
+            self.handle(on.Disconnected())
+        else:
+            self.handle(on.AskedAgain())
+
+    def wake(self) -> None:
+        """Another keeper has a plan that concerns this job."""
+        if self.running:
+            self.running.sample_now()
+        elif self.life.state is State.WAITING:
+            self.keeper.passes.note_change()
+
+    def obey(self, command: Command, call: Call) -> None:
+        is_waiting = self.life.state is State.WAITING
+        if command.verb == CANCEL:
+            has_ended = self.life.state not in states.HOLDING and self.life.cause != causes.PREEMPTED
+            self.handle(on.Cancel(users.name_of(call.uid)))
+            answer(
+                call, "cancelled before it started" if is_waiting else "had just ended" if has_ended else "cancelled"
+            )
+        elif command.verb == HAND_OVER:
+            self.hand_over()
+            answer(call, "handed over")
+        elif is_waiting:
+            answer(
+                call, GpurunError(f"job {self.ticket.id} has not started. Cancel it, and ask again with a longer -t.")
+            )
+        elif self.running:
+            Extension(self, command.seconds, call).begin()
+        else:
+            answer(call, UsageError(f"job {self.ticket.id} has already ended."))
+
+    def hand_over(self) -> None:
+        self.keeper.takeovers.leave_alone(self.ticket.id)
+        self.handle(on.HandedOver())
+
+    # Internal errors.
+
+    def report_failure(self, error: Exception) -> None:
+        """Log an unexpected error. The first is told to the user, and noted in the ticket for `gpuctl why`."""
+        self.keeper.loop.log_once(error)
+        if not self._has_failed and self.registration:
+            self._has_failed = True
+            with log.on_failure(f"cannot report the failure of the keeper of job {self.ticket.id}", Exception):
+                self.notices.say(
+                    f"the keeper of job {self.ticket.id} hit an internal error. The job goes on. {log.HINT}"
+                )
+                self.registration.update(self.ticket._replace(keeper_failed=True))
+
+    def _try(self, action: Action) -> None:
+        """An action that fails must not keep the next from being performed, since that may be the KILL."""
+        try:
+            self._perform(action)
+        except Exception as error:
+            self.report_failure(error)
+            if isinstance(action, on.WriteRecord):  # Other keepers will record it as lost.
+                self.hand_over()
+
+    # The actions.
+
+    def _perform(self, action: Action) -> None:
+        job_id = self.ticket.id
+        match action:
+            case on.Refuse(refusal):
+                self.client.send(refusal)
+            case on.RefuseLate(waited):
+                self.client.send(self.waiter.refusal(f"gave up after {format_duration(round(waited, 3))}: "))
+            case on.ReportCancel(text):
+                self.client.send(Refused.of(Cancelled(f"job {job_id}{text}")))
+            case on.WarnOfLimit(left):
+                text = f"job {job_id} will be ended in {format_duration(round(left) or left)}."
+                self.notices.forget("limit")
+                self.notices.advise("limit", f"{text} For more time: gpuctl extend {job_id} 1h")
+            case on.TellSupervisor(cause):
+                self.client.send(Ending(cause), droppable=True)
+            case on.SayEnding(detail):
+                self.notices.say(f"ending job {job_id}: {detail}.")
+            case on.Terminate() if self.running:
+                self.running.terminate()
+            case on.Kill() if self.running:
+                self.running.kill()
+            case on.Publish():
+                self._publish()
+            case on.WriteRecord(requeue):
+                self._write_record(requeue)
+            case on.Close():
+                self._close()
+
+    def _publish(self) -> None:
+        ticket, run = self.ticket, self.life.run
+        if self.registration is None or run is None:
+            return
+        if self.life.cause:
+            ticket = ticket._replace(ending=self.life.cause, ends=run.kill_at)
+        self.registration.update(ticket._replace(state=causes.LINGERING) if run.lingers else ticket)
+
+    def _write_record(self, requeue: bool) -> None:
+        """The record is written before the ticket is removed, so a job is always in the ledger or in the history."""
+        registration, machine = self.registration, self.keeper.machine
+        assert registration is not None
+        registration.note_end()
+        record = self._add_to_history(requeue)
+        if record is None:
+            return
+        try:
+            with self.keeper.mutex.held() as mutex:
+                if requeue:
+                    self._requeue(mutex, registration)
+                else:
+                    registration.remove()
+                accounting.charge_job(mutex, machine, record, registration.released)
+        except (Busy, LedgerError) as error:
+            can_wait = isinstance(error, Busy) and not error.stuck and record.started is not None
+            if requeue or can_wait:
+                if isinstance(error, Busy):
+                    self.handle(on.Postponed(error.retry_at))
+                return
+            if record.started is not None:
+                log.warning(f"job {record.id} is released without being charged", error)
+            registration.remove()
+        log.debug(f"job {record.id} has ended: {explain.outcome(record)}")
+        self.handle(on.Recorded(requeue))
+
+    def _add_to_history(self, requeue: bool) -> Record | None:
+        """The job's record, which is written only once. None if it cannot be written now."""
+        if self._record and self._record.requeued == requeue:
+            return self._record
+        life, folder = self.life, self.keeper.machine.folder
+        released = self.registration.released if self.registration else None
+        ended = time.time() - (system.now() - released if released else 0)
+        record = accounting.record_of(self.ticket, life.cause or causes.EXITED, ended, system.epoch())
+        record = record._replace(detail=life.detail, requeued=requeue, status=life.run.status if life.run else None)
+        if self.running:
+            record = record._replace(busy=self.running.sampler.busy, peak_memory=self.running.sampler.peak_memory)
+        try:
+            folder.refresh()
+            history.write(folder, record)
+        except (OSError, LedgerError) as error:
+            if not os.path.isdir(folder.path):  # The ledger is gone for good, as when a sandbox has ended.
+                return record
+            if not self._disk_was_full:
+                log.warning(f"cannot add job {record.id} to the history yet, so its ticket stays", error)
+            self._disk_was_full = True
+            return None
+        self._record = record
+        return record
+
+    def _requeue(self, mutex: HeldMutex, registration: Registration) -> None:
+        """Queue again with the same id and time of arrival."""
+        assert self._next_run is not None
+        asked, process, ticket = self._next_run
+        old = registration.ticket
+        registration.restart(mutex, ticket._replace(id=old.id, request=old.request, arrived=old.arrived))
+        self._stop_following()
+        self.asked, self.process = asked, process
+        self._next_run = self._record = None
+        self.waiter = Waiter(self)
+        self.keeper.passes.request(system.now())
+
+    def _stop_following(self) -> None:
+        self.waiter.close()
+        if self.running:
+            self.running.close()
+            self.running = None
+        self.process.close()
+
+    def _close(self) -> None:
+        self.keeper.forget(self)
+        if self._record and self.asked.in_process and self.life.run and self.client.version >= wire.AGENT_VERSION:
+            self.client.send(Released(), droppable=True)
+        self._stop_following()
+        if self._next_run:
+            self._next_run[1].close()
+        if self.registration:
+            self.registration.close()
+        self.client.close()

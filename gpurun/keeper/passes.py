@@ -1,0 +1,206 @@
+"""When a keeper makes a scheduling pass, and what it does before and after one."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from gpurun.errors import GpurunError
+from gpurun.host import system
+from gpurun.keeper import events as on
+from gpurun.keeper.grants import FRESH, Pass
+from gpurun.keeper.job import KeptJob
+from gpurun.keeper.mutex import Busy
+from gpurun.keeper.refusals import as_refusal
+from gpurun.keeper.reports import Reports
+from gpurun.keeper.states import QUEUED, State
+from gpurun.keeper.waiter import RETRY_INTERVAL
+from gpurun.keeper.wakeups import Wakeups
+from gpurun.ledger.locks import HeldMutex
+from gpurun.model import ticket as causes
+from gpurun.model.gpu import Reading
+from gpurun.state import accounting
+from gpurun.state.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from gpurun.keeper.keeper import Keeper
+
+_MAX_REREADS = 2
+_EXEC_WITHIN = 0.005  # The keepers and clients that we wake would compete with a job that is starting.
+_STOPPED_POLL = 0.5  # Nothing tells us of a SIGCONT.
+_BACK_OFF = 20  # A timer repeats a pass at most this many times as seldom as it takes, or timers keep the mutex busy.
+_MAX_BACK_OFF = 60.0
+
+
+class Passes:
+    """Runs a pass whenever something may have changed for a waiter. Requests that arrive together share one."""
+
+    def __init__(self, keeper: "Keeper") -> None:
+        self._keeper = keeper
+        self._loop = keeper.loop
+        self._wakeups = Wakeups(keeper.machine, keeper.wake)
+        self._needed = 0.0  # The next pass needs a reading begun at this time or later.
+        self._poll_age = FRESH  # How old a reading will do when the timer asks for a pass.
+        self._thorough = False
+        self._rereads = 0
+        self._conditions: object = None
+        self._unreported: Pass | None = None
+
+    def request(self, not_before: float, *, urgent: bool = False) -> None:
+        """Make a pass soon. `urgent` is for a launch or a job's end, which another may soon follow."""
+        if urgent:
+            self._keeper.gpus.keep_open()
+        if any(job.life.state in QUEUED for job in self._keeper.jobs):
+            self._needed = max(self._needed, not_before)
+            self._keeper.gpus.want(self._take_reading, self._needed)
+        else:
+            self._loop.forget(self._on_timer, self._on_wakeup, self._check_stopped)
+            self._wakeups.close()
+
+    def note_change(self) -> None:
+        """This may be called under the mutex, so it starts nothing itself."""
+        self._loop.soon(self._on_change)
+
+    def intern(self, conditions: object) -> object:
+        """The same object for as long as the value stays equal, so that each waiter can compare it quickly."""
+        if conditions != self._conditions:
+            self._conditions = conditions
+        return self._conditions
+
+    def _on_change(self) -> None:
+        self.request(system.now() - FRESH)
+
+    def _on_timer(self) -> None:
+        self._thorough = True
+        self.request(system.now() - self._poll_age)
+
+    def _on_wakeup(self) -> None:
+        if self._wakeups.noticed():
+            is_front = self._wakeups.is_front
+            self._loop.watch(self._on_wakeup, self._wakeups.fds())
+            self.request(system.now() - (0 if is_front else FRESH), urgent=is_front)
+
+    def _check_stopped(self) -> None:
+        stopped = [job for job in self._queued() if job.ticket.paused == causes.STOPPED]
+        if any(job.waiter.paused() != causes.STOPPED for job in stopped):
+            self.note_change()
+        elif stopped:
+            self._loop.schedule(self._check_stopped, system.now() + _STOPPED_POLL)
+
+    def _queued(self) -> list[KeptJob]:
+        return [job for job in self._keeper.jobs if job.life.state in QUEUED]
+
+    def _take_reading(self, reading: Reading | GpurunError) -> None:
+        self._loop.schedule(self._on_timer, system.now() + RETRY_INTERVAL)  # Unless the pass gets far enough to say.
+        try:
+            self._prepare()
+            if isinstance(reading, GpurunError):
+                raise reading
+            self._run(reading)
+        except Busy as busy:
+            self._loop.schedule(self._retry, busy.retry_at)
+            for job in self._queued():
+                if busy.stuck:
+                    job.waiter.report_stuck_mutex(busy.stuck)
+            return
+        except Exception as error:
+            refusal = as_refusal(error)
+            for job in self._queued():
+                job.waiter.fail(refusal)
+            self._loop.schedule(self._on_change, None)  # Pausing the waiters is no reason for another pass.
+            return
+        if reading.begun < self._needed:
+            self.request(self._needed)
+
+    def _retry(self) -> None:
+        self.request(self._needed)
+
+    def _prepare(self) -> None:
+        """The checks that need no mutex."""
+        is_superseded = self._keeper.machine.confinement.is_superseded()
+        for job in list(self._keeper.jobs):
+            if job.running and job.process.fd is None:  # Without a pidfd, we may not know yet that it has ended.
+                job.running.check()
+            elif job.life.state in QUEUED and is_superseded:  # The client will go to root's keeper instead.
+                job.handle(on.Rejected(causes.LEFT, "moved to the enforced queue", None))
+            elif job.life.state in QUEUED and job.waiter.after:
+                try:
+                    job.waiter.check_dependencies()
+                except GpurunError as error:
+                    (job.waiter.fail if error.transient else job.reject)(error)
+
+    def _run(self, reading: Reading) -> None:
+        queued = self._queued()
+        waiting = [job for job in queued if job.life.state is State.WAITING]
+        # A grant needs a reading that began after the request arrived.
+        new = [job for job in queued if job.life.state is State.NEW and job.asked.arrived <= reading.begun]
+        if not waiting and not new:
+            return
+        for job in new:
+            job.waiter.note_reading()
+        scheduling = None
+        try:
+            with self._keeper.mutex.held() as mutex:
+                began = system.now()
+                snapshot = self._snapshot(mutex, reading, reap=bool(new))
+                if self._is_outdated(reading, snapshot):
+                    return
+                scheduling = Pass(self._keeper, self._wakeups, mutex, reading, snapshot)
+                scheduling.run(waiting, new, thorough=self._thorough)
+                self._thorough = False
+                self._keep_watch(mutex, scheduling, began)
+        finally:
+            if scheduling:
+                self._conclude(scheduling)
+
+    def _snapshot(self, mutex: HeldMutex, reading: Reading, *, reap: bool) -> Snapshot:
+        machine, files = self._keeper.machine, self._keeper.files
+        files.restore_if_replaced(mutex)
+        snapshot = machine.snapshot(reading)
+        files.restore_missing(mutex)
+        if snapshot.scan.dead or reap:
+            accounting.reap(mutex, machine, snapshot.scan)
+        if snapshot.scan.keeperless:
+            self._keeper.takeovers.look_soon()
+        if any(gpu.drained for gpu in snapshot.gpus):  # An administrator may be about to reset it.
+            self._keeper.gpus.close_now()
+        return snapshot
+
+    def _is_outdated(self, reading: Reading, snapshot: Snapshot) -> bool:
+        """A reading from before a release shows the job as unmanaged work. On a busy machine, one must do at last."""
+        released = max(snapshot.released.values(), default=0)
+        if released > reading.begun and self._rereads < _MAX_REREADS:
+            self._rereads += 1
+            self._needed = max(self._needed, released)
+            return True
+        self._rereads = 0
+        return False
+
+    def _keep_watch(self, mutex: HeldMutex, scheduling: Pass, began: float) -> None:
+        waiting: Sequence[KeptJob] = list(scheduling.waiting.values())
+        impatient = bool(scheduling.unanswered) or not all(job.asked.request.wait for job in waiting)
+        after = {job_id for job in waiting if job.waiter.after for job_id in job.waiter.after}
+        poll = self._wakeups.keep_watch(
+            mutex, scheduling.snapshot, scheduling.plan, scheduling.waiting, after, impatient
+        )
+        self._loop.watch(self._on_wakeup, self._wakeups.fds())
+        interval, self._poll_age = poll
+        if interval and not impatient:  # Where NVML is slow to start, it would otherwise be open most of the time.
+            interval += min(_BACK_OFF * (system.now() - began + self._keeper.gpus.start_took), _MAX_BACK_OFF)
+        if scheduling.has_errors:
+            interval = min(interval, RETRY_INTERVAL)
+        self._loop.schedule(self._on_timer, system.now() + interval)
+
+    def _conclude(self, scheduling: Pass) -> None:
+        for step in scheduling.afterwards:
+            self._loop.call(step)
+        self._needed = max(self._needed, scheduling.needs_reading or 0)
+        if self._unreported is None:
+            self._loop.schedule(self._report, system.now() + _EXEC_WITHIN if scheduling.has_granted else 0)
+        self._unreported = scheduling
+
+    def _report(self) -> None:
+        scheduling, self._unreported = self._unreported, None
+        if scheduling is None or scheduling.plan is None:
+            return
+        self._wakeups.wake_others(scheduling.snapshot, scheduling.plan)
+        Reports(scheduling.snapshot).send(scheduling)
+        self._check_stopped()
