@@ -34,6 +34,30 @@ static char numbers[NGROUPS_MAX + 2][11];
 static char *arguments[NGROUPS_MAX + 7] = {PYTHON, "-I", "-S", KEEPER};
 static char *const environment[] = {"LC_ALL=C.UTF-8", NULL};
 
+/* `least` is in the units of bash's ulimit, and `unit` converts it to the kernel's. */
+#define AT_LEAST(least, unit, unit_name, flag, name)                                                                   \
+    (rlim_t)(least) * (unit),                                                                                          \
+        "the hard limit on " name " (ulimit " flag ") must be at least " #least unit_name ", because root's keeper "   \
+        "inherits it and root cannot raise it here.\nStart gpurun from a shell or a service that has a higher limit"
+
+/* The keeper's soft limits. Below `least`, it could fail while it holds a lease, which would then have no time limit. */
+static const struct limit {
+    int resource;
+    rlim_t wanted, least;
+    const char *refusal;
+} limits[] = {
+    {RLIMIT_CPU, RLIM_INFINITY, AT_LEAST(3600, 1, " seconds", "-t", "CPU time")},
+    /* A history file is rotated only after it has passed 8 MiB. */
+    {RLIMIT_FSIZE, RLIM_INFINITY, AT_LEAST(9216, 1024, " KiB", "-f", "file size")},
+    /* The driver is read in several threads, whose stacks count towards the next two. */
+    {RLIMIT_DATA, RLIM_INFINITY, AT_LEAST(1048576, 1024, " KiB", "-d", "data size")},
+    {RLIMIT_AS, RLIM_INFINITY, AT_LEAST(2097152, 1024, " KiB", "-v", "virtual memory")},
+    {RLIMIT_STACK, 8 << 20, AT_LEAST(2048, 1024, " KiB", "-s", "stack size")},
+    {RLIMIT_NOFILE, 16384, AT_LEAST(256, 1, "", "-n", "open files")},
+    {RLIMIT_NPROC, RLIM_INFINITY, 0, NULL}, /* Linux does not apply this limit to the machine's root. */
+    {RLIMIT_CORE, 0, 0, NULL},
+};
+
 /* Descriptor 2 may be any file of the caller's choosing, so it is written with the caller's rights alone. */
 static _Noreturn void fail(const char *what, int error)
 {
@@ -98,12 +122,19 @@ static void reset_signals(void)
     CHECK(sigprocmask(SIG_SETMASK, &none, NULL));
 }
 
-static void set_limit(int resource, rlim_t soft)
+/* Only a root with CAP_SYS_RESOURCE can raise a hard limit. Without it, the keeper gets the caller's hard limit. */
+static void set_limit(const struct limit *limit)
 {
-    struct rlimit limit;
-    CHECK(getrlimit(resource, &limit));
-    if (setrlimit(resource, &(struct rlimit){soft, soft > limit.rlim_max ? soft : limit.rlim_max}) < 0)
-        fail("the launcher cannot lift a hard limit (see ulimit -H -a)", errno);
+    struct rlimit inherited;
+    CHECK(getrlimit(limit->resource, &inherited));
+    rlim_t hard = inherited.rlim_max, soft = limit->wanted;
+    if (limit->resource == RLIMIT_NOFILE && hard > soft)
+        soft = hard;
+    if (setrlimit(limit->resource, &(struct rlimit){soft, soft > hard ? soft : hard}) == 0)
+        return;
+    if (hard < limit->least)
+        fail(limit->refusal, 0);
+    CHECK(setrlimit(limit->resource, &(struct rlimit){hard, hard}));
 }
 
 static void close_the_rest(void)
@@ -131,13 +162,8 @@ int main(void)
         fail("this launcher is for gpurun and gpuctl to call", 0);
     become_root();
     reset_signals();
-    set_limit(RLIMIT_CPU, RLIM_INFINITY);
-    set_limit(RLIMIT_FSIZE, RLIM_INFINITY);
-    set_limit(RLIMIT_DATA, RLIM_INFINITY);
-    set_limit(RLIMIT_AS, RLIM_INFINITY);
-    set_limit(RLIMIT_STACK, 8 << 20);
-    set_limit(RLIMIT_NOFILE, 4096);
-    set_limit(RLIMIT_CORE, 0);
+    for (size_t at = 0; at < sizeof limits / sizeof *limits; at++)
+        set_limit(&limits[at]);
     CHECK(prctl(PR_SET_TIMERSLACK, 50000UL, 0, 0, 0)); /* The default. An hour of slack would delay a time limit. */
     CHECK(syscall(SYS_ioprio_set, 1 /* IOPRIO_WHO_PROCESS */, 0, 0));
     umask(022);

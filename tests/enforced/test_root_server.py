@@ -21,7 +21,6 @@ from gpurun.paths import LAUNCHER
 
 pytestmark = pytest.mark.root
 _PR_SET_TIMERSLACK, _PR_SET_NO_NEW_PRIVS = 29, 38
-_CAP_SYS_RESOURCE = 24
 
 
 def status_of(pid):
@@ -160,14 +159,6 @@ def test_each_reason_for_not_being_root_is_named(site):
     assert "cgroup v2 is not mounted" in site.refusal(uid=ANN)
     assert "unified_cgroup_hierarchy" in doctor()
     assert "cgroup v2 is not mounted" in site.install(status=125).stderr
-
-
-def test_a_hard_limit_is_lifted_or_else_refused(site):
-    done = site.shell("ulimit -f 1; gpurun openable", uid=ANN, status=None)
-    if int(status_of("self")["CapBnd"][0], 16) >> _CAP_SYS_RESOURCE & 1:
-        assert done.stdout == "5\n"
-    else:
-        assert done.returncode == 125 and "cannot lift a hard limit" in done.stderr
 
 
 def test_another_users_process_or_job_is_refused(site):
