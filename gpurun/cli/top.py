@@ -15,7 +15,7 @@ from gpurun.cli.views import parts
 from gpurun.cli.views.top import TopView
 from gpurun.errors import GpurunError, UsageError
 from gpurun.host import system
-from gpurun.model.gpu import Reading
+from gpurun.report.observer import Observation, Observer
 from gpurun.report.overview import overview
 from gpurun.state.machine import Machine
 from gpurun.state.poller import GpuPoller
@@ -74,10 +74,11 @@ class _Top:
         self._machine = machine
         self._interval = interval
         self._poller = GpuPoller(machine, detailed=True)
+        self._observer = Observer(machine)
         self._screen = _Screen()
         self._view = TopView(unicode=self._screen.console.encoding.startswith("utf"))
         self._error: str | None = None
-        self._update(self._poller.read(system.now()))
+        self._update(self._observer.read(self._poller))
         self._next_reading = system.now() + interval
 
     def run(self) -> None:
@@ -116,14 +117,19 @@ class _Top:
             if reading is None:
                 return False
             self._machine.folder.refresh()
-            self._update(reading)
+            observation = self._observer.add(reading)
+            if observation is None:
+                self._next_reading = system.now()
+                return False
+            self._update(observation)
         except GpurunError as error:  # The last status stays on the screen, below the error.
+            self._observer.reset()
             self._error = str(error).partition("\n")[0]
         self._next_reading = system.now() + self._interval
         return True
 
-    def _update(self, reading: Reading) -> None:
-        self._status = overview(self._machine, reading)
+    def _update(self, observation: Observation) -> None:
+        self._status = overview(self._machine, observation)
         self._host_load = f"CPU {psutil.cpu_percent():.0f}%  RAM {psutil.virtual_memory().percent:.0f}%"
         self._error = None
         self._view.add_samples(self._status)

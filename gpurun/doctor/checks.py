@@ -19,8 +19,8 @@ from gpurun.driver.variables import GUARD_VARIABLE
 from gpurun.errors import GpurunError
 from gpurun.install import guard_files
 from gpurun.model.gpu import Gpu
+from gpurun.report.observer import observe
 from gpurun.state.machine import Machine
-from gpurun.state.poller import read_once
 from gpurun.text import counted
 
 
@@ -52,11 +52,10 @@ def examine() -> Iterator[Finding]:
 def _examine_gpus_and_jobs(machine: Machine) -> Generator[Finding, None, Sequence[Gpu]]:
     """Yield the findings that need a reading from the driver. Return the GPUs, or none if the driver fails."""
     try:
-        reading = read_once(machine)
+        reading, snapshot = observe(machine)
     except GpurunError as error:
         yield failure("driver", error)
         return ()
-    snapshot = machine.snapshot(reading)
     device_count = counted(len(snapshot.gpus), "device")
     yield Finding("driver", OK, f"version {reading.driver}, CUDA {reading.cuda}, {device_count}")
     if not reading.has_health:

@@ -2,16 +2,16 @@
 
 from gpurun.driver import devices, wording
 from gpurun.host import system, users
-from gpurun.model.gpu import Gpu, GpuProcess, Reading
+from gpurun.model.gpu import Gpu, GpuProcess
 from gpurun.model.plan import Plan, Wait
 from gpurun.model.request import PRIORITIES
 from gpurun.model.ticket import LINGERING, ORPHANED, RUNNING, WAITING, Reservation, Ticket
 from gpurun.report.documents import VERSION, GpuStatus, JobAhead, JobStatus, Status, UnmanagedProcess, Why
+from gpurun.report.observer import Observation, observe
 from gpurun.scheduler.gpu_state import GpuState, gpu_states_of_machine
 from gpurun.scheduler.job_use import Use, use_of
 from gpurun.state import explain
 from gpurun.state.machine import Machine
-from gpurun.state.poller import read_once
 from gpurun.state.snapshot import Snapshot
 from gpurun.text import counted
 from gpurun.units import format_duration, format_size, whole
@@ -20,9 +20,9 @@ _PRIORITY_NAMES = {level: name for name, level in PRIORITIES.items()}
 _KEEPER_ERROR = "its keeper hit an internal error: see gpuctl doctor --log"
 
 
-def overview(machine: Machine, reading: Reading) -> Status:
+def overview(machine: Machine, observation: Observation) -> Status:
     """The status of the machine's GPUs, jobs and reservations."""
-    snapshot = machine.snapshot(reading)
+    reading, snapshot = observation
     plan = snapshot.plan()
     tickets = list(snapshot.tickets.values())
     gpu_states = gpu_states_of_machine(snapshot.gpus, tickets, snapshot.policy, snapshot.now, snapshot.reservations)
@@ -45,7 +45,7 @@ def overview(machine: Machine, reading: Reading) -> Status:
 
 def why(machine: Machine, job_id: int) -> Why | None:
     """A job's status, with who holds the GPUs that it could use and who is ahead of it. None if it has ended."""
-    snapshot = machine.snapshot(read_once(machine))
+    snapshot = observe(machine).snapshot
     now = _unix_time(snapshot.now)
     ticket = snapshot.tickets.get(job_id)
     if ticket is None:

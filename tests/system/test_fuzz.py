@@ -36,6 +36,7 @@ from gpurun.model.ticket import RUNNING, Claim, Job, Record, Reservation, Ticket
 from gpurun.protocol import root_calls, wire
 from gpurun.protocol.messages import Granted, LeaseRequest, Read
 from gpurun.report import metrics, overview, records, usage
+from gpurun.report.observer import Observation
 from gpurun.state.machine import Machine
 from gpurun.units import GIB
 
@@ -213,7 +214,8 @@ def test_the_files_of_the_ledger(here):
 
     def look(name, document):
         machine.folder.write(name, json.dumps(document).encode())
-        state = overview.overview(machine, readings.newest(machine.folder, nodes.view(), system.now()) or reading())
+        newest = readings.newest(machine.folder, nodes.view(), system.now()) or reading()
+        state = overview.overview(machine, Observation(newest, machine.snapshot(newest)))
         assert 8 in [each["id"] for each in state["jobs"]]
         metrics.exposition(state, {})
         status.show(screen, state)
@@ -261,7 +263,7 @@ def test_requests_to_roots_keeper(here):
             assert not ticket.request.exclusive or ticket.weight == len(ticket.gpus)
         own.write(ticket)
         assert not machine.entry(5).ticket.opaque
-        overview.overview(machine, reading())
+        overview.overview(machine, Observation(reading(), machine.snapshot(reading())))
         machine.folder.remove("5.json")
 
     survivors(serve, asks())

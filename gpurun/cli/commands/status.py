@@ -13,7 +13,7 @@ from gpurun.host import users
 from gpurun.model.ticket import Record
 from gpurun.report import metrics, overview, records
 from gpurun.report.documents import WhyEnded, WhyExpired
-from gpurun.state import poller
+from gpurun.report.observer import observe
 from gpurun.text import printable
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ def status(as_json: bool) -> None:
     Processes that use a GPU without gpurun are listed too. This is what gpuctl does if no command is given.
     """
     machine = open_machine()
-    document = overview.overview(machine, poller.read_once(machine))
+    document = overview.overview(machine, observe(machine))
     if as_json:
         print_json(document)
         return
@@ -90,6 +90,6 @@ def metrics_command() -> None:
     The output is meant for node_exporter's textfile collector.
     """
     machine = open_machine()
-    document = overview.overview(machine, poller.read_once(machine))
+    document = overview.overview(machine, observe(machine))
     usage = {users.name_of(uid): seconds for uid, seconds in machine.snapshot(None).usage.items()}
     click.echo(metrics.exposition(document, usage).encode(), nl=False)
