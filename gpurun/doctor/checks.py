@@ -19,6 +19,7 @@ from gpurun.driver.variables import GUARD_VARIABLE
 from gpurun.errors import GpurunError
 from gpurun.install import guard_files
 from gpurun.model.gpu import Gpu
+from gpurun.report import double_bookings
 from gpurun.report.observer import observe
 from gpurun.state.machine import Machine
 from gpurun.text import counted
@@ -52,10 +53,11 @@ def examine() -> Iterator[Finding]:
 def _examine_gpus_and_jobs(machine: Machine) -> Generator[Finding, None, Sequence[Gpu]]:
     """Yield the findings that need a reading from the driver. Return the GPUs, or none if the driver fails."""
     try:
-        reading, snapshot = observe(machine)
+        observation = observe(machine)
     except GpurunError as error:
         yield failure("driver", error)
         return ()
+    reading, snapshot = observation
     device_count = counted(len(snapshot.gpus), "device")
     yield Finding("driver", OK, f"version {reading.driver}, CUDA {reading.cuda}, {device_count}")
     if not reading.has_health:
@@ -65,5 +67,7 @@ def _examine_gpus_and_jobs(machine: Machine) -> Generator[Finding, None, Sequenc
     guard = os.environ.get(GUARD_VARIABLE, "")
     if guard.endswith(guard_files.LIBRARY):
         yield guard_checks.examine(guard)
+    for found in double_bookings.confirmed(machine, observation):
+        yield Finding("double booking", PROBLEM, found["message"], found["cure"])
     yield from job_checks.examine(snapshot, cooperative=not machine.folder.root_only)
     return snapshot.gpus

@@ -79,6 +79,18 @@ class JobStatus(TypedDict):
     idle: bool | None  # It has done no GPU work for `idle_warn`.
 
 
+class DoubleBookingStatus(TypedDict):
+    """Jobs that hold one GPU, and do not fit on it together."""
+
+    label: str  # The GPU's.
+    uuid: str
+    jobs: list[int]  # In the order in which they started.
+    parent: int | None  # The job that they are all nested in.
+    cause: str  # exclusive or memory.
+    message: str
+    cure: str  # What to do, under the same key as in `gpuctl doctor --json`.
+
+
 class Status(TypedDict):
     """What `gpuctl status --json` prints."""
 
@@ -88,6 +100,7 @@ class Status(TypedDict):
     time: float
     gpus: list[GpuStatus]
     jobs: list[JobStatus]  # Reservations, then jobs that have started, then the queue in order.
+    double_bookings: list[DoubleBookingStatus]
 
 
 class JobAhead(TypedDict):

@@ -29,6 +29,7 @@ def exposition(status: Status, usage: Mapping[str, float]) -> str:
         [_Gauge("driver_info", "The driver's versions.", [(versions, 1)])],
         _gpu_state_gauges(status["gpus"]),
         _gpu_use_gauges(status["gpus"]),
+        [_double_booking_gauge(status)],
         _job_gauges(status["jobs"], status["time"]),
         [_Gauge("user_usage_seconds", "Decayed GPU time of ended jobs, as fair share counts it.", usage_samples)],
     )
@@ -61,6 +62,12 @@ def _gpu_use_gauges(gpus: list[GpuStatus]) -> Iterator[_Gauge]:
     yield _Gauge("gpu_utilization_ratio", "The part of the time that a kernel was running.", loads)
     unmanaged = [(_gpu_labels(gpu), len(gpu["unmanaged"])) for gpu in gpus]
     yield _Gauge("gpu_unmanaged_processes", "Compute processes outside any lease.", unmanaged)
+
+
+def _double_booking_gauge(status: Status) -> _Gauge:
+    uuids = {found["uuid"] for found in status["double_bookings"]}
+    samples = [(_gpu_labels(gpu), gpu["uuid"] in uuids) for gpu in status["gpus"]]
+    return _Gauge("gpu_double_booked", "1 if the jobs that hold the GPU do not fit on it together.", samples)
 
 
 def _job_gauges(jobs: list[JobStatus], now: float) -> Iterator[_Gauge]:

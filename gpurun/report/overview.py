@@ -6,6 +6,7 @@ from gpurun.model.gpu import Gpu, GpuProcess
 from gpurun.model.plan import Plan, Wait
 from gpurun.model.request import PRIORITIES
 from gpurun.model.ticket import LINGERING, ORPHANED, RUNNING, WAITING, Reservation, Ticket
+from gpurun.report import double_bookings
 from gpurun.report.documents import VERSION, GpuStatus, JobAhead, JobStatus, Status, UnmanagedProcess, Why
 from gpurun.report.observer import Observation, observe
 from gpurun.scheduler.gpu_state import GpuState, gpu_states_of_machine
@@ -40,6 +41,7 @@ def overview(machine: Machine, observation: Observation) -> Status:
         "time": _unix_time(snapshot.now),
         "gpus": [_gpu(gpu, gpu_states.get(gpu.uuid), snapshot, plan) for gpu in snapshot.gpus],
         "jobs": jobs,
+        "double_bookings": double_bookings.confirmed(machine, observation),
     }
 
 

@@ -19,6 +19,9 @@ def show(console: Console, status: Status) -> None:
     console.print(_gpu_table(status, console.width))
     for note in health_notes(status["gpus"]):
         console.print(note)
+    for found in status["double_bookings"]:
+        console.print(cell(f"{found['message']}.", "red"))
+        console.print(cell(found["cure"]), soft_wrap=True)  # The command stays on one line, so it can be copied.
     if started:
         console.print("", _started_table(started, status["time"], console.width))
     if waiting:

@@ -58,7 +58,9 @@ class TopView:
         section_count = sum(1 for section in (started, queue) if section)
 
         lines = [_title_line(status, host_load, error, width)]
-        room_for_gpus = max(height - 1 - _MIN_SECTION_HEIGHT * section_count, height // 2)
+        if labels := dict.fromkeys(found["label"] for found in status["double_bookings"]):
+            lines.append(Text(f"GPU {','.join(labels)} is double-booked. For details: gpuctl status", "red"))
+        room_for_gpus = max(height - len(lines) - _MIN_SECTION_HEIGHT * section_count, height // 2)
         lines += _cut(self._gpu_section(status["gpus"], width), room_for_gpus)
 
         # The two lists of jobs share the rest. Each gets half, and whatever the other does not need.
