@@ -37,7 +37,7 @@ def find(command: Sequence[str]) -> psutil.Process | None:
     return None
 
 
-def pss(without: psutil.Process) -> int:
+def pss(without: psutil.Process | None = None) -> int:
     total = 0
     for process in members():
         with suppress(psutil.NoSuchProcess):
@@ -57,8 +57,9 @@ def cpu_seconds() -> float:
     return total + ours.children_user + ours.children_system
 
 
-def end() -> None:
-    while left := members():
+def end(spare: int | None = None) -> None:
+    """Kill every descendant except the one whose pid is `spare`, and return when they are gone."""
+    while left := [process for process in members() if process.pid != spare]:
         for process in left:
             with suppress(psutil.NoSuchProcess):
                 process.kill()

@@ -69,7 +69,7 @@ def main() -> None:
             took = bench.medians(commands, rounds=60)
             row(what, took["gpurun"], took["python"], "`python -c pass`")
 
-        bench.build_stamp(folder)
+        bench.build("stamp", folder)
         ours, floor = [], []
         for _ in range(3):
             ours += gaps(folder, ["gpurun", "-q", "-w", "--devices", "0"], lambda: bench.jobs("waiting") == WAITERS)

@@ -4,7 +4,6 @@ Run it with scripts/compare, which installs the peers. Name some tools, such as 
 """
 
 import os
-import signal
 import statistics
 import sys
 import tempfile
@@ -190,7 +189,7 @@ TRIALS: tuple[Callable[[Tool], Cells], ...] = (gap, crowd, killed_wrapper, stray
 
 
 def measure(kinds: Sequence[type[Tool]], sandbox: Path) -> dict[type[Tool], Cells]:
-    bench.build_stamp(sandbox)
+    bench.build("stamp", sandbox)
     with ExitStack() as stack:
         columns = dict(zip(kinds, launches([stack.enter_context(fresh(kind, sandbox)) for kind in kinds]), strict=True))
     # One tool at a time from here on, so that every descendant is that tool's.
@@ -210,9 +209,6 @@ def main(names: Sequence[str]) -> None:
     kinds = [kind for name, kind in known.items() if not names or name in map(str.lower, names)]
     obstacles = {kind: kind.obstacle() for kind in kinds}
 
-    family.adopt_orphans()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
     with bench.sandbox(1) as hardware:
         columns = measure([kind for kind in kinds if not obstacles[kind]], hardware.folder)
     for kind, obstacle in obstacles.items():

@@ -109,15 +109,11 @@ def queue(hardware: Hardware) -> None:
 
 def main(names: list[str]) -> None:
     trials: dict[str, Callable[[Hardware], None]] = {each.__name__: each for each in (past, status, burst, queue)}
-    family.adopt_orphans()
     print(launch.HEADING)
     for name in names or trials:
         with bench.sandbox(8) as hardware:
-            bench.build_stamp(hardware.folder)
-            try:
-                trials[name](hardware)
-            finally:
-                family.end()
+            bench.build("stamp", hardware.folder)
+            trials[name](hardware)
 
 
 if __name__ == "__main__":

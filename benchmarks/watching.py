@@ -62,7 +62,7 @@ def report_cost(ledger: Path, jobs: int) -> tuple[float, int]:
 def main() -> None:
     with bench.sandbox(8) as hardware:
         print(f"top: {top_cpu():.1%} of a core", flush=True)
-        bench.until(lambda: not list((hardware.folder / "ledger").glob("*.lock")))
+        bench.until(lambda: not list((hardware.folder / "ledger").glob("[0-9]*.lock")))
         for jobs in (100_000, 1_000_000):
             seconds, memory = report_cost(hardware.folder / "ledger", jobs)
             print(f"report on {jobs:,} jobs: {seconds:.1f} s, {memory >> 10} MiB")
