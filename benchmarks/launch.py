@@ -18,17 +18,27 @@ import bench
 
 WAITERS = 20
 JOB_MS = 200
+ROUNDS = 60
+PAUSE = 3  # Longer than the reader keeps NVML open.
+PAUSED_ROUNDS = 7
 HEADING = "| Measure | gpurun | Against | Ratio |\n| --- | --- | --- | --- |"
 POLICY = "[policy]\nmax_gpus_per_user = 8\n\n[defaults]\nwait = true\n"
+
+
+def hold(prefix: Sequence[str]) -> subprocess.Popen[bytes]:
+    """Start a job that runs `cat` until its input is closed, and return once it has started."""
+    holder = subprocess.Popen([*prefix, "sh", "-c", "echo; exec cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert holder.stdout is not None
+    if not holder.stdout.readline():
+        raise RuntimeError("the first job did not start")
+    return holder
 
 
 def gaps(folder: Path, prefix: Sequence[str], queued: Callable[[], bool]) -> list[float]:
     """Hold the one resource, queue the waiters behind it, and let go."""
     stamps = folder / "stamps"
     stamps.unlink(missing_ok=True)
-    holder = subprocess.Popen([*prefix, "sh", "-c", "echo; exec cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    assert holder.stdout is not None
-    holder.stdout.readline()
+    holder = hold(prefix)
     waiters = [subprocess.Popen([*prefix, folder / "stamp", stamps, str(JOB_MS)]) for _ in range(WAITERS)]
     bench.until(queued)
     time.sleep(1)
@@ -46,6 +56,10 @@ def row(what: str, ours: float, floor: float, against: str) -> None:
     print(f"| {what} | {ours * 1000:.1f} ms | {against}: {floor * 1000:.1f} ms | {ours / floor:.1f}x |", flush=True)
 
 
+def skipped_row(what: str, reason: str) -> None:
+    print(f"| {what} | not run ({reason}) | | |", flush=True)
+
+
 def real_launch() -> None:
     commands = {"gpurun": ["gpurun", "-q", "true"], "python": [sys.executable, "-c", "pass"]}
     if shutil.which("nvidia-smi"):
@@ -56,6 +70,16 @@ def real_launch() -> None:
         row("the same", took["gpurun"], took["smi"], "`nvidia-smi -L`")
 
 
+def launch_row(what: str, rounds: int, before: Callable[[], None]) -> None:
+    took = bench.medians({"gpurun": ["gpurun", "true"], "python": [sys.executable, "-c", "pass"]}, rounds, before)
+    row(what, took["gpurun"], took["python"], "`python -c pass`")
+
+
+def half_pause() -> None:
+    """Python runs in the middle of the pause between two launches, so both commands follow the same idle time."""
+    time.sleep(PAUSE / 2)
+
+
 def main() -> None:
     print(HEADING)
     if sys.argv[1:] == ["--real"]:
@@ -63,11 +87,12 @@ def main() -> None:
         return
     with bench.sandbox(8) as hardware:
         folder = hardware.folder
-        commands = {"gpurun": ["gpurun", "true"], "python": [sys.executable, "-c", "pass"]}
-        for what, policy in (("`gpurun true`, 8 GPUs", ""), ("the same, with a policy file", POLICY)):
-            Path(os.environ["GPURUN_CONFIG"]).write_text(policy)
-            took = bench.medians(commands, rounds=60)
-            row(what, took["gpurun"], took["python"], "`python -c pass`")
+        launch_row("`gpurun true`, 8 GPUs, no policy file, warm", ROUNDS, bench.settle)
+        bench.end_gpurun()
+        Path(os.environ["GPURUN_CONFIG"]).write_text(POLICY)
+        launch_row("with a policy file, warm (the agent is running)", ROUNDS, bench.settle)
+        launch_row(f"with a policy file, after a pause of {PAUSE} s", PAUSED_ROUNDS, half_pause)
+        launch_row("with a policy file, cold (no agent yet)", ROUNDS, bench.end_gpurun)
 
         bench.build("stamp", folder)
         ours, floor = [], []
