@@ -106,9 +106,9 @@ def jobs(state: str) -> int:
     return sum(job["state"] == state for job in json.loads(answer)["jobs"])
 
 
-def until(condition: Callable[[], object], timeout: float = 600) -> None:
+def until(condition: Callable[[], object], timeout: float = 600, interval: float = 0.1) -> None:
     deadline = time.monotonic() + timeout
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError("the benchmark's set-up did not finish")
-        time.sleep(0.1)
+        time.sleep(interval)

@@ -57,6 +57,13 @@ def cpu_seconds() -> float:
     return total + ours.children_user + ours.children_system
 
 
+def cpu_share(seconds: float) -> float:
+    """The part of one core that the descendants use in the next `seconds`."""
+    before, began = cpu_seconds(), time.monotonic()
+    time.sleep(seconds)
+    return (cpu_seconds() - before) / (time.monotonic() - began)
+
+
 def end(spare: int | None = None) -> None:
     """Kill every descendant except the one whose pid is `spare`, and return when they are gone."""
     while left := [process for process in members() if process.pid != spare]:
