@@ -1,18 +1,34 @@
 #!/usr/bin/env bash
-# onenode.sh DIR: a Slurm cluster of one node with one GPU, for as long as this process and its parent live. Needs root.
+# onenode.sh DIR [CGROUP]: a Slurm cluster of one node with one GPU, while this process and its parent live. Needs root.
 #
 # It has namespaces of its own and writes only under DIR. A client needs SLURM_CONF=DIR/slurm.conf and its network.
+#
+# CGROUP is the folder of an empty cgroup in the v1 freezer hierarchy, which the caller makes and removes. With it,
+# Slurm uses proctrack/cgroup, and sees only that cgroup and those that it makes beneath it.
 set -euo pipefail
+cgroup=${2:-}
 if [ $$ != 1 ]; then
-    exec setpriv --pdeathsig KILL unshare --pid --mount-proc --net --uts --ipc --kill-child "$0" "$@"
+    if [ -n "$cgroup" ]; then
+        echo $$ >"$cgroup/cgroup.procs"
+    fi
+    exec setpriv --pdeathsig KILL unshare --pid --mount-proc --cgroup --net --uts --ipc --kill-child "$0" "$@"
 fi
-cd "${1:?usage: $0 DIR}"
+cd "${1:?usage: $0 DIR [CGROUP]}"
 export SLURM_CONF=$PWD/slurm.conf
+
+# This hides the machine's cgroups. In the new cgroup namespace, a mount of the hierarchy has CGROUP as its root.
+mount -t tmpfs -o mode=755 tmpfs /sys/fs/cgroup
+proctrack=linuxproc
+if [ -n "$cgroup" ]; then
+    proctrack=cgroup
+    mkdir /sys/fs/cgroup/freezer
+    mount -t cgroup -o freezer cgroup /sys/fs/cgroup/freezer
+fi
+echo "CgroupPlugin=cgroup/v1" >cgroup.conf
 
 mkdir state spool
 echo "Name=gpu File=/run/nvidia0" >gres.conf
-# Slurm schedules as often as it can, and has no accounting, MPI or binding to pay for. Real sites track processes with
-# proctrack/cgroup, but that would write to this machine's own cgroups, which no namespace makes private.
+# Slurm schedules as often as it can, and has no accounting, MPI or binding to pay for.
 # With an epilog, even an idle one, the next job is scheduled at once. Without, it waits for a tick of one second.
 cat >"$SLURM_CONF" <<END
 ClusterName=one
@@ -28,7 +44,7 @@ SlurmdLogFile=$PWD/slurmd.log
 MailProg=/bin/true
 Epilog=/bin/true
 MpiDefault=none
-ProctrackType=proctrack/linuxproc
+ProctrackType=proctrack/$proctrack
 TaskPlugin=task/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU

@@ -65,14 +65,17 @@ class Held:
 @contextmanager
 def fresh(kind: type[Tool], sandbox: Path) -> Iterator[Tool]:
     folder = Path(tempfile.mkdtemp(dir=sandbox))
+    tool = kind(folder)
     try:
-        yield kind(folder)
+        tool.start()
+        yield tool
     except Exception:
         for log in folder.glob("*log"):
             print(f"{kind.name}, {log.name}:\n{log.read_text()[-2000:]}", file=sys.stderr)
         raise
     finally:
         family.end()
+        tool.clean_up()
 
 
 def noted(cell: str, note: str) -> str:
@@ -145,9 +148,7 @@ def crowd(tool: Tool) -> Cells:
     job = Held(tool.folder / "job")
     queue(tool, job.command, job, [["true"]] * CROWD)
     time.sleep(SETTLE)
-    before, began = family.cpu_seconds(), time.monotonic()
-    time.sleep(STEADY)
-    share = (family.cpu_seconds() - before) / (time.monotonic() - began)
+    share = family.cpu_share(STEADY)
     running = job.process()
     assert running is not None and tool.waiting() == CROWD
     return {MEMORY: noted(f"{family.pss(without=running) / 2**20:.0f} MiB", tool.waiting_note), CPU: f"{share:.2%}"}

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -31,8 +32,18 @@ def blocked_on(lock: Path) -> int:
     return sum("->" in line and inode in line for line in Path("/proc/locks").read_text().splitlines())
 
 
+def own_freezer_cgroup() -> Path | None:
+    """The folder of this process's cgroup in the v1 freezer hierarchy, or None if there is none that it can write."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, cgroup = line.split(":", 2)
+        folder = Path(f"/sys/fs/cgroup/freezer{cgroup}")
+        if controllers == "freezer" and os.access(folder, os.W_OK):
+            return folder
+    return None
+
+
 class Tool:
-    """An empty queue with its state in `folder`. Its processes are ended by `family.end`."""
+    """After `start`, an empty queue with its state in `folder`. Its processes are ended by `family.end`."""
 
     name: str
     wrapper_name: str
@@ -45,7 +56,6 @@ class Tool:
         self.env = dict(os.environ)
         self.prefix: list[str] = []
         self.clients: list[subprocess.Popen[bytes]] = []
-        self.start()
 
     @staticmethod
     def obstacle() -> str | None:
@@ -53,6 +63,9 @@ class Tool:
 
     def start(self) -> None:
         raise NotImplementedError
+
+    def clean_up(self) -> None:
+        """Remove what `start` made outside `folder`, even if it failed. The tool's processes have ended."""
 
     def version(self) -> str:
         raise NotImplementedError
@@ -81,7 +94,7 @@ class Gpurun(Tool):
     """Its defaults. It alone reads the driver before each grant."""
 
     name = "gpurun"
-    wrapper_name = "the keeper"
+    wrapper_name = "the agent"
     worker_note = "for `linger` at most, unless it uses the GPU"
 
     def start(self) -> None:
@@ -141,23 +154,35 @@ class Slurm(Tool):
     name = "Slurm"
     wrapper_name = "`srun`"
     waiting_note = "`sbatch` would keep no process for each"
-    worker_note = "with `proctrack/linuxproc`, not cgroups"
+    worker_note = "with `proctrack/linuxproc`, as there is no cgroup v1 freezer to use"
+    cgroup: Path | None = None
 
     @staticmethod
     def obstacle() -> str | None:
         if os.geteuid():
             return "needs root"
-        probe = subprocess.run(["unshare", "--pid", "--mount-proc", "--net", "--fork", "true"], capture_output=True)
+        namespaces = ["--pid", "--mount-proc", "--cgroup", "--net"]
+        probe = subprocess.run(["unshare", *namespaces, "--fork", "true"], capture_output=True)
         return "needs namespaces" if probe.returncode else None
 
     def start(self) -> None:
         self.env = {name: value for name, value in self.env.items() if not name.startswith(("SLURM", "SRUN_"))}
         self.env["SLURM_CONF"] = str(self.folder / "slurm.conf")
-        cluster = self.spawn([str(HERE / "onenode.sh"), str(self.folder)])
+        command = [str(HERE / "onenode.sh"), str(self.folder)]
+        if parent := own_freezer_cgroup():
+            self.cgroup = Path(tempfile.mkdtemp(prefix="gpurun-bench-", dir=parent))
+            self.worker_note = "with `proctrack/cgroup`, on cgroup v1"
+            command.append(str(self.cgroup))
+        cluster = self.spawn(command)
         bench.until((self.folder / "up").exists, 30)
         self.inside = ["nsenter", f"--target={cluster.pid}", "--net", "--uts"]
         bench.until(lambda: output(*self.inside, "sinfo", "-h", "-o", "%t", env=self.env) == "idle\n", 30)
         self.prefix = [*self.inside, "srun", "--quiet", "--gres=gpu:1"]
+
+    def clean_up(self) -> None:
+        if self.cgroup:
+            for path, _, _ in os.walk(self.cgroup, topdown=False):
+                os.rmdir(path)
 
     def version(self) -> str:
         return output(*self.inside, "srun", "--version", env=self.env).split()[-1]
