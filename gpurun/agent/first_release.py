@@ -1,7 +1,7 @@
 """A keeper for a Python program that imported gpurun 0.1.0 before an upgrade in place."""
 
 from gpurun.agent import start
-from gpurun.agent.receivers import LocalKeeper
+from gpurun.agent.local_keeper import LocalKeeper
 from gpurun.host import daemon
 from gpurun.host.loop import Loop
 from gpurun.keeper.clients import ConnectedClient

@@ -11,6 +11,7 @@ from gpurun.protocol.messages import LeaseRequest
 
 # With one of these the client does more than wait and execute. A deadline is in the client's own time zone.
 _FOR_THE_CLIENT = ("detach", "each_line", "slurm", "dry_run", "deadline")
+_READ_FILES = ("accelerate", "deepspeed")  # The launchers whose options gpurun also looks for in files.
 
 
 class Invocation(NamedTuple):
@@ -68,8 +69,8 @@ def _retype(line: command_line.CommandLine) -> Retype:
 
 
 def _needs_more_than_an_exec(job: Command, caller: Mapping[str, str]) -> bool:
-    """Containers need a watcher. For accelerate and in batch jobs, files are read after the grant, which may hang."""
+    """Containers need a watcher. Some launchers and batch jobs need files read after the grant, which may hang."""
     words: Sequence[str] = job.words
-    if containers.container_run(words) or any("accelerate" in word for word in words):
+    if containers.container_run(words) or any(name in word for name in _READ_FILES for word in words):
         return True
     return hints.gpuctl_command(words) is not None or environment.in_batch_job({**caller, **job.environment})

@@ -4,7 +4,7 @@ from itertools import count
 from typing import Any
 
 from gpurun.agent import launcher
-from gpurun.agent.receivers import AgentKeeper
+from gpurun.agent.agent_keeper import AgentKeeper
 from gpurun.host import system
 from gpurun.host.loop import Loop
 from gpurun.keeper.clients import Client, ClientMessage
@@ -22,7 +22,8 @@ class Unshared(Exception):
 class RootKeeper(AgentKeeper):
     """Numbers each client's messages, and passes root's answers back. If root's keeper dies, it starts another."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, channel: Channel | None) -> None:
+        """`channel` leads to a keeper that has been started already."""
         self._loop = loop
         self._channel: Channel | None = None
         self._is_shared = False  # Root has agreed to Share.
@@ -31,6 +32,8 @@ class RootKeeper(AgentKeeper):
         self._calls: dict[Client, int] = {}
         self._clients: dict[int, Client] = {}
         self._requests: dict[int, LeaseRequest] = {}
+        if channel:
+            self._share(channel)
 
     @property
     def is_idle(self) -> bool:
@@ -41,7 +44,7 @@ class RootKeeper(AgentKeeper):
         return len(self._calls)
 
     def expect_request(self, arrived: float) -> None:
-        """Root is not started yet, since a client that interprets its own command line calls root itself."""
+        """Only root reads the driver, and it does so when it has the request."""
 
     def receive(self, client: Client, message: ClientMessage) -> None:
         """Only a thin client comes here, and it sends nothing but its request."""
@@ -68,12 +71,14 @@ class RootKeeper(AgentKeeper):
     def _connect(self) -> None:
         if self._channel is None and self._calls:
             try:
-                self._channel = launcher.launch(None)
+                self._share(launcher.launch(None))
             except OSError:  # The full client meets the same error, and reports it.
                 self._lose_root()
-                return
-            self._channel.send(Share())
-            self._loop.watch(self._read, [self._channel.fileno()])
+
+    def _share(self, channel: Channel) -> None:
+        self._channel = channel
+        channel.send(Share())
+        self._loop.watch(self._read, [channel.fileno()])
 
     def _read(self) -> None:
         kinds = (Reply, Queued, Granted, Refused, Notice, HangUp)

@@ -1,5 +1,6 @@
 """The agent's loop: accepting clients, and exiting when it has had nothing to do for a while."""
 
+import gc
 import importlib
 import os
 import socket
@@ -7,10 +8,9 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from gpurun import log, paths
+from gpurun import log
+from gpurun.agent.agent_keeper import AgentKeeper
 from gpurun.agent.launch import Launch
-from gpurun.agent.receivers import AgentKeeper, LocalKeeper
-from gpurun.driver.reader import Reader
 from gpurun.errors import GpurunError
 from gpurun.host import daemon, limits, system, threads
 from gpurun.host.loop import Loop
@@ -39,32 +39,20 @@ _LATER_IMPORTS = (
 class Agent:
     """Serves the clients of one context."""
 
-    def __init__(self, own_context: bytes, listener: socket.socket | None, reader: Reader | None) -> None:
+    def __init__(self, loop: Loop, keeper: AgentKeeper, own_context: bytes, listener: socket.socket | None) -> None:
         """Without a `listener`, it serves only its first client and exits when that is done."""
         self._context = own_context
         self._listener = listener
-        self._loop = Loop()
+        self._loop = loop
         self._greeted: set[Channel] = set()  # Clients that have not asked for anything yet.
         self._launches: set[Launch] = set()
         self._idle_since: float | None = None
-        self._keeper = self._keeper_for_mode(reader)
-
-    def _keeper_for_mode(self, reader: Reader | None) -> AgentKeeper:
-        if not paths.is_enforced():
-            return LocalKeeper(self._loop, reader, resident=self._listener is not None)
-        from gpurun.agent import root_connection
-        from gpurun.agent.root_keeper import RootKeeper
-
-        try:
-            root_connection.leave_job(os.getpid())
-        except GpurunError as error:  # It would keep that job alive, and end with it.
-            log.debug(f"the agent serves only one client, since it cannot leave the job around it: {error}")
-            self._stop_listening()
-        return RootKeeper(self._loop)
+        self._keeper = keeper
 
     def serve(self, first: socket.socket, began: float) -> None:
         """Serve `first`, which has waited since `began`, and whoever else connects."""
         daemon.reap_children()
+        gc.freeze()  # The modules stay for good, so no collection need visit them.
         log.write_through(threads.call_briefly)
         self._greet(first, peer_of(first)[0], began)
         if self._listener:
@@ -72,7 +60,8 @@ class Agent:
             self._loop.watch(partial(self._accept, self._listener), [self._listener.fileno()])
         self._loop.schedule(_import_the_rest, system.now() + _IMPORT_DELAY)
         self._loop.run_until(self._is_done)
-        self._stop_listening()  # A client that has just connected finds that we have hung up, and starts another agent.
+        if self._listener:  # A client that has just connected finds that we have hung up, and starts another agent.
+            self._listener.close()
 
     def _is_done(self) -> bool:
         if self._greeted or self._launches or not self._keeper.is_idle:
@@ -84,11 +73,6 @@ class Agent:
             self._idle_since = system.now()
             self._loop.schedule(self._is_done, self._idle_since + IDLE_EXIT)
         return system.now() >= self._idle_since + IDLE_EXIT
-
-    def _stop_listening(self) -> None:
-        if self._listener:
-            self._listener.close()
-            self._listener = None
 
     def _accept(self, listener: socket.socket) -> None:
         for _ in range(_MAX_ACCEPTS_AT_ONCE):

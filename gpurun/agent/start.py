@@ -4,12 +4,17 @@ import os
 import socket
 import sys
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from gpurun import log, paths
-from gpurun.driver.reader import Reader, start_reader
+from gpurun.driver.reader import start_reader
 from gpurun.errors import GpurunError
 from gpurun.host import daemon, limits, processes, system
+from gpurun.host.loop import Loop
 from gpurun.protocol import context, words
+
+if TYPE_CHECKING:
+    from gpurun.agent.agent_keeper import AgentKeeper
 
 _BACKLOG = 4096
 
@@ -57,14 +62,19 @@ def _close(fds: list[int]) -> None:
 def _run(fds: list[int], own_context: bytes) -> None:
     began = system.now()
     first, *others = (socket.socket(fileno=fd) for fd in fds)
+    listener = next(iter(others), None)
     try:
-        for listener in others:
+        if listener:
             listener.listen(_BACKLOG)  # Clients learn our pid from this call.
         detach(fds, context.variables(own_context))
-        reader = None if paths.is_enforced() else _early_reader()
+        loop = Loop()
+        if paths.is_enforced():
+            keeper, listener = _root_keeper(loop), _leave_job(listener)
+        else:
+            keeper = _local_keeper(loop, resident=listener is not None)
         from gpurun.agent.server import Agent
 
-        agent = Agent(own_context, others[0] if others else None, reader)
+        agent = Agent(loop, keeper, own_context, listener)
     except Exception as error:
         failure = error if isinstance(error, GpurunError) else limits.explain(error)
         if failure is None:
@@ -90,8 +100,37 @@ def detach(kept_fds: list[int], variables: dict[bytes, bytes]) -> None:
     daemon.set_title("gpurun-agent")
 
 
-def _early_reader() -> Reader | None:
-    """A reader, forked before our own imports so that it loads the driver's bindings meanwhile."""
+def _local_keeper(loop: Loop, *, resident: bool) -> "AgentKeeper":
+    """The reader is started before the keeper is imported, so that the two get ready at the same time."""
+    reader = None
     with suppress(OSError):  # It is tried again, and reported, when a request needs it.
-        return start_reader()
-    return None
+        reader = start_reader()
+    from gpurun.agent.local_keeper import LocalKeeper
+
+    return LocalKeeper(loop, reader, resident=resident)
+
+
+def _root_keeper(loop: Loop) -> "AgentKeeper":
+    """Root's keeper too gets ready while we do."""
+    from gpurun.agent import launcher
+
+    channel = None
+    with suppress(OSError):
+        channel = launcher.launch(None)
+    from gpurun.agent.root_keeper import RootKeeper
+
+    return RootKeeper(loop, channel)
+
+
+def _leave_job(listener: socket.socket | None) -> socket.socket | None:
+    """Leave the cgroup of the job that we were started in. If that fails, stop listening, to exit soon."""
+    from gpurun.agent.root_connection import leave_job
+
+    try:
+        leave_job(os.getpid())
+    except GpurunError as error:
+        log.debug(f"the agent cannot leave the job around it: {error}")
+        if listener:
+            listener.close()
+        return None
+    return listener

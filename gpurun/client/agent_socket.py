@@ -59,15 +59,14 @@ def connect(*, may_fork: bool) -> Connection:
         give_up_at = time.monotonic() + _ANSWER_WITHIN
         while time.monotonic() < give_up_at:
             try:
-                connection = _reach(name, own_context)
+                if connection := _reach(name, own_context):
+                    return connection
+                break
             except (ConnectionRefusedError, EOFError):  # There is no agent, or it is starting or exiting.
-                if listener := _claim(name):
-                    return _start(listener, own_context, may_fork)
-                time.sleep(_RETRY_DELAY)
-                continue
-            if connection:
-                return connection
-            break
+                listener = _claim(name)
+            if listener:
+                return _start(listener, own_context, may_fork)
+            time.sleep(_RETRY_DELAY)
     return _start(None, own_context, may_fork)
 
 

@@ -19,9 +19,9 @@ _LOCK_FD = 500  # Above the numbers that scripts redirect, and below what select
 
 
 def execute(
-    path: str,
-    words: list[str],
-    variables: "Mapping[str, str]",
+    path: bytes,
+    words: list[bytes],
+    variables: "Mapping[bytes, bytes]",
     mark: int,
     cpus: "Sequence[int]",
     locks: "Sequence[int]",
@@ -43,24 +43,25 @@ def execute(
     except OSError as error:
         from gpurun.text import printable
 
+        shown = printable(os.fsdecode(path))
         if isinstance(error, FileNotFoundError):
             raise NotFound(
-                f"{printable(path)} needs an interpreter that was not found.\nCheck its #! line, and its line endings."
+                f"{shown} needs an interpreter that was not found.\nCheck its #! line, and its line endings."
             ) from None
-        raise NotRunnable(f"cannot run {printable(path)}: {error.strerror}.") from None
+        raise NotRunnable(f"cannot run {shown}: {error.strerror}.") from None
 
 
-def _exec(path: str, words: list[str], variables: "Mapping[str, str]") -> "NoReturn":
+def _exec(path: bytes, words: list[bytes], variables: "Mapping[bytes, bytes]") -> "NoReturn":
     """Execute the file. As with execvp, a script that has no #! line runs under sh."""
     try:
         os.execve(path, words, variables)
     except OSError as error:
         if error.errno != errno.ENOEXEC or _is_binary(path):
             raise
-        os.execve("/bin/sh", ["sh", path, *words[1:]], variables)
+        os.execve(b"/bin/sh", [b"sh", path, *words[1:]], variables)
 
 
-def _is_binary(path: str) -> bool:
+def _is_binary(path: bytes) -> bool:
     with open(path, "rb") as file:
         first_line = file.read(128).partition(b"\n")[0]
     return b"\0" in first_line

@@ -1,5 +1,6 @@
 """Executing a job's command in a client that has interpreted the command line itself."""
 
+import os
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -18,4 +19,5 @@ def exec_job(job: Command, granted: Granted, locks: Sequence[int], mark: int, re
         display.say(warning)
     if run := containers.container_run(words):
         container_watcher.start(run, variables, mark, locks)
-    execution.execute(path, words, variables, mark, granted.cpus, locks)
+    environment = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+    execution.execute(os.fsencode(path), list(map(os.fsencode, words)), environment, mark, granted.cpus, locks)

@@ -98,7 +98,6 @@ class _Launch:
 
 
 def _execute(given: list[bytes], fds: list[int]) -> None:
-    mark, cpus, path, environment, *arguments = map(os.fsdecode, given)
-    variables = {name: value for name, _, value in (entry.partition("=") for entry in environment.split("\0"))}
-    inherited = [fds.pop(0) for _ in list(fds)]
-    execution.execute(path, arguments, variables, int(mark), [int(cpu) for cpu in cpus.split()], inherited)
+    mark, cpus, path, environment, *arguments = given
+    variables = {name: value for name, _, value in (entry.partition(b"=") for entry in environment.split(b"\0"))}
+    execution.execute(path, arguments, variables, int(mark), [int(cpu) for cpu in cpus.split()], fds)

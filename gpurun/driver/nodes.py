@@ -28,3 +28,7 @@ def _readable_nodes(folder: str) -> list[str]:
 def has_open(pid: int, minors: Collection[int]) -> bool:
     """Whether a process has one of these GPUs open or mapped."""
     return any(major == MAJOR and minor in minors for major, minor in processes.open_devices(pid))
+
+
+def has_any_open(pid: int) -> bool:
+    return any(major == MAJOR for major, _ in processes.open_devices(pid))

@@ -34,7 +34,9 @@ class Device(NamedTuple):
 
     def get(self, what: str, *arguments: Any) -> Any:
         """Call the function whose name is `nvmlDeviceGet` followed by `what`."""
-        return call(f"nvmlDeviceGet{what}", self, *arguments)
+        if arguments or observer:
+            return call(f"nvmlDeviceGet{what}", self, *arguments)
+        return _call_binding(f"nvmlDeviceGet{what}", self.handle)
 
     def get_if_supported(self, what: str, *arguments: Any) -> Any:
         """Like `get`, but return None if this card or driver does not offer the call."""
@@ -47,7 +49,10 @@ class Device(NamedTuple):
 
     def try_get(self, what: str, *arguments: Any) -> Any:
         """Like `get`, but return None on any failure."""
-        return try_call(f"nvmlDeviceGet{what}", self, *arguments)
+        try:
+            return self.get(what, *arguments)
+        except (Error, UnicodeDecodeError):
+            return None
 
 
 def init() -> None:
@@ -63,8 +68,9 @@ def device(index: int) -> Device:
 def call(name: str, *arguments: Any) -> Any:
     """Call an NVML function. It is given by name, so that the observer can record every call."""
     raw_arguments = [argument.handle if isinstance(argument, Device) else argument for argument in arguments]
-    make_call = partial(_call_binding, name, *raw_arguments)
-    return make_call() if observer is None else observer(name, arguments, make_call)
+    if observer is None:
+        return _call_binding(name, *raw_arguments)
+    return observer(name, arguments, partial(_call_binding, name, *raw_arguments))
 
 
 def try_call(name: str, *arguments: Any) -> Any:

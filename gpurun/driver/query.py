@@ -1,13 +1,14 @@
 """Reading every GPU through NVML, within a time limit."""
 
-import threading
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import combinations
-from typing import Any, TypeVar
+from typing import Any
 
 from gpurun import log
 from gpurun.driver import nodes, nvml
+from gpurun.driver.deadlines import run_within
 from gpurun.driver.health import with_health
 from gpurun.driver.nvml import Device
 from gpurun.driver.timeouts import DRIVER_START_FACTOR
@@ -16,7 +17,6 @@ from gpurun.errors import DriverError
 from gpurun.host import cgroups, limits, processes, system
 from gpurun.model.gpu import CLOSEST, FARTHEST, PLACEHOLDER_PREFIX, Gpu, GpuProcess, Reading
 
-T = TypeVar("T")
 _Card = list[Gpu]  # A whole GPU, followed by its MIG instances.
 
 # From nvml.h.
@@ -28,7 +28,6 @@ _TEMPERATURE_GPU = 0
 
 _CPU_MASK_WORDS = 32  # Of 64 bits each.
 _TOPOLOGY_OFFSET = 5  # Added to NVML's topology levels, so that NVLink is closer than any of them.
-_SINGLE_THREAD_SECONDS = 0.02
 _START_ERRORS = {
     nvml.LIBRARY_NOT_FOUND: "no NVIDIA driver is installed here: libnvidia-ml.so.1 was not found.\n"
     "In a container, start it with --gpus. To try gpurun without a GPU: gpuctl sandbox",
@@ -47,6 +46,8 @@ class Driver:
 
     def __init__(self) -> None:
         self.start_took: float | None = None  # Seconds. None until NVML has started.
+        self._gpu_count = 0  # NVML finds its GPUs when it starts, so these two stay as they are.
+        self._view = ""
         self._version: str | None = None
         self._cuda_version: str | None = None
 
@@ -56,7 +57,9 @@ class Driver:
         Facts that cannot change, such as names and topology, are taken from the `earlier` reading.
         """
         begun = system.now()
-        count = self._count_within(timeout)
+        if not self._gpu_count:
+            self._gpu_count, self._view = self._count_within(timeout), nodes.view()
+        count = self._gpu_count
         known = {gpu.uuid: gpu for gpu in earlier.gpus} if earlier else {}
         cards = _read_cards(count, known, detailed, timeout / 4)
         _restore_lost_identities(cards, known)
@@ -65,14 +68,21 @@ class Driver:
         for card, row in zip(cards, distances, strict=True):
             gpus += [gpu._replace(distances=row) for gpu in card]
         return Reading(
-            nodes.view(), begun, system.now(), tuple(gpus), self._version, self._cuda_version, detailed, has_health=True
+            self._view, begun, system.now(), tuple(gpus), self._version, self._cuda_version, detailed, has_health=True
         )
+
+    def close(self) -> bool:
+        """Shut NVML down until the next reading. Returns whether that has closed all the driver's device nodes."""
+        if self.start_took is not None:
+            self.start_took, self._gpu_count = None, 0
+            nvml.try_call("nvmlShutdown")
+        return not nodes.has_any_open(os.getpid())
 
     def _count_within(self, timeout: float) -> int:
         """The number of GPUs, which is at least 1. The time limit is longer if NVML has yet to start."""
         if self.start_took is None:
             timeout *= DRIVER_START_FACTOR
-        (count,) = _run_within(timeout, [self._count])
+        (count,) = run_within(timeout, [self._count])
         if count is None:
             raise DriverError.hung(timeout)
         if count == 0:
@@ -99,42 +109,9 @@ class Driver:
         self._version = nvml.try_call("nvmlSystemGetDriverVersion")
 
 
-def _run_within(timeout: float, tasks: Sequence[Callable[[], T]]) -> list[T | None]:
-    """Each task's result, or None for a task that does not finish in time. The thread of such a task is abandoned.
-
-    One thread is fastest while the driver answers quickly. If it does not, each remaining task gets its own thread.
-    """
-    results: list[T | None] = [None] * len(tasks)
-    errors: list[Exception] = []
-    unstarted = iter(range(len(tasks)))  # All the threads take from this one iterator.
-
-    def work() -> None:
-        try:
-            for index in unstarted:
-                results[index] = tasks[index]()
-        except Exception as error:
-            errors.append(error)
-
-    def start_thread() -> threading.Thread:
-        thread = threading.Thread(target=work, daemon=True)
-        thread.start()
-        return thread
-
-    deadline = system.now() + timeout
-    threads = [start_thread()]
-    threads[0].join(min(_SINGLE_THREAD_SECONDS, timeout))
-    if threads[0].is_alive():
-        threads += [start_thread() for _ in tasks[1:]]
-    for thread in threads:
-        thread.join(max(deadline - system.now(), 0))
-    if errors:
-        raise errors[0]
-    return list(results)  # A copy, because an abandoned thread may still write its result.
-
-
 def _read_cards(count: int, known: Mapping[str, Gpu], detailed: bool, timeout: float) -> list[_Card]:
     """Every card, by index. It is an error only if none answers in time."""
-    answers = _run_within(timeout, [partial(_read_card, index, known, detailed) for index in range(count)])
+    answers = run_within(timeout, [partial(_read_card, index, known, detailed) for index in range(count)])
     if not any(answers):
         raise DriverError.hung(timeout)
     return [answer or [_unreadable(_unidentified(index), "does not answer")] for index, answer in enumerate(answers)]
@@ -304,7 +281,7 @@ def _distances(gpus: Sequence[Gpu], known: Mapping[str, Gpu], timeout: float) ->
     """Each whole GPU's distances to the others. The rows are empty if the driver does not answer in time."""
     if all(gpu.uuid in known and len(known[gpu.uuid].distances) == len(gpus) for gpu in gpus):
         return [known[gpu.uuid].distances for gpu in gpus]
-    (table,) = _run_within(timeout, [partial(_read_distances, gpus)])
+    (table,) = run_within(timeout, [partial(_read_distances, gpus)])
     return table or [() for _ in gpus]
 
 

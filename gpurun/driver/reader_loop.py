@@ -21,10 +21,11 @@ from gpurun.ledger.folder import Folder
 from gpurun.ledger.sockets import Call, ControlSocket
 from gpurun.model.gpu import Reading
 from gpurun.protocol.channel import Channel
-from gpurun.protocol.messages import Read, Refused
+from gpurun.protocol.messages import Read, Refused, Rest
 
 _SLOW_START = 0.5  # Seconds. A reader that took this long to start NVML serves other readers too.
 _LINGER = 5.0  # Seconds for which such a reader stays once its keeper and all other readers have left.
+_MAX_RESTS = 100  # A reader is replaced now and then, in case NVML leaks a little memory at each start.
 _SOCKET_KIND = "reader"
 _SOCKET_NAME = rf"({_SOCKET_KIND}\.[0-9.]+)\.sock"
 
@@ -35,6 +36,7 @@ class ReaderLoop:
     def __init__(self, keeper: Channel) -> None:
         self._keeper = keeper
         self._driver = Driver()
+        self._rests = 0
         self._latest: Reading | None = None
         self._control_socket: ControlSocket | None = None
         self._peer_connections: list[socket.socket] = []  # While these are open, the readers behind them stay.
@@ -56,12 +58,32 @@ class ReaderLoop:
         while True:
             self._answer_keeper(folder, request)
             self._serve_peers_until_keeper_writes(folder, request)
-            try:
-                request = self._keeper.receive(Read)
-            except EOFError:
+            next_request = self._next_request(request)
+            if next_request is None:
                 break
+            request = next_request
             folder.refresh()
         self._linger(folder, request)
+
+    def _next_request(self, last: Read) -> Read | None:
+        """None if the keeper has left, or if this reader can close the driver only by exiting."""
+        with suppress(EOFError):
+            while isinstance(message := self._keeper.receive(Read, Rest), Rest):
+                self._rests += 1
+                if self._control_socket or self._rests > _MAX_RESTS or not self._close_driver(last):
+                    self._keeper.close()
+                    return None
+            request: Read = message
+            return request
+        return None
+
+    def _close_driver(self, last: Read) -> bool:
+        while self._peer_connections:
+            self._peer_connections.pop().close()
+        signal.alarm(int(last.timeout) + 1)
+        is_closed = self._driver.close()
+        signal.alarm(0)
+        return is_closed
 
     def _answer_keeper(self, folder: Folder, request: Read) -> None:
         """Send the keeper a reading. NVML is started only if no other reader can supply one."""

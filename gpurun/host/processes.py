@@ -30,6 +30,7 @@ _TERMINAL, _FOREGROUND_GROUP = 4, 5
 _THREADS = 17
 _START = 19
 _WAIT_CHANNEL = 32
+_EXIT_SIGNAL = 35
 _EXIT_CODE = 49
 _MAX_STATUS_READS = 50
 
@@ -48,6 +49,13 @@ class Process(NamedTuple):
     group: int
     session: int
     stopped: bool
+
+
+class ForkCounts(NamedTuple):
+    """How many processes and threads have been started since the boot, and the last pid that was issued."""
+
+    total: int
+    last_pid: int
 
 
 def read_proc_file(pid: int, name: str) -> bytes | None:
@@ -72,12 +80,14 @@ def _stat(pid: int) -> list[bytes] | None:
         return None
 
 
+def _is_live(fields: list[bytes]) -> bool:
+    return fields[_STATE] not in (b"Z", b"X") or int(fields[_THREADS]) > 1  # A zombie may still have other threads.
+
+
 def process(pid: int, start: int | None = None) -> Process | None:
     """The process with this pid, or None if it has ended, cannot be seen, or is not the one that began at `start`."""
     fields = _stat(pid)
-    if fields is None:
-        return None
-    if fields[_STATE] in (b"Z", b"X") and int(fields[_THREADS]) <= 1:  # A zombie may still have other threads.
+    if fields is None or not _is_live(fields):
         return None
     if start is not None and start != int(fields[_START]):
         return None
@@ -89,6 +99,21 @@ def process(pid: int, start: int | None = None) -> Process | None:
         session=int(fields[_SESSION]),
         stopped=fields[_STATE] == b"T",
     )
+
+
+def is_process(pid: int) -> bool:
+    """Whether a live process has this pid. /proc also answers for the ids of threads."""
+    fields = _stat(pid)
+    return fields is not None and fields[_EXIT_SIGNAL] != b"-1" and _is_live(fields)
+
+
+def fork_counts() -> ForkCounts | None:
+    """None where the kernel does not tell."""
+    with suppress(OSError, ValueError, IndexError), open("/proc/stat", "rb", buffering=0) as file:
+        total = int(file.readall().partition(b"\nprocesses ")[2].split()[0])
+        counts = ForkCounts(total, int(read_small_file("/proc/sys/kernel/ns_last_pid")))
+        return counts if min(counts) > 0 else None
+    return None
 
 
 def is_in_foreground(pid: int, terminal: int) -> bool:

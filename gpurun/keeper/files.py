@@ -14,7 +14,7 @@ from gpurun.ledger.locks import HeldMutex
 if TYPE_CHECKING:
     from gpurun.keeper.keeper import Keeper
 
-_INTERVAL = 1.0  # For deleted files, which change the folder's time.
+_INTERVAL = 2.0  # For deleted files, which change the folder's time.
 _FULL_CHECK_INTERVAL = 30.0  # For files that were changed in place, and those that could not be written.
 
 

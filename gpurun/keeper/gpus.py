@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-from gpurun import log
 from gpurun.errors import GpurunError
 from gpurun.host import system
 from gpurun.host.loop import Loop
@@ -11,7 +10,7 @@ from gpurun.model.gpu import Reading
 from gpurun.state.poller import GpuPoller
 
 Consumer = Callable[[Reading | GpurunError], None]
-# NVML holds the device nodes open, which keeps an administrator from resetting a card. So a reader stays only for this
+# NVML holds the device nodes open, which keeps an administrator from resetting a card. So it stays open only for this
 # long after a launch or a job's end, when the next may well follow.
 _KEEP_OPEN = 2.0
 _RECENT = 0.1  # No other keeper is likely to have published a reading that began this recently.
@@ -20,11 +19,11 @@ _RECENT = 0.1  # No other keeper is likely to have published a reading that bega
 class Gpus:
     """Calls each consumer once, with a reading that is new enough for it, or with the error in its place."""
 
-    def __init__(self, loop: Loop, poller: GpuPoller, *, keep_spare: bool) -> None:
-        """With `keep_spare`, the next reader is forked in advance. It opens nothing until it is asked."""
+    def __init__(self, loop: Loop, poller: GpuPoller, *, keep_reader: bool) -> None:
+        """With `keep_reader`, the reader's process stays between readings, with the driver closed."""
         self._loop = loop
         self._poller = poller
-        self._keep_spare = keep_spare
+        self._keep_reader = keep_reader
         self._wanted: dict[Consumer, float] = {}
         self._error: GpurunError | None = None
         self._open_until = 0.0
@@ -80,12 +79,11 @@ class Gpus:
         self._loop.watch(self._deliver, self._poller.fds())
 
     def _close_if_unused(self) -> float | None:
-        """Stop a reader that is no longer needed. Returns when to check again."""
+        """Close the driver if it is no longer needed. Returns when to check again."""
         if system.now() < self._open_until:
             return self._open_until
-        if self._poller.is_open:
+        if self._keep_reader:
+            self._poller.rest()
+        else:
             self._poller.stop()
-        if self._keep_spare:
-            with log.on_failure("cannot start a reader in advance", GpurunError):
-                self._poller.prepare()
         return None

@@ -48,7 +48,7 @@ class Pass:
         self._conditions = keeper.passes.intern(_conditions(snapshot))
         self._grants: list[tuple[KeptJob, Ticket, Granted]] = []  # Each with its ticket as it waited.
         self.snapshot = snapshot
-        self.plan: Plan | None = None  # The latest.
+        self.plan = Plan({}, {}, {}, {}, {})  # The latest.
         self.waiting: dict[int, KeptJob] = {}  # By id, those that have a ticket and still wait.
         self.unanswered: list[Unanswered] = []
         self.afterwards: list[Callable[[], object]] = []
@@ -63,14 +63,10 @@ class Pass:
         """Serve the jobs that have tickets, and then each new one. `thorough` looks for stopped waiters."""
         self.waiting = {job.ticket.id: job for job in waiting}
         try:
-            for job in waiting:
-                ticket = job.ticket
-                if (
-                    job.waiter.admitted_under is not self._conditions
-                    or ticket.paused
-                    or ticket.parent
-                    or (thorough and job.waiter.paused())
-                ):
+            for job_id, job in list(self.waiting.items()):
+                ticket = self.snapshot.tickets[job_id]
+                is_outdated = job.waiter.admitted_under is not self._conditions or ticket.paused or ticket.parent
+                if is_outdated or (thorough and job.waiter.paused()):
                     self._guarded(job, self._readmit)
             self._serve_waiting()
             for job in new:
@@ -136,7 +132,9 @@ class Pass:
             leading = {*plan.grants, *(job_id for job_id, wait in plan.waits.items() if wait.front)}
             before = {job_id: self.snapshot.tickets[job_id] for job_id in leading - checked if job_id in self.waiting}
             for job_id in before:
-                self._guarded(self.waiting[job_id], self._readmit)
+                job = self.waiting[job_id]
+                if self._machine.confinement.exact or job.waiter.paused():  # Root checks which job it is in by now.
+                    self._guarded(job, self._readmit)
             if all(self.snapshot.tickets.get(job_id) == ticket for job_id, ticket in before.items()):
                 return plan
             checked |= before.keys()
@@ -144,7 +142,8 @@ class Pass:
     def _serve_new(self, job: KeptJob) -> None:
         ticket = self._draft(job)
         plan = self._wakeups.plan(self.snapshot, ticket)
-        self.plan = self.plan or plan
+        if not self.waiting:
+            self.plan = plan
         grant = (transitions.adoption(ticket, self.snapshot) if job.asked.adopt else None) or plan.grants.get(ticket.id)
         if grant:
             self._grant(job, ticket, grant)

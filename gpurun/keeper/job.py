@@ -44,6 +44,8 @@ from gpurun.units import format_duration
 if TYPE_CHECKING:
     from gpurun.keeper.keeper import Keeper
 
+_NEXT_GRANT_WITHIN = 0.05
+
 
 class KeptJob:
     """One request, from its arrival until it is in the history."""
@@ -113,10 +115,9 @@ class KeptJob:
         """Follow a job whose ticket has its GPUs. With `granted`, the client is waiting to be told."""
         ticket, machine = self.ticket, self.keeper.machine
         confined = machine.confinement.confine(machine, ticket, self.process if granted else None)
+        self.running = RunningJob(self, confined, since_grant=granted is not None and not self.asked.adopt)
         if granted:
             self.send_grant(granted, confined.descriptor)
-        since_grant = granted is not None and not self.asked.adopt
-        self.running = RunningJob(self, confined, since_grant=since_grant)
         self.handle(on.Started(ticket.started or system.now(), ticket.request.time if ticket.gpus else None))
         self.running.begin()
         log.debug(f"job {ticket.id} was granted GPUs {list(ticket.labels)}")
@@ -265,6 +266,9 @@ class KeptJob:
         registration, machine = self.registration, self.keeper.machine
         assert registration is not None
         registration.note_end()
+        if self.life.run and self.keeper.passes.expects_grant and system.now() < self._record_at(registration):
+            self.handle(on.Postponed(self._record_at(registration)))
+            return
         record = self._add_to_history(requeue)
         if record is None:
             return
@@ -286,6 +290,10 @@ class KeptJob:
             registration.remove()
         log.debug(f"job {record.id} has ended: {explain.outcome(record)}")
         self.handle(on.Recorded(requeue))
+
+    def _record_at(self, registration: Registration) -> float:
+        """If a waiter of ours may start now, it goes first, since its GPU is idle meanwhile."""
+        return (registration.released or 0) + _NEXT_GRANT_WITHIN
 
     def _add_to_history(self, requeue: bool) -> Record | None:
         """The job's record, which is written only once. None if it cannot be written now."""
@@ -321,7 +329,7 @@ class KeptJob:
         self.asked, self.process = asked, process
         self._next_run = self._record = None
         self.waiter = Waiter(self)
-        self.keeper.passes.request(system.now())
+        self.keeper.passes.note_change()
 
     def _stop_following(self) -> None:
         self.waiter.close()

@@ -32,7 +32,7 @@ class Keeper(Receiver):
         self.jobs: dict[KeptJob, None] = {}  # An ordered set.
         self._by_client: dict[Client, KeptJob] = {}
         self.mutex = Mutex(machine.folder)
-        self.gpus = Gpus(loop, poller, keep_spare=resident)
+        self.gpus = Gpus(loop, poller, keep_reader=resident)
         self.files = OwnFiles(self)
         self.passes = Passes(self)
         self.takeovers = Takeovers(self, repeat=resident)

@@ -11,7 +11,7 @@ from gpurun.keeper.job import KeptJob
 from gpurun.keeper.mutex import Busy
 from gpurun.keeper.refusals import as_refusal
 from gpurun.keeper.reports import Reports
-from gpurun.keeper.states import QUEUED, State
+from gpurun.keeper.states import QUEUED
 from gpurun.keeper.waiter import RETRY_INTERVAL
 from gpurun.keeper.wakeups import Wakeups
 from gpurun.ledger.locks import HeldMutex
@@ -43,6 +43,11 @@ class Passes:
         self._rereads = 0
         self._conditions: object = None
         self._unreported: Pass | None = None
+
+    @property
+    def expects_grant(self) -> bool:
+        """Whether one of our waiters is first in line for some GPU."""
+        return self._wakeups.is_front
 
     def request(self, not_before: float, *, urgent: bool = False) -> None:
         """Make a pass soon. `urgent` is for a launch or a job's end, which another may soon follow."""
@@ -115,27 +120,30 @@ class Passes:
 
     def _prepare(self) -> None:
         """The checks that need no mutex."""
-        is_superseded = self._keeper.machine.confinement.is_superseded()
-        for job in list(self._keeper.jobs):
+        if self._keeper.machine.confinement.is_superseded():  # The clients will go to root's keeper instead.
+            for job in self._queued():
+                job.handle(on.Rejected(causes.LEFT, "moved to the enforced queue", None))
+        for job in [job for job in self._keeper.jobs if job.running or job.waiter.after]:
             if job.running and job.process.fd is None:  # Without a pidfd, we may not know yet that it has ended.
                 job.running.check()
-            elif job.life.state in QUEUED and is_superseded:  # The client will go to root's keeper instead.
-                job.handle(on.Rejected(causes.LEFT, "moved to the enforced queue", None))
-            elif job.life.state in QUEUED and job.waiter.after:
+            elif job.life.state in QUEUED:
                 try:
                     job.waiter.check_dependencies()
                 except GpurunError as error:
                     (job.waiter.fail if error.transient else job.reject)(error)
 
     def _run(self, reading: Reading) -> None:
-        queued = self._queued()
-        waiting = [job for job in queued if job.life.state is State.WAITING]
-        # A grant needs a reading that began after the request arrived.
-        new = [job for job in queued if job.life.state is State.NEW and job.asked.arrived <= reading.begun]
+        waiting, new = [], []
+        for job in self._queued():
+            if job.registration:
+                waiting.append(job)
+            elif job.asked.arrived <= reading.begun:  # A grant needs a reading that began after the request arrived.
+                new.append(job)
         if not waiting and not new:
             return
         for job in new:
             job.waiter.note_reading()
+        self._loop.schedule(self._on_change, None)  # This pass sees every change so far.
         scheduling = None
         try:
             with self._keeper.mutex.held() as mutex:
@@ -199,7 +207,7 @@ class Passes:
 
     def _report(self) -> None:
         scheduling, self._unreported = self._unreported, None
-        if scheduling is None or scheduling.plan is None:
+        if scheduling is None:
             return
         self._wakeups.wake_others(scheduling.snapshot, scheduling.plan)
         Reports(scheduling.snapshot).send(scheduling)

@@ -28,8 +28,8 @@ class Reports:
             self._send(job, ticket, own_plan)
             self._described.clear()
         for job_id, job in scheduling.waiting.items():
-            wait = plan.waits.get(job_id) if plan else None
-            if plan and wait and (wait.place <= _ALWAYS_TOLD or now >= job.waiter.report_at):
+            wait = plan.waits.get(job_id)
+            if wait and (wait.place <= _ALWAYS_TOLD or now >= job.waiter.report_at):
                 job.waiter.report_at = now + _INTERVAL
                 self._send(job, self._snapshot.tickets[job_id], plan)
 

@@ -13,14 +13,14 @@ from gpurun.host.processes import ProcessHandle
 from gpurun.host.system import ready
 from gpurun.ledger import sockets
 from gpurun.ledger.locks import HeldMutex
-from gpurun.model.plan import Plan
+from gpurun.model.plan import Plan, Wait
 from gpurun.model.ticket import TROUBLE, Ticket
 from gpurun.state.machine import Machine
 from gpurun.state.snapshot import Snapshot
 
 TAKE_WITHIN = 3.0  # A waiter that leaves a planned grant untaken for this long is passed over.
 _POLL = 2.0  # For what wakes nobody: unmanaged memory, a GPU's return, a time that passes.
-_FRONT_POLL = 15.0
+_FRONT_POLL = 30.0
 _SLOWEST_POLL = 120.0
 _ANY_READING = 60.0
 
@@ -49,18 +49,21 @@ class Wakeups:
 
     def plan(self, snapshot: Snapshot, *new: Ticket) -> Plan:
         """The plan, passing over waiters whose keepers do not take what they are granted."""
-        own = self._machine.scanner.own
         passed: list[Ticket] = []
         planned: dict[int, float] = {}
         while True:
             plan = snapshot.plan(*passed, *new)
-            others = [number for number in plan.grants if number in snapshot.tickets and number not in own]
+            others = self._others_granted(snapshot, plan)
             planned |= {number: self._planned.get(number, snapshot.now) for number in others}
             overdue = [number for number in others if snapshot.now - planned[number] >= TAKE_WITHIN]
             if not overdue:
                 self._planned = self._planned | planned if new else planned
                 return plan
             passed += [snapshot.tickets[number]._replace(paused=TROUBLE) for number in overdue]
+
+    def _others_granted(self, snapshot: Snapshot, plan: Plan) -> list[int]:
+        own = self._machine.scanner.own
+        return [number for number in plan.grants if number in snapshot.tickets and number not in own]
 
     def wake_others(self, snapshot: Snapshot, plan: Plan) -> None:
         """Wake each job that has something to do, once for each thing, or keepers could wake each other for ever."""
@@ -79,7 +82,7 @@ class Wakeups:
         self,
         mutex: HeldMutex,
         snapshot: Snapshot,
-        plan: Plan | None,
+        plan: Plan,
         waiting: Collection[int],
         after: Iterable[int],
         impatient: bool,
@@ -90,20 +93,18 @@ class Wakeups:
         refused unless it starts in a moment.
         """
         own = self._machine.scanner.own
-        waits = {number: wait for number, wait in plan.waits.items() if number in waiting} if plan else {}
-        pending = [number for number in plan.grants if number in snapshot.tickets and number not in own] if plan else []
+        waits = {number: wait for number, wait in plan.waits.items() if number in waiting}
+        pending = self._others_granted(snapshot, plan)
         front = [snapshot.tickets[number] for number, wait in waits.items() if wait.front]
         self.is_front = bool(front) or impatient
-        ids = {*after, *(wait.ahead for wait in waits.values() if wait.ahead)}
+        ids = {*after, *(wait.ahead for wait in waits.values() if wait.ahead and wait.ahead not in own)}
         pids = []
         if self.is_front:
             ids.update(pending, (other.id for other in snapshot.tickets.values() if other.gpus))
             pids = _unmanaged_pids(snapshot)
             poll = Poll(_POLL, 1.0) if impatient or pending else _poll_at_front(front, snapshot)
         else:
-            place = min((wait.place for wait in waits.values()), default=1)
-            interval = min(_POLL * place**2, _SLOWEST_POLL) * (1 + os.urandom(1)[0] / 1024)
-            poll = Poll(TAKE_WITHIN if pending and waits else interval, _ANY_READING)
+            poll = Poll(TAKE_WITHIN, _ANY_READING) if pending else _poll_behind(waits.values())
         ids -= own.keys()
         slipped, self._slipped = self._slipped, self._watch(snapshot, ids, pids)
         if self._slipped - slipped:  # It may have ended since the snapshot, and nothing would tell us.
@@ -147,6 +148,7 @@ class Wakeups:
 
     def close(self) -> None:
         """Watch nothing, until the next `keep_watch`."""
+        self.is_front = False
         while self._connections:
             self._connections.popitem()[1].close()
         while self._processes:
@@ -159,6 +161,12 @@ def _poll_at_front(waiters: Iterable[Ticket], snapshot: Snapshot) -> Poll:
     if all(taken.issuperset(ticket.eligible) for ticket in waiters):
         return Poll(_FRONT_POLL, _ANY_READING)
     return Poll(_POLL, 1.0)
+
+
+def _poll_behind(waits: Iterable[Wait]) -> Poll:
+    """The further back our first waiter is, the less often we look. The jitter keeps keepers from looking together."""
+    place = min((wait.place for wait in waits), default=1)
+    return Poll(min(_POLL * place**2, _SLOWEST_POLL) * (1 + os.urandom(1)[0] / 1024), _ANY_READING)
 
 
 def _unmanaged_pids(snapshot: Snapshot) -> list[int]:

@@ -163,4 +163,9 @@ class Read(NamedTuple):
     detailed: bool
 
 
+@message("Rest")
+class Rest(NamedTuple):
+    """Tells a reader to close the driver until the next Read. There is no answer."""
+
+
 message("Reading")(Reading)

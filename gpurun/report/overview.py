@@ -220,7 +220,7 @@ def _state_notes(ticket: Ticket, state: str) -> list[str]:
     """Notes about the keeper and the ending of a job that has started."""
     notes = []
     if ticket.opaque:
-        notes.append("cannot be read by this version")
+        notes.append("its ticket is deleted, or cannot be read by this version")
     elif state == ORPHANED:
         cause = "failed (see gpuctl doctor --log)" if ticket.keeper_failed else "was killed"
         notes.append(f"its keeper {cause}: no time limit, ends with its processes")

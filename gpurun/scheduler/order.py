@@ -51,13 +51,14 @@ def in_order(
     scored = []
     # Each waiter adds to the usage that its user's later waiters are scored by, so they are scored in order of rank.
     for rank, arrived, job_id, ticket in sorted(ranked):
-        extra_jobs = max(ticket.weight / typical_weight - 1, 0)
-        ageing = 1 + extra_jobs * max(now - arrived, 0) / _WIDTH_AGEING
+        ageing = 1.0
+        if ticket.weight > typical_weight and now > arrived:
+            ageing += (ticket.weight / typical_weight - 1) * (now - arrived) / _WIDTH_AGEING
         score = usage_by_uid[ticket.uid] / (ticket.share * ageing)
         scored.append((rank, score, arrived, job_id, ticket))
         if not ticket.paused:
             usage_by_uid[ticket.uid] += ticket.weight * _COMMITMENT
-    return [ticket for *_, ticket in sorted(scored)]
+    return [entry[-1] for entry in sorted(scored)]
 
 
 def at_risk(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 
 from gpurun.model import plan as why
 from gpurun.model.gpu import Gpu
@@ -16,7 +17,6 @@ from gpurun.scheduler.gpu_state import (
     Occupant,
     gpu_states_of_machine,
     gpu_states_within_job,
-    outermost_jobs,
 )
 from gpurun.scheduler.quotas import Quotas
 
@@ -35,15 +35,16 @@ def plan(
 
     `usage` is each user's decayed GPU-seconds from jobs that have ended. Any subset of the grants may be carried out.
     """
-    live = sorted(tickets, key=lambda ticket: ticket.id)
+    live = sorted(tickets, key=attrgetter("id"))
     queues = _by_parent(live)
     result = Plan({}, {}, {}, {}, {})
-    states = gpu_states_of_machine(gpus, live, policy, now, reservations)
+    states = gpu_states_of_machine(gpus, [ticket for ticket in live if ticket.gpus], policy, now, reservations)
 
     # Quotas do not apply to nested jobs, because their parent has been charged already.
     nested_policy = policy._replace(max_gpus_per_user=None, max_jobs_per_user=None)
     for parent in live:
-        if children := queues.get(parent.id):
+        if parent.id in queues:
+            children = queues[parent.id]
             nested_states = gpu_states_within_job(parent, states, children, policy, now)
             _Pass(result, nested_states, children, nested_policy, now).run(usage={})
 
@@ -57,11 +58,11 @@ def plan(
 
 def _by_parent(tickets: Sequence[Ticket]) -> defaultdict[int | None, list[Ticket]]:
     """The tickets by the id of the job that they are nested in. Those with no live parent are under None."""
-    outermost = outermost_jobs(tickets)
     queues: defaultdict[int | None, list[Ticket]] = defaultdict(list)
+    earlier: set[int | None] = set()
     for ticket in tickets:
-        parent_id = None if outermost[ticket.id] == ticket.id else ticket.parent
-        queues[parent_id].append(ticket)
+        queues[ticket.parent if ticket.parent in earlier else None].append(ticket)
+        earlier.add(ticket.id)
     return queues
 
 
@@ -246,8 +247,9 @@ class _Pass:
             self.result.waits[ticket.id] = Wait(
                 wait.cause, place, wait.behind, wait.fits_within, starts.get(ticket.id), ahead, front
             )
-            if not ticket.paused:
+            if front:
                 awaited.update(needs)
+            if not ticket.paused:
                 ahead = ticket.id
 
 

@@ -11,6 +11,7 @@ from gpurun.model.ticket import Job
 from gpurun.state.confinement import Member
 
 _MAX_RESCANS = 10
+_FEW = 64
 _Key = tuple[str, int]  # An entry of /proc: its name, and its inode, which changes when a pid is reused.
 
 
@@ -40,8 +41,9 @@ class MarkedMembers:
     """Follows one job. A process outside it is read again only if it gets the mark."""
 
     def __init__(self, table: ProcessTable, job: Job, uid: int, *, since_grant: bool = False) -> None:
-        """`since_grant` says that no process of the job but the launched one is older than the grant."""
+        """`since_grant` says that no process of the job but the launched one is older than the grant, which is now."""
         self._table = table
+        self._checkpoint = processes.fork_counts() if since_grant and not job.program else None
         self._oldest = 0 if job.program else job.since if since_grant else job.start
         self._job = job
         self._uid = uid
@@ -66,7 +68,7 @@ class MarkedMembers:
 
     def _scan_once(self) -> tuple[list[Member], bool]:
         """The members, and whether a listed process ended before it was read."""
-        listed, raced = self._table.started_since(self._oldest, [pid for pid, _ in self._certain])
+        listed, raced = self._few_newest() or self._table.started_since(self._oldest, [pid for pid, _ in self._certain])
         newly_marked = {pid for pid in self._markable if processes.mark_of(pid) == self._job.mark}
         read = [processes.process(pid) for pid in newly_marked | {int(pid) for pid, _ in listed - self._outsiders}]
         members: dict[int, Member] = {}
@@ -78,6 +80,16 @@ class MarkedMembers:
         self._outsiders = {(pid, inode) for pid, inode in listed if int(pid) not in members}
         self._markable &= {int(pid) for pid, _ in self._outsiders}
         return list(members.values()), raced or None in read
+
+    def _few_newest(self) -> tuple[set[_Key], bool] | None:
+        """Like `ProcessTable.started_since`, without listing /proc. None once many pids have been issued."""
+        before, now = self._checkpoint, processes.fork_counts() if self._checkpoint else None
+        if not before or not now or now.total - before.total > _FEW or not 0 <= now.last_pid - before.last_pid <= _FEW:
+            self._checkpoint = None
+            return None
+        pids = (self._job.pid, *range(before.last_pid + 1, now.last_pid + 1))
+        listed = {(str(pid), 0) for pid in pids if processes.is_process(pid)}
+        return listed, now != processes.fork_counts()  # One of those that are gone may have forked first.
 
     def _is_candidate(self, process: Process) -> bool:
         """Only a lease that the guard took can have a process that is older than the job's own."""

@@ -13,7 +13,7 @@ from gpurun.host import limits, stderr, system
 from gpurun.host.system import ready
 from gpurun.ledger import readings
 from gpurun.model.gpu import Reading
-from gpurun.protocol.messages import Read, Refused
+from gpurun.protocol.messages import Read, Refused, Rest
 from gpurun.state.machine import Machine
 
 
@@ -32,11 +32,6 @@ class GpuPoller:
         self._view = nodes.view()
         self.latest: Reading | None = None
         self.deadline: float | None = None  # Set while an answer is awaited.
-
-    @property
-    def is_open(self) -> bool:
-        """Whether a reader may have the driver open."""
-        return self._reader is not None and self._was_asked
 
     def fds(self) -> list[int]:
         return [self._reader.channel.fileno()] if self._reader and self.deadline is not None else []
@@ -65,16 +60,11 @@ class GpuPoller:
                 notify = None
         return reading
 
-    def prepare(self) -> Reader:
-        """Start a reader unless there is one. It opens the driver only when it is first asked."""
-        if self._reader and self.deadline is None and ready([self._reader.channel.fileno()], 0):
-            self.stop()  # It was killed while it was idle.
-        try:
-            self._reader = self._reader or self._machine.start_reader()
-        except OSError as error:
-            cause = limits.explain(error) or f"{error.strerror}."
-            raise DriverError(f"cannot start a process to read the driver: {cause}") from None
-        return self._reader
+    def rest(self) -> None:
+        """Have the reader close the driver, but stay for the next reading."""
+        if self._reader and self._was_asked and self.deadline is None:
+            self._reader.channel.send(Rest())
+            self._was_asked = self._has_answered = False
 
     def stop(self) -> None:
         """Stop the reader. It is never waited for, because in a hung driver it cannot even be killed."""
@@ -129,11 +119,22 @@ class GpuPoller:
         if reading and (reading.detailed or not self._detailed) and not self._has_reading(reading.begun):
             self.latest = reading
 
+    def _live_reader(self) -> Reader:
+        """The reader, which is started now if there is none."""
+        if self._reader and self.deadline is None and ready([self._reader.channel.fileno()], 0):
+            self.stop()  # It has exited, or was killed, while it was idle.
+        try:
+            self._reader = self._reader or self._machine.start_reader()
+        except OSError as error:
+            cause = limits.explain(error) or f"{error.strerror}."
+            raise DriverError(f"cannot start a process to read the driver: {cause}") from None
+        return self._reader
+
     def _request_reading(self, not_before: float) -> None:
         if self.deadline is not None:
             return
         timeout = self._machine.policy.driver_timeout
-        self.prepare().channel.send(Read(self._machine.folder.path, not_before, timeout, self._detailed))
+        self._live_reader().channel.send(Read(self._machine.folder.path, not_before, timeout, self._detailed))
         self._was_asked = True
         self.deadline = system.now() + timeout * MAX_ANSWER_FACTOR
 

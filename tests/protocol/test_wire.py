@@ -6,7 +6,7 @@ import socket
 import pytest
 from enforced_site import ANN, PYTHON
 
-from gpurun.client.start import spawn_keeper
+from gpurun.client import agent_socket
 from gpurun.model.request import Request
 from gpurun.protocol import messages, root_calls, wire
 

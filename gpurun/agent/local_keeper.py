@@ -1,32 +1,19 @@
-"""Where an agent sends its clients' requests. In cooperative mode that is a keeper in the agent itself."""
+"""Cooperative mode: the keeper that runs in the agent itself."""
 
 import os
 from contextlib import suppress
-from typing import Protocol
 
+from gpurun.agent.agent_keeper import AgentKeeper
 from gpurun.config import files
 from gpurun.driver.reader import Reader
 from gpurun.errors import GpurunError
 from gpurun.host import users
 from gpurun.host.loop import Loop
-from gpurun.keeper.clients import Client, ClientMessage, Receiver
+from gpurun.keeper.clients import Client, ClientMessage
 from gpurun.keeper.keeper import Keeper, refuse
 from gpurun.state.machine import Machine
 from gpurun.state.marks import MarkConfinement
 from gpurun.state.poller import GpuPoller
-
-
-class AgentKeeper(Receiver, Protocol):
-    """A keeper, as the agent sees it in either mode."""
-
-    @property
-    def is_idle(self) -> bool: ...
-
-    @property
-    def job_count(self) -> int: ...
-
-    def expect_request(self, arrived: float) -> None:
-        """A client has connected. Begin what its request will probably need."""
 
 
 class LocalKeeper(AgentKeeper):
