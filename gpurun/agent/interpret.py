@@ -30,7 +30,7 @@ class Foreground(NamedTuple):
     asked: LeaseRequest
     verbose: bool
     retype: Retype
-    is_dumb_terminal: bool
+    environment: Mapping[str, str]  # The client's own.
 
 
 def foreground(invocation: Invocation, arrived: float) -> Foreground | None:
@@ -61,7 +61,7 @@ def resumed(invocation: Invocation, asked: LeaseRequest, path: str, verbose: boo
     if line is None:
         return None
     job = command.split(line.command, invocation.environment)._replace(path=path)
-    return Foreground(job, asked, verbose, _retype(line), invocation.environment.get("TERM") == "dumb")
+    return Foreground(job, asked, verbose, _retype(line), invocation.environment)
 
 
 def _retype(line: command_line.CommandLine) -> Retype:

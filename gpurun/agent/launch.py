@@ -139,7 +139,8 @@ class Launch(Client):
         if warning := command.warning_after_grant(job.command, granted, asked.request):
             line.say(warning)
         arguments, variables = command.adapted(job.command, granted, asked.mark, asked.request)
-        entries = "\0".join(f"{name}={value}" for name, value in variables.items())
+        changes = [f"{name}={value}" for name, value in variables.items() - job.environment.items()]
+        entries = "\0".join([*changes, *job.environment.keys() - variables.keys()])
         texts = [str(asked.mark), " ".join(map(str, granted.cpus)), job.command.path or "", entries, *arguments]
         self._fds = [os.dup(fd) for fd in fds]
         self._answer(words.encode(words.EXEC, *map(os.fsencode, texts)))
@@ -184,7 +185,7 @@ class Launch(Client):
         return self._stderr.fd is not None and os.isatty(self._stderr.fd)
 
     def is_watched(self) -> bool:
-        is_dumb = self._job is None or self._job.is_dumb_terminal
+        is_dumb = self._job is None or self._job.environment.get("TERM") == "dumb"
         return self._stderr.fd is not None and not is_dumb and processes.is_in_foreground(self._pid, self._stderr.fd)
 
     def columns(self) -> int:

@@ -46,6 +46,7 @@ class _Launch:
         self.failures = 0  # Since an agent last wrote to us.
         self.is_granted = False
         self._arguments = [os.fsencode(argument) for argument in arguments]
+        self._variables: dict[bytes, bytes] = {}
         self._has_stderr = sys.stderr is not None
         self._has_reported = False
 
@@ -62,7 +63,7 @@ class _Launch:
                     self.state, self.failures = given[0], 0
                 elif verb == words.EXEC:
                     self.is_granted = True
-                    _execute(given, connection.fds)
+                    self._execute(given, connection.fds)
                 else:
                     return int(given[0]) if verb == words.EXIT else None
         finally:
@@ -78,7 +79,8 @@ class _Launch:
 
     def _send(self, connection: Connection) -> None:
         with open("/proc/self/environ", "rb", buffering=0) as file:  # Python adds to its own copy.
-            message = words.encode(words.LAUNCH, self.state, file.readall(), *self._arguments)
+            environment = file.readall()
+        message = words.encode(words.LAUNCH, self.state, environment, *self._arguments)
         directory = os.open("/proc/self/cwd", execution.O_PATH)
         try:
             fds = [directory, 2] if self._has_stderr else [directory]
@@ -88,6 +90,20 @@ class _Launch:
             os.close(directory)
         if sent < len(message):
             connection.socket.sendall(message[sent:])
+        for entry in environment.split(b"\0"):
+            name, equals, value = entry.partition(b"=")
+            if name and equals:
+                self._variables.setdefault(name, value)
+
+    def _execute(self, given: list[bytes], fds: list[int]) -> None:
+        mark, cpus, path, changes, *arguments = given
+        for change in changes.split(b"\0"):
+            name, equals, value = change.partition(b"=")
+            if equals:
+                self._variables[name] = value
+            else:
+                self._variables.pop(name, None)
+        execution.execute(path, arguments, self._variables, int(mark), [int(cpu) for cpu in cpus.split()], fds)
 
     def _write(self, text: bytes) -> None:
         try:
@@ -95,9 +111,3 @@ class _Launch:
                 os.write(2, text)
         except OSError:  # A closed or full stderr is no reason not to run.
             pass
-
-
-def _execute(given: list[bytes], fds: list[int]) -> None:
-    mark, cpus, path, environment, *arguments = given
-    variables = {name: value for name, _, value in (entry.partition(b"=") for entry in environment.split(b"\0"))}
-    execution.execute(path, arguments, variables, int(mark), [int(cpu) for cpu in cpus.split()], fds)

@@ -30,6 +30,8 @@ def with_health(gpu: Gpu, device: nvml.Device, detailed: bool) -> Gpu:
     ecc_errors = check.read_ecc_errors()
     if detailed:
         check.read_details()
+    if not (check.fatal or check.warnings):
+        return gpu
     health = tuple(dict.fromkeys(check.fatal + check.warnings))
     return gpu._replace(health=health, unfit=check.fatal[0] if check.fatal else None, ecc_errors=ecc_errors)
 

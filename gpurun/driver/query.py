@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpurun import log
 from gpurun.driver import nodes, nvml
@@ -41,6 +41,14 @@ _START_ERRORS = {
 }
 
 
+class _Identified(NamedTuple):
+    """What stays true of a card for as long as NVML is open."""
+
+    device: Device
+    gpu: Gpu
+    has_kernel_memory: bool
+
+
 class Driver:
     """NVML, which is started at the first reading."""
 
@@ -48,6 +56,7 @@ class Driver:
         self.start_took: float | None = None  # Seconds. None until NVML has started.
         self._gpu_count = 0  # NVML finds its GPUs when it starts, so these two stay as they are.
         self._view = ""
+        self._identified: dict[int, _Identified] = {}
         self._version: str | None = None
         self._cuda_version: str | None = None
 
@@ -61,7 +70,7 @@ class Driver:
             self._gpu_count, self._view = self._count_within(timeout), nodes.view()
         count = self._gpu_count
         known = {gpu.uuid: gpu for gpu in earlier.gpus} if earlier else {}
-        cards = _read_cards(count, known, detailed, timeout / 4)
+        cards = _read_cards(count, partial(_read_card, self._identified, known, detailed), timeout / 4)
         _restore_lost_identities(cards, known)
         distances = _distances([card[0] for card in cards], known, timeout / 4)
         gpus = []
@@ -74,7 +83,7 @@ class Driver:
     def close(self) -> bool:
         """Shut NVML down until the next reading. Returns whether that has closed all the driver's device nodes."""
         if self.start_took is not None:
-            self.start_took, self._gpu_count = None, 0
+            self.start_took, self._gpu_count, self._identified = None, 0, {}
             nvml.try_call("nvmlShutdown")
         return not nodes.has_any_open(os.getpid())
 
@@ -109,9 +118,9 @@ class Driver:
         self._version = nvml.try_call("nvmlSystemGetDriverVersion")
 
 
-def _read_cards(count: int, known: Mapping[str, Gpu], detailed: bool, timeout: float) -> list[_Card]:
+def _read_cards(count: int, read_card: Callable[[int], _Card], timeout: float) -> list[_Card]:
     """Every card, by index. It is an error only if none answers in time."""
-    answers = run_within(timeout, [partial(_read_card, index, known, detailed) for index in range(count)])
+    answers = run_within(timeout, [partial(read_card, index) for index in range(count)])
     if not any(answers):
         raise DriverError.hung(timeout)
     return [answer or [_unreadable(_unidentified(index), "does not answer")] for index, answer in enumerate(answers)]
@@ -142,12 +151,14 @@ def _describe_fault(error: Any) -> str:
     return "has fallen off the bus" if error.value == nvml.GPU_IS_LOST else f"cannot be read ({error})"
 
 
-def _read_card(index: int, known: Mapping[str, Gpu], detailed: bool) -> _Card:
+def _read_card(identified: dict[int, _Identified], known: Mapping[str, Gpu], detailed: bool, index: int) -> _Card:
     """Read one card. If a call fails, the GPU is marked as unreadable and keeps what was read until then."""
-    gpu = _unidentified(index)
+    gpu = None
     try:
-        device = nvml.device(index)
-        gpu = _read_identity(index, device, known)
+        if index not in identified:
+            device = nvml.device(index)
+            identified[index] = _Identified(device, _read_identity(index, device, known), _has_kernel_memory(device))
+        device, gpu, has_kernel_memory = identified[index]
         gpu = with_health(gpu, device, detailed)
         mode = device.get_if_supported("ComputeMode")
         if mode not in (None, _COMPUTE_MODE_DEFAULT):
@@ -156,9 +167,9 @@ def _read_card(index: int, known: Mapping[str, Gpu], detailed: bool) -> _Card:
             gpu = _with_details(gpu, device)
         if _is_in_mig_mode(device):
             return [gpu._replace(partitioned=True), *_read_instances(gpu, device)]
-        return [_with_use(gpu, device, detailed)]
+        return [_with_use(gpu, device, detailed, has_kernel_memory)]
     except nvml.Error as error:
-        return [_unreadable(gpu, _describe_fault(error))]
+        return [_unreadable(gpu or _unidentified(index), _describe_fault(error))]
 
 
 def _read_identity(index: int, device: Device, known: Mapping[str, Gpu]) -> Gpu:
@@ -202,21 +213,19 @@ def _read_instances(parent: Gpu, parent_device: Device) -> list[Gpu]:
             continue
         gpu = parent._replace(uuid=uuid, name=device.try_get("Name") or "", instance=slot)
         try:
-            instances.append(_with_use(gpu, device, detailed=False))
+            instances.append(_with_use(gpu, device, False, _has_kernel_memory(device)))
         except nvml.Error as error:
             instances.append(_unreadable(gpu, _describe_fault(error)))
     return instances
 
 
-def _with_use(gpu: Gpu, device: Device, detailed: bool) -> Gpu:
+def _with_use(gpu: Gpu, device: Device, detailed: bool, has_kernel_memory: bool) -> Gpu:
     """Add the signs that the GPU is in use. A GPU that can show none of them is unfit, since it may be busy."""
     gpu = _with_processes(gpu, device)
     gpu = _with_memory(gpu, device)
     if (rates := device.try_get("UtilizationRates")) is not None:
         gpu = gpu._replace(utilization=rates.gpu)
-    # Some drivers name a NUMA node for ordinary cards too. Only a node without CPUs is the GPU's own memory.
-    node = device.try_get("NumaNodeId")
-    if node is not None and gpu.memory_tells and system.is_memory_only_node(node):
+    if has_kernel_memory:
         gpu = gpu._replace(memory_tells=False)
     if detailed or not gpu.lists_processes or any(process.graphics for process in gpu.processes):
         gpu = gpu._replace(display=bool(device.try_get("DisplayActive")))
@@ -224,6 +233,12 @@ def _with_use(gpu: Gpu, device: Device, detailed: bool) -> Gpu:
         problem = "does not report whether it is in use"
         return gpu._replace(unfit=gpu.unfit or problem, health=(*gpu.health, problem))
     return gpu
+
+
+def _has_kernel_memory(device: Device) -> bool:
+    """Some drivers name a NUMA node for ordinary cards too. Only a node without CPUs is the GPU's own memory."""
+    node = device.try_get("NumaNodeId")
+    return node is not None and system.is_memory_only_node(node)
 
 
 def _with_memory(gpu: Gpu, device: Device) -> Gpu:

@@ -65,7 +65,8 @@ class Pass:
         try:
             for job_id, job in list(self.waiting.items()):
                 ticket = self.snapshot.tickets[job_id]
-                is_outdated = job.waiter.admitted_under is not self._conditions or ticket.paused or ticket.parent
+                is_nested = ticket.parent or job.asked.outer_mark or job.asked.outer_job
+                is_outdated = job.waiter.admitted_under is not self._conditions or ticket.paused or is_nested
                 if is_outdated or (thorough and job.waiter.paused()):
                     self._guarded(job, self._readmit)
             self._serve_waiting()

@@ -79,9 +79,9 @@ class Registration:
         self._socket.wake_watchers()
         self._listen()
 
-    def note_command_end(self) -> None:
+    def note_command_end(self, when: float) -> None:
         """Wake the next waiter, so that it reads the driver while we look for leftovers."""
-        self.is_closing, self.released = True, system.now()
+        self.is_closing, self.released = True, when
         self.wake_watchers()
 
     def note_end(self) -> None:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _POLL = 0.5  # For processes that have no pidfd.
 _MAX_HANDLES = 8  # The job goes on while any of its leftovers does, so a few are enough to watch.
 _MAX_PUBLISHED = 64
+_STDERR_DELAY = 0.02
 _MAX_FAILURES_AFTER_EXIT = 10
 
 
@@ -116,13 +117,15 @@ class RunningJob:
         return not overdue or self._machine.confinement.exact or bool(self._signaller.targets())
 
     def _note_exit(self, status: int | None = None) -> None:
-        job = self._job
-        self._registration.note_command_end()
-        self._keeper.passes.request(system.now(), urgent=True)
-        if not job.life.supervised:
-            job.client.close_stderr()
+        job, now = self._job, system.now()
+        self._keeper.passes.request(now, urgent=True)
+        self._registration.note_command_end(now)
+        if not job.life.supervised:  # The next job's start goes first.
+            self._loop.schedule(
+                job.client.close_stderr, now + _STDERR_DELAY if self._keeper.passes.expects_grant else 0
+            )
         job.handle(on.CommandEnded(job.process.exit_status() if status is None else status))
-        self._next_sample = min(self._next_sample, system.now() + max(self._machine.policy.linger, _POLL))
+        self._next_sample = min(self._next_sample, now + max(self._machine.policy.linger, _POLL))
         self._loop.schedule(self._sample_when_due, self._next_sample)
 
     def _finish(self, detail: str) -> None:

@@ -156,6 +156,11 @@ def _mutex_file(folder: Folder) -> Iterator[int]:
 
 def _wait_for(fd: int, byte: int, timeout: float) -> bool:
     """Lock a byte of the mutex file, and return whether that succeeded within `timeout` seconds."""
+    try:
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+        return True
+    except (BlockingIOError, PermissionError):  # Only then is a timer needed.
+        pass
     with suppress(TimeoutError), alarm.deadline(timeout):
         fcntl.lockf(fd, fcntl.LOCK_EX, 1, byte)
         return True

@@ -16,7 +16,9 @@ WRITE = b"write"  # TEXT. Write this to stderr.
 STATE = b"state"  # STATE. If the agent hangs up, send this to the next one. At first the state is empty.
 EXIT = b"exit"  # STATUS
 INTERPRET = b"interpret"  # The client is to interpret the command line itself.
-EXEC = b"exec"  # MARK CPUS PATH ENVIRONMENT ARGUMENT... It comes with the descriptors for the job to inherit.
+# MARK CPUS PATH CHANGES ARGUMENT... It comes with the descriptors for the job to inherit. The changes to the
+# environment are separated by NUL: NAME=VALUE sets a variable, and NAME removes it.
+EXEC = b"exec"
 
 
 def encode(verb: bytes, *words: bytes) -> bytes:

@@ -6,7 +6,6 @@ import socket
 import pytest
 from enforced_site import ANN, PYTHON
 
-from gpurun.client import agent_socket
 from gpurun.model.request import Request
 from gpurun.protocol import messages, root_calls, wire
 

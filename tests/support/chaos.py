@@ -1,10 +1,12 @@
 """Launches of every kind by several users, under random faults. programs/judge.c notices a double booking."""
 
 import heapq
+import json
 import os
 import random
 import re
 import shlex
+import shutil
 import signal
 import struct
 import subprocess
@@ -13,19 +15,23 @@ import uuid
 from collections import Counter
 from contextlib import suppress
 from itertools import count
+from types import SimpleNamespace
 
 from enforced_site import ANN, BOB, OPERATOR, PYTHON
-from harness import ROOT, wait_until
+from harness import ROOT, is_alive, wait_until
 
 from gpurun.config.files import DEFAULT_LEDGER
 from gpurun.enforced import fence
 from gpurun.host import cgroups
 from gpurun.host.processes import ProcessHandle
 from gpurun.install.root_copy import GUARD
+from gpurun.ledger.backup import Backup
 from gpurun.paths import ENFORCED_LEDGER, ROOT_LOGS
 
 AT_ONCE = 10
 SWEEP_LINES = 12
+ROLES = {"gpurun-agent": "agent", "gpurun-keeper": "keeper", "gpurun-reader": "reader", "judge": "job"}
+USERS = (ANN, BOB, OPERATOR)
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 POLICY = '[policy]\ngrace = "0.3s"\ndriver_timeout = "4s"\nmax_gpus_per_user = 4\nmax_wait = "20s"'
 # Options, and the sixths of each GPU that they book. -1 is exclusive.
@@ -42,7 +48,9 @@ TERMS = [
 
 
 class Chaos:
-    def __init__(self, site, enforced, seed):
+    def __init__(self, site, enforced, seed, release=None):
+        """`release` is a copy of an earlier release, which makes some of the launches of each `mixed` round."""
+        self._release, self._mixed = release, False
         self.site, self.enforced, self.roll = site, enforced, random.Random(seed)
         self.tally = Counter()
         self._clients, self._detached, self._due, self._order = [], [], [], count()
@@ -75,8 +83,9 @@ class Chaos:
         site.run("mount", "--bind", self._boot, BOOT_ID)
         site.env |= {"JUDGE_FENCE": "1"} if enforced else {}
 
-    def round(self, launches, *, power_cut):
-        """Then every fault is lifted, and the queue must run dry by itself."""
+    def round(self, launches, *, power_cut, mixed=False, until_all_exit=False):
+        """Then every fault is lifted, and the queue must run dry. Files are deleted only if it is not `mixed`."""
+        self._mixed = mixed
         goal = self.tally["launches"] + launches
         while self.tally["launches"] < goal and not self.wrongs():
             wait_until(self._has_room, "any request to end", self._evidence)
@@ -86,7 +95,7 @@ class Chaos:
             self._power_cut()
         self._lift(float("inf"))
         if not self.wrongs():
-            self._check_calm()
+            self._check_calm(until_all_exit)
 
     def wrongs(self):
         lines = (self.site.work / "verdicts").read_text().splitlines()
@@ -112,18 +121,22 @@ class Chaos:
         return len(self._running()) < AT_ONCE and self._in_background() < 3 * AT_ONCE
 
     def _launch(self):
-        roll, uid, env = self.roll, self.roll.choice((ANN, BOB, OPERATOR)), {}
+        roll, uid, env = self.roll, self.roll.choice(USERS), {}
+        is_old = self._mixed and roll.random() < 0.3
         shape, sixths = roll.choice(SHAPES)
         judge = [self._judge, self.site.work, sixths, roll.choice((0, 10, 40, 150))]
         whole = [*judge[:2], -1, judge[3]]
         kind = roll.choices(
-            ("plain", "worker", "nested", "sweep", "api", "guard", "after", "gpuctl"), (30, 4, 3, 4, 1, 2, 1, 2)
+            ("plain", "worker", "nested", "sweep", "api", "guard", "after", "gpuctl", "endless"),
+            (30, 4, 3, 4, 1, 2, 1, 2, 0 if is_old else 2),
         )[0]
         words, launches = ["gpurun", *shape.split(), "-w", *judge], 1
         if kind == "plain":
             words = ["gpurun", *shape.split(), *roll.choice(TERMS).split(), *judge]
         elif kind == "worker":
             words.append("worker")
+        elif kind == "endless":  # Only its time limit ends it, so the queue does not run dry if that is missed.
+            words = ["gpurun", *shape.split(), roll.choice(("-w", "-w", "-d")), "-t", "0.2s", *judge[:3], 3_600_000]
         elif kind == "nested":
             inner = shlex.join(map(str, ["gpurun", "-w", *whole]))
             words, launches = ["gpurun", "-w", *whole, "nest", "sh", "-c", f"{inner} & {inner}; wait"], 3
@@ -143,6 +156,9 @@ class Chaos:
         else:
             commands = (["cancel", self._recent_job()], ["reserve", "-t", "1s"], ["status"])
             words, launches, uid = ["gpuctl", *roll.choice(commands)], 0, roll.choice((uid, None))
+        if is_old and kind != "guard":
+            env |= {"PYTHONPATH": str(self._release.site)} if kind == "api" else self._release.env
+            self.tally["launches by the earlier release"] += launches
         with open(self.site.work / "said", "ab") as said, open(self.site.work / "ids", "ab") as ids:
             streams = {
                 "stdin": subprocess.DEVNULL,
@@ -160,9 +176,8 @@ class Chaos:
 
     def _fault(self):
         roll = self.roll
-        fault = roll.choices(
-            (self._signal, self._lose_gpu, self._hang, self._fill_disk, self._step_clock, None), (60, 2, 1, 1, 2, 34)
-        )[0]
+        faults = (self._signal, self._lose_gpu, self._hang, self._fill_disk, self._step_clock, self._delete, None)
+        fault = roll.choices(faults, (50, 2, 1, 1, 2, 6, 38))[0]
         if fault and fault not in self._active:
             fault()
 
@@ -181,19 +196,47 @@ class Chaos:
         """All in the scope descend from this test. A role is drawn first, or short-lived jobs would be spared."""
         by_role = {}
         for pid in self._pids():
-            by_role.setdefault(
-                {"gpurun-keeper": "keeper", "gpurun-reader": "reader", "judge": "job"}.get(_title(pid), "client"), []
-            ).append(pid)
-        role = self.roll.choice(("keeper", "keeper", "reader", "job", "client"))
+            by_role.setdefault(ROLES.get(_title(pid), "client"), []).append(pid)
+        role = self.roll.choice(("agent", "keeper", "reader", "job", "client"))
         number = self.roll.choice((signal.SIGTERM, signal.SIGKILL, signal.SIGSTOP))
-        if role in by_role:
-            victim = ProcessHandle(self.roll.choice(by_role[role]))
-            if cgroups.is_within(cgroups.of(victim.pid), self.site.scope):
-                victim.send(number)
-                pause = self.roll.choice([0.1, 0.3, 1] * 10 + [7]) * (number == signal.SIGSTOP)
-                self._later(
-                    pause, None, f"{number.name} to a {role}", lambda: (victim.send(signal.SIGCONT), victim.close())
-                )
+        kills_keeper = role in ("agent", "keeper") and number != signal.SIGSTOP
+        if role not in by_role or (kills_keeper and self._has_deleted_lease()):
+            return
+        victim = ProcessHandle(self.roll.choice(by_role[role]))
+        if cgroups.is_within(cgroups.of(victim.pid), self.site.scope):
+            victim.send(number)
+            pause = self.roll.choice([0.1, 0.3, 1] * 10 + [7]) * (number == signal.SIGSTOP)
+            if kills_keeper:
+                victim.send(signal.SIGCONT)  # A stopped process would act on TERM only later.
+                wait_until(lambda: not victim.alive, "the keeper to die")
+            name = f"{number.name} to {'an' if role == 'agent' else 'a'} {role}"
+            self._later(pause, None, name, lambda: (victim.send(signal.SIGCONT), victim.close()))
+        else:
+            victim.close()
+
+    def _has_deleted_lease(self):
+        leases = Backup(SimpleNamespace(path=str(self.site.ledger))).held()
+        return not all((self.site.ledger / f"{job}.{kind}").exists() for job in leases for kind in ("lock", "json"))
+
+    def _delete(self):
+        """Delete the whole ledger, one user's files, or some tickets' files.
+
+        Two limits are respected. Version 0.1.0 does not survive this. And a job that loses both its keeper and its
+        ticket has no time limit any more, so the two faults do not overlap.
+        """
+        ledger, roll = self.site.ledger, self.roll
+        if self._mixed or not ledger.exists() or any(_is_orphan(path) for path in ledger.glob("[0-9]*.json")):
+            return
+        how = roll.choice(("the ledger", "a user's files", "some files"))
+        uid = 0 if self.enforced else roll.choice(USERS)
+        for path in ledger.iterdir():
+            with suppress(FileNotFoundError):
+                is_chosen = roll.random() < 0.3 if how == "some files" else path.lstat().st_uid == uid
+                if path.name not in ("logs", "filler") and (is_chosen or how == "the ledger"):
+                    path.unlink()
+        if how == "the ledger" and not self.enforced:  # Root's is a mount point here.
+            shutil.rmtree(ledger, ignore_errors=True)
+        self.tally[f"fault: {how} deleted"] += 1
 
     def _break(self, part, field, seconds, fault, name):
         def set_to(value):
@@ -236,12 +279,19 @@ class Chaos:
         self._boot.write_text(f"{uuid.uuid4()}\n")
         self.tally["fault: a power cut, and a new boot id"] += 1
 
-    def _check_calm(self):
+    def _work(self):
+        """The processes other than those that may stay for a while with nothing to do."""
+        self._running()
+        return {pid for pid in self._pids() if ROLES.get(_title(pid)) not in ("agent", "keeper", "reader")}
+
+    def _check_calm(self, until_all_exit):
         site = self.site
         self._release_reservations()
-        while pids := set(self._pids()):  # Any waiter that is stuck ends this with a timeout.
-            wait_until(lambda: not pids <= set(self._pids()), "the queue to run dry", self._evidence)
-        assert not site.jobs(), "a lease has leaked"
+        for uid in USERS:  # Each user gets a live agent again, which must take over their jobs.
+            site.run("gpurun", "true", uid=uid, status=None)
+        while pids := self._work():  # Any waiter that is stuck, or time limit that is missed, ends this with a timeout.
+            wait_until(lambda: not pids <= self._work(), "the queue to run dry", self._evidence)
+        wait_until(lambda: not site.jobs(), "every lease to end", self._evidence)
         site.run("gpurun", "-g", len(site.gpus), "true", uid=ANN)
         if self.enforced:
             standing = fence.Fence.find(site.scope)
@@ -249,6 +299,8 @@ class Chaos:
                 lambda: not standing.rules() and not list(site.cgroup("").rglob("gpurun-job-*")),
                 "the device rules to be revoked",
             )
+        if until_all_exit:
+            wait_until(lambda: not self._pids(), "gpurun's own processes to exit", self._evidence)
         logs = [site.work / "said", *site.work.glob("home*/.local/state/gpurun/*.log")]
         root_logs = list(site.path(ROOT_LOGS).glob("*.log"))
         for log in logs + root_logs:
@@ -267,6 +319,13 @@ class Chaos:
             ["ps", "-o", "pid,ppid,uid,stat,wchan:20,args", *map(str, self._pids())], capture_output=True, text=True
         )
         return listing.stdout + self.site.run("gpuctl", status=None).stdout
+
+
+def _is_orphan(path):
+    with suppress(OSError, ValueError):
+        ticket = json.loads(path.read_text())
+        return "started" in ticket and not is_alive(ticket["keeper"]) and is_alive(ticket["job"]["pid"])
+    return False
 
 
 def _title(pid):

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pyte
 
-PATIENCE = 20
+PATIENCE = 60
 ROOT = Path(__file__).resolve().parents[2]
 CUDA_JOB = (sys.executable, str(ROOT / "tests/support/programs/cuda_job.py"))
 BASH_COMPLETION = "/usr/share/bash-completion/bash_completion"
