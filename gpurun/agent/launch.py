@@ -54,8 +54,15 @@ class Launch(Client):
     def begin(self, pid: int, arrived: float, given: Sequence[bytes]) -> None:
         self._pid = pid
         self._watch()
-        directory = self._fds.pop()
+        try:
+            self._begin(pid, arrived, given)
+        except (ValueError, IndexError) as error:  # The line is malformed, or its descriptors did not arrive.
+            log.warning(f"cannot read the launch of process {pid}", error)
+            self._submit(None)
+
+    def _begin(self, pid: int, arrived: float, given: Sequence[bytes]) -> None:
         state, variables, *arguments = given
+        directory = self._fds.pop()
         invocation = Invocation(
             tuple(map(os.fsdecode, arguments)), environment.parse(variables), f"/proc/self/fd/{directory}", pid
         )

@@ -21,7 +21,7 @@ from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import LeaseRequest, Refused
 
 IDLE_EXIT = 20.0
-_FDS_FOR_A_JOB = 8
+_FDS_FOR_A_JOB = 10
 _FDS_FOR_THE_REST = 64
 _MAX_ACCEPTS_AT_ONCE = 32
 _MAX_MESSAGE = 16 << 20  # More than the kernel lets a command line and its environment be, in hexadecimal.

@@ -47,7 +47,10 @@ def in_fresh_python(first: int, listener: int | None, own_context: bytes) -> Non
 def spawned() -> None:
     """What that fresh Python runs. A waiting client of an earlier version may call this, so keep its arguments."""
     fds = [int(word) for word in sys.argv[2:]]
-    daemon.fork(lambda: _run(fds, bytes.fromhex(sys.argv[1])))
+    try:
+        daemon.fork(lambda: _run(fds, bytes.fromhex(sys.argv[1])))
+    except OSError as error:
+        _report(error, socket.socket(fileno=fds[0]))
 
 
 def _above_stdio(first: int, listener: int | None) -> list[int]:
@@ -67,6 +70,7 @@ def _run(fds: list[int], own_context: bytes) -> None:
         if listener:
             listener.listen(_BACKLOG)  # Clients learn our pid from this call.
         detach(fds, context.variables(own_context))
+        limits.require_open_files()
         loop = Loop()
         if paths.is_enforced():
             keeper, listener = _root_keeper(loop), _leave_job(listener)
@@ -76,14 +80,19 @@ def _run(fds: list[int], own_context: bytes) -> None:
 
         agent = Agent(loop, keeper, own_context, listener)
     except Exception as error:
-        failure = error if isinstance(error, GpurunError) else limits.explain(error)
-        if failure is None:
-            log.error("the agent cannot start", error)
-        text = str(failure or f"the agent cannot start: {error!r}.\n{log.HINT}")
-        with suppress(ConnectionError):
-            first.sendall(words.encode(words.FAIL, text.encode(errors="replace")))
-        return
-    agent.serve(first, began)
+        _report(error, first)
+    else:
+        agent.serve(first, began)
+
+
+def _report(error: Exception, client: socket.socket) -> None:
+    """Tell the first client why the agent cannot start."""
+    failure = error if isinstance(error, GpurunError) else limits.explain(error) or limits.low_memory()
+    if failure is None:
+        log.error("the agent cannot start", error)
+    text = str(failure or f"the agent cannot start: {error!r}.\n{log.HINT}")
+    with suppress(ConnectionError):
+        client.sendall(words.encode(words.FAIL, text.encode(errors="replace")))
 
 
 def detach(kept_fds: list[int], variables: dict[bytes, bytes]) -> None:

@@ -23,6 +23,8 @@ def examine(snapshot: Snapshot, *, cooperative: bool) -> Iterator[Finding]:
 def _orphan(ticket: Ticket) -> Finding:
     message = f"job {ticket.id} has lost its keeper, so it has no time limit"
     fix = f"It keeps its GPUs until its processes end. To end it now: gpuctl cancel {ticket.id}"
+    if ticket.protocol >= wire.AGENT_VERSION:
+        fix = f"Its owner's next gpurun gives it a new keeper, even this one: gpurun --dry-run true. {fix}"
     if ticket.keeper_failed:
         fix = f"Its keeper had an internal error. {log.HINT}. {fix}"
     return Finding("jobs", WARNING, message, fix)

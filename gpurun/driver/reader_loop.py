@@ -71,7 +71,7 @@ class ReaderLoop:
             while isinstance(message := self._keeper.receive(Read, Rest), Rest):
                 self._rests += 1
                 if self._control_socket or self._rests > _MAX_RESTS or not self._close_driver(last):
-                    self._keeper.close()
+                    self._keeper.hang_up()
                     return None
             request: Read = message
             return request

@@ -31,8 +31,12 @@ class CgroupConfinement(Confinement):
 
     def accept(self, machine: Machine, asked: LeaseRequest) -> tuple[LeaseRequest, ProcessHandle]:
         process = validation.own_process(machine.caller, asked.pid)
-        fenced = fence_rules.applies(fence_rules.attached_fence(machine), machine.caller.uid, asked.pid)
-        return validation.validated(asked, fenced), process
+        try:
+            fenced = fence_rules.applies(fence_rules.attached_fence(machine), machine.caller.uid, asked.pid)
+            return validation.validated(asked, fenced), process
+        except BaseException:
+            process.close()
+            raise
 
     def is_superseded(self) -> bool:
         """Enforced mode is turned off only while its queue is empty."""

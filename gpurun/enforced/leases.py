@@ -1,7 +1,10 @@
 """Root's keeper for one caller's leases: a single one, or all those that an agent relays on a shared connection."""
 
 import os
+import resource
+import signal
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from gpurun import paths
@@ -19,7 +22,7 @@ from gpurun.state.poller import GpuPoller
 _IDLE_TIMEOUT = 60.0
 _LAUNCHER_CHECK_INTERVAL = 1.0
 _MAX_MESSAGES_AT_ONCE = 16
-_FDS_FOR_A_JOB = 8
+_FDS_FOR_A_JOB = 20
 _FDS_FOR_THE_REST = 64
 
 
@@ -28,21 +31,36 @@ def keep_one(machine: Machine, channel: UntrustedChannel, asked: LeaseRequest) -
     stderr = os.dup(2)
     with open(os.devnull, "wb") as null:
         os.dup2(null.fileno(), 2)
-    keeper = _keeper(machine, resident=False)
+    keeper = _keeper(machine, channel, resident=False)
     ConnectedClient(keeper.loop, keeper, channel, stderr, asked)
     keeper.loop.run_until(lambda: keeper.is_idle)
 
 
 def keep_many(machine: Machine, channel: UntrustedChannel, take_slot: Callable[[], int]) -> None:
     """Serve an agent's requests. `take_slot` counts one against the caller's limit, until its result is closed."""
-    keeper = _keeper(machine, resident=True)
+    keeper = _keeper(machine, channel, resident=True)
     connection = _SharedConnection(keeper, channel, take_slot)
     keeper.loop.run_until(lambda: keeper.is_idle and not connection.is_open)
 
 
-def _keeper(machine: Machine, *, resident: bool) -> Keeper:
+def _keeper(machine: Machine, channel: UntrustedChannel, *, resident: bool) -> Keeper:
     daemon.reap_children()
+    channel.may_wait = False
+    _hang_up_before_cpu_limit(channel)
     return Keeper(Loop(), machine, GpuPoller(machine), resident=resident)
+
+
+def _hang_up_before_cpu_limit(channel: UntrustedChannel) -> None:
+    """Where the launcher could not lift the caller's limit on CPU time, a stream of messages must not use it up."""
+
+    def hang_up(*_: object) -> None:
+        with suppress(OSError):  # It is closed already.
+            channel.hang_up()
+
+    limit = resource.getrlimit(resource.RLIMIT_CPU)[0]
+    if limit != resource.RLIM_INFINITY:
+        signal.signal(signal.SIGPROF, hang_up)
+        signal.setitimer(signal.ITIMER_PROF, limit / 2)
 
 
 class _SharedConnection:
@@ -84,11 +102,10 @@ class _SharedConnection:
         self._last_used = system.now()
         if call in self.clients:
             self._keeper.disconnect(self.clients[call])
+        elif _launcher_identity() != self._launcher:  # The agent's clients ask again, and reach the new version.
+            self._channel.hang_up()
         elif isinstance(message, LeaseRequest):
             client = self.clients[call] = _RelayedClient(self, call)
-            if _launcher_identity() != self._launcher:  # The client asks again, and so reaches the new keeper.
-                client.close()
-                return
             try:
                 self._require_room()
                 client.slot = self._take_slot()
@@ -99,7 +116,9 @@ class _SharedConnection:
 
     def _require_room(self) -> None:
         """Running out of descriptors could keep us from ending a job at its time limit."""
-        if len(self._keeper.jobs) * _FDS_FOR_A_JOB + _FDS_FOR_THE_REST >= limits.max_open_files():
+        if (
+            len(self._keeper.jobs) + len(self._keeper.takeovers.returning)
+        ) * _FDS_FOR_A_JOB + _FDS_FOR_THE_REST >= limits.max_open_files():
             raise LedgerError(
                 f"root's keeper has no room for another job, with a limit of {limits.max_open_files()} open files.\n"
                 "Raise the hard limit (ulimit -Hn), or wait for some of your jobs to end."

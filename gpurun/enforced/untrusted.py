@@ -22,6 +22,7 @@ class UntrustedChannel(Channel):
     """
 
     line_limit = 64 << 10
+    may_wait = True  # For the client to read. A keeper of leases never does, since it has time limits to keep.
 
     def close(self) -> None:
         with suppress(TimeoutError), alarm.deadline(1):  # Discarding descriptors that were sent to us can block.
@@ -40,13 +41,18 @@ class UntrustedChannel(Channel):
 
     def _read(self) -> bytes:
         with alarm.deadline(1):  # Discarding a descriptor that was sent to us can block too.
-            return self._socket.recv(self.line_limit, socket.MSG_DONTWAIT)
+            data, _, flags, _ = self._socket.recvmsg(self.line_limit, 0, socket.MSG_DONTWAIT)
+        return b"" if flags & socket.MSG_CTRUNC else data  # So a client that sends one has ended the connection.
 
     def _write(self, data: bytes, fds: Sequence[int]) -> None:
         try:
+            if not self.may_wait:
+                if self.send_part(data) < len(data):
+                    self.hang_up()
+                return
             with alarm.deadline(_SEND_TIMEOUT):
                 while data:
                     ready([self.fileno()], None, writable=True)
                     data = data[self._socket.send(data, socket.MSG_NOSIGNAL) :]
         except OSError:
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self.hang_up()

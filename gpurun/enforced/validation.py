@@ -21,11 +21,14 @@ def own_process(caller: Caller, pid: int) -> ProcessHandle:
     """
     process = ProcessHandle(pid) if 0 < pid < 2**31 else None
     uids = processes.uids(pid) if process else ()
-    if process is None or process.fd is None or not process.alive:
+    exists = process is not None and process.fd is not None and process.alive
+    if process and exists and set(uids) == {caller.uid}:
+        return process
+    if process:
+        process.close()
+    if not exists:
         raise UsageError(f"there is no process {pid}.")
-    if set(uids) != {caller.uid}:
-        raise UsageError(f"process {pid} is not yours, so you cannot take a lease for it.")
-    return process
+    raise UsageError(f"process {pid} is not yours, so you cannot take a lease for it.")
 
 
 def validated(asked: LeaseRequest, fenced: bool) -> LeaseRequest:

@@ -4,6 +4,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_REPEAT = 0.05  # An alarm that goes off just before the system call begins does not interrupt it.
+
 
 @contextmanager
 def deadline(seconds: float) -> Iterator[None]:
@@ -15,7 +17,7 @@ def deadline(seconds: float) -> Iterator[None]:
     previous_handler = signal.signal(signal.SIGALRM, expire)
     try:
         try:
-            signal.setitimer(signal.ITIMER_REAL, seconds)
+            signal.setitimer(signal.ITIMER_REAL, seconds, _REPEAT)
             yield
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)

@@ -25,6 +25,7 @@ _NAMES = {
 }
 _MEMORY = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
 _AMPLE_MEMORY = 2 << 30
+_MIN_OPEN_FILES = 32
 
 
 def lift() -> None:
@@ -33,6 +34,12 @@ def lift() -> None:
         hard = resource.getrlimit(kind)[1]
         if hard != resource.RLIM_INFINITY or kind != resource.RLIMIT_NOFILE:  # Open files cannot be unlimited.
             resource.setrlimit(kind, (hard, hard))
+
+
+def require_open_files() -> None:
+    """Raise GpurunError if so few files may be open that gpurun would fail in the middle of its work."""
+    if max_open_files() < _MIN_OPEN_FILES:
+        raise _exceeded(resource.RLIMIT_NOFILE)
 
 
 def max_open_files() -> int:

@@ -141,6 +141,7 @@ class KeptJob:
         self.client = self.notices.client = client
         self.asked = asked
         self.notices.quiet = asked.quiet
+        self.waiter.close()
         self.waiter = Waiter(self)
         self.handle(on.Connected(asked.supervised))
         if self.life.run and self.life.run.exited is not None and not asked.supervised:
@@ -161,10 +162,13 @@ class KeptJob:
         machine = self.keeper.machine
         if self._next_run or not self.life.supervised:
             return
+        process = None
         try:
             asked, process = machine.confinement.accept(machine, asked)
             self._next_run = asked, process, transitions.new_ticket(machine, asked, process.start)
         except GpurunError as error:
+            if process:
+                process.close()
             log.warning("a preempted job cannot be queued again", error)
             self.handle(on.Disconnected())
         else:
@@ -198,7 +202,8 @@ class KeptJob:
             answer(call, UsageError(f"job {self.ticket.id} has already ended."))
 
     def hand_over(self) -> None:
-        self.keeper.takeovers.leave_alone(self.ticket.id)
+        if self.ticket.started is not None:
+            self.keeper.takeovers.leave_alone(self.ticket.id)
         self.handle(on.HandedOver())
 
     # Internal errors.

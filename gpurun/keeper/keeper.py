@@ -39,7 +39,7 @@ class Keeper(Receiver):
 
     @property
     def is_idle(self) -> bool:
-        return not self.jobs and not self.takeovers.returning
+        return not self.jobs and self.takeovers.is_idle
 
     def job(self, job_id: int) -> KeptJob | None:
         if job_id not in self.machine.scanner.own:

@@ -26,8 +26,9 @@ if TYPE_CHECKING:
 _MAX_REREADS = 2
 _EXEC_WITHIN = 0.005  # The keepers and clients that we wake would compete with a job that is starting.
 _STOPPED_POLL = 0.5  # Nothing tells us of a SIGCONT.
-_BACK_OFF = 20  # A timer repeats a pass at most this many times as seldom as it takes, or timers keep the mutex busy.
-_MAX_BACK_OFF = 60.0
+_MUTEX_BACK_OFF = 20
+_DRIVER_BACK_OFF = 10
+_MAX_DRIVER_BACK_OFF = 30.0
 
 
 class Passes:
@@ -190,12 +191,20 @@ class Passes:
             mutex, scheduling.snapshot, scheduling.plan, scheduling.waiting, after, impatient
         )
         self._loop.watch(self._on_wakeup, self._wakeups.fds())
-        interval, self._poll_age = poll
-        if interval and not impatient:  # Where NVML is slow to start, it would otherwise be open most of the time.
-            interval += min(_BACK_OFF * (system.now() - began + self._keeper.gpus.start_took), _MAX_BACK_OFF)
+        self._poll_age, now = poll.max_age, system.now()
+        delays = [poll.interval + (self._back_off(now - began) if poll.may_be_later else 0)]
         if scheduling.has_errors:
-            interval = min(interval, RETRY_INTERVAL)
-        self._loop.schedule(self._on_timer, system.now() + interval)
+            delays.append(RETRY_INTERVAL)
+        if self._wakeups.is_front:
+            times = (time for each in scheduling.snapshot.reservations for time in (each.start, each.end))
+            delays += [time - now for time in times if time > began]
+        self._loop.schedule(self._on_timer, now + min(delays))
+
+    def _back_off(self, pass_took: float) -> float:
+        """Timers alone must keep neither the mutex busy, nor a driver that is slow to start open most of the time."""
+        if self._wakeups.is_front:
+            return min(_DRIVER_BACK_OFF * self._keeper.gpus.start_took, _MAX_DRIVER_BACK_OFF)
+        return _MUTEX_BACK_OFF * pass_took
 
     def _conclude(self, scheduling: Pass) -> None:
         for step in scheduling.afterwards:

@@ -70,10 +70,14 @@ class Takeovers:
     def look_soon(self) -> None:
         self._keeper.loop.schedule(self._look, 0 if self.returning else self._not_before)
 
+    @property
+    def is_idle(self) -> bool:
+        return not self.returning and not self._left_alone
+
     def leave_alone(self, job_id: int) -> None:
-        now = system.now()
-        self._left_alone = {other: until for other, until in self._left_alone.items() if until > now}
-        self._left_alone[job_id] = now + _LEFT_ALONE
+        """Give another keeper time to take this job. If none does, we take it back, or it would have no time limit."""
+        self._left_alone[job_id] = system.now() + _LEFT_ALONE
+        self.look_soon()
 
     def add(self, client: Client, asked: LeaseRequest, process: ProcessHandle) -> None:
         self.returning[client] = _Returning(asked, process, [])
@@ -94,8 +98,11 @@ class Takeovers:
         next_look = now + _INTERVAL if self._repeat else None
         try:
             self._take_over_and_connect()
+            self._left_alone = {job_id: until for job_id, until in self._left_alone.items() if until > now}
             if self.returning:
                 next_look = now + _RETRY_INTERVAL
+            elif self._left_alone:
+                next_look = min(self._left_alone.values())
         except Busy as busy:
             next_look = max(busy.retry_at, self._not_before)
         except GpurunError as error:
@@ -156,6 +163,7 @@ class Takeovers:
         except Exception:
             job.handle(on.HandedOver())
             raise
+        job.waiter.note_reading()
         self._keeper.add(job)
         return job
 

@@ -38,9 +38,12 @@ class Waiter:
         self._obstacle = "the NVIDIA driver has not answered yet"
         self._refusable_since: float | None = None
         self._missing_since: float | None = None
-        job.keeper.loop.schedule(self._say_driver_is_slow, None if job.asked.granted else system.now() + SLOW)
+        job.keeper.loop.schedule(
+            self._say_driver_is_slow, None if job.registration or job.asked.granted else system.now() + SLOW
+        )
 
     def note_reading(self) -> None:
+        """The request no longer waits for the driver's first answer."""
         self._job.keeper.loop.schedule(self._say_driver_is_slow, None)
 
     def close(self) -> None:

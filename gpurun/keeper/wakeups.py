@@ -30,6 +30,7 @@ class Poll(NamedTuple):
 
     interval: float
     max_age: float
+    may_be_later: bool = True  # Nothing in particular is expected by then.
 
 
 class Wakeups:
@@ -102,13 +103,13 @@ class Wakeups:
         if self.is_front:
             ids.update(pending, (other.id for other in snapshot.tickets.values() if other.gpus))
             pids = _unmanaged_pids(snapshot)
-            poll = Poll(_POLL, 1.0) if impatient or pending else _poll_at_front(front, snapshot)
+            poll = Poll(_POLL, 1.0, may_be_later=False) if impatient or pending else _poll_at_front(front, snapshot)
         else:
-            poll = Poll(TAKE_WITHIN, _ANY_READING) if pending else _poll_behind(waits.values())
+            poll = Poll(TAKE_WITHIN, _ANY_READING, may_be_later=False) if pending else _poll_behind(waits.values())
         ids -= own.keys()
         slipped, self._slipped = self._slipped, self._watch(snapshot, ids, pids)
         if self._slipped - slipped:  # It may have ended since the snapshot, and nothing would tell us.
-            return Poll(0.0, 1.0)
+            return Poll(0.0, 1.0, may_be_later=False)
         return poll if len(self._connections) == len(ids) else poll._replace(interval=min(poll.interval, _POLL))
 
     def _watch(self, snapshot: Snapshot, wanted: set[int], pids: Iterable[int]) -> set[int]:

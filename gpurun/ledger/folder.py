@@ -228,6 +228,8 @@ def _advice(folder: Folder, error: OSError) -> str:
     """A sentence that tells the user how to fix this error."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "Free some space on that file system, and try again."
+    if error.errno == errno.EMFILE:
+        return "Raise your limit on open files (ulimit -n), and try again."
     if error.errno == errno.EFBIG:
         return "Raise your file size limit (ulimit -f), and try again."
     if folder.root_only:

@@ -34,6 +34,10 @@ class Channel:
     def fileno(self) -> int:
         return self._socket.fileno()
 
+    def hang_up(self) -> None:
+        """End the connection as if the other end had closed it."""
+        self._socket.shutdown(socket.SHUT_RDWR)
+
     def close(self) -> None:
         self._socket.close()
         while self._fds:

@@ -223,7 +223,7 @@ def _state_notes(ticket: Ticket, state: str) -> list[str]:
         notes.append("its ticket is deleted, or cannot be read by this version")
     elif state == ORPHANED:
         cause = "failed (see gpuctl doctor --log)" if ticket.keeper_failed else "was killed"
-        notes.append(f"its keeper {cause}: no time limit, ends with its processes")
+        notes.append(f"its keeper {cause}: no time limit until its owner next runs gpurun")
     elif ticket.keeper_failed:
         notes.append(_KEEPER_ERROR)
     if state == LINGERING:

@@ -53,9 +53,11 @@ class Machine:
         self.accounts = Accounts(self.folder)
         self.scanner = Scanner(self.folder, self.accounts, confinement)
         self._other_ledger = other_ledger
+        self._other_folder: Folder | None = None
         self._config = LiveConfig(ledger)
-        if not lenient:
-            self.require_valid_policy()
+        if self._config.error and not lenient:
+            self.folder.close()
+            raise self._config.error
 
     @property
     def config(self) -> files.Config:
@@ -82,9 +84,12 @@ class Machine:
 
     def other_ledgers(self) -> list[Folder]:
         """The other mode's ledger, if it exists."""
-        if self._other_ledger and os.path.isdir(self._other_ledger):
-            with log.on_failure("the history of the other mode's ledger is left out", LedgerError):
-                return [_open_ledger(self._other_ledger)]
+        if not (self._other_ledger and os.path.isdir(self._other_ledger)):
+            return []
+        with log.on_failure("the history of the other mode's ledger is left out", LedgerError):
+            self._other_folder = self._other_folder or _open_ledger(self._other_ledger)
+            self._other_folder.refresh()
+            return [self._other_folder]
         return []
 
     def overrides(self, names: Iterable[str]) -> drains.Overrides:

@@ -1,6 +1,5 @@
 """gpuctl adopt."""
 
-import psutil
 import pytest
 from harness import CUDA_JOB, UNTIL_GO, is_alive, wait_until
 
@@ -27,7 +26,7 @@ def test_adopt_takes_a_child_that_is_started_while_it_waits_for_its_grant(one):
     one.run("gpuctl")
     with locks.mutex(Folder(str(one.ledger), follow=True)):
         adopt = one.spawn("gpuctl", "adopt", job.pid)
-        wait_until(lambda: any(each.name() == "gpurun-keeper" for each in psutil.Process().children()), "a keeper")
+        wait_until(lambda: one.helpers("gpurun-agent"), "an agent")
         (one.work / "go").touch()
         late = int(job.line())
     one.run("gpuctl", "cancel", adopt.line())

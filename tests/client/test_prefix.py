@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 
 import pytest
@@ -129,9 +128,12 @@ def test_a_dry_run_says_what_would_happen_and_takes_nothing(one):
     assert (list(one.jobs()), one.history()) == ([1], {})
 
 
-def test_a_launch_that_does_not_wait_imports_neither_rich_nor_psutil(one):
-    program = subprocess.check_output(["sh", "-c", "command -v gpurun"], env=one.env, text=True).strip()
-    imports = one.run(sys.executable, "-X", "importtime", program, "true").stderr
-    modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert {"click", "gpurun.keeper.lifecycle"} <= modules
-    assert not modules & {"rich", "psutil"}
+def test_with_an_agent_running_a_launch_imports_next_to_nothing(one):
+    def imported(*words):
+        lines = one.run(sys.executable, "-X", "importtime", *words).stderr.splitlines()
+        return {line.rpartition("|")[2].strip() for line in lines}
+
+    one.hold("-s")
+    added = imported("-c", "from gpurun.cli.entry import gpurun; gpurun()", "-s", "true") - imported("-c", "pass")
+    assert "gpurun.client.thin" in added
+    assert {name for name in added if not name.startswith("gpurun")} <= {"_socket", "errno", "fcntl", "resource"}

@@ -4,9 +4,8 @@ import ctypes
 import json
 import sys
 
-import psutil
 import pytest
-from harness import CUDA_JOB, HOLD, is_alive
+from harness import CUDA_JOB, HOLD
 
 from gpurun.units import GIB, MIB
 
@@ -196,4 +195,4 @@ def test_a_burst_of_launches_shares_a_slow_start_of_nvml(machine):
         job.finish()
     assert [waiter.wait(60) for waiter in waiters] == [0] * 4
     assert (box.folder / "inits").stat().st_size < 4
-    box.until(lambda: not any(is_alive(each.pid) for each in psutil.Process().children(True)), "the reader to leave")
+    box.until(lambda: not box.helpers("gpurun-reader"), "the reader to leave")

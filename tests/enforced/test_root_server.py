@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from enforced_site import ANN, BOB, PYTHON
-from harness import HOLD, is_alive, wait_until
+from harness import HOLD, is_alive
 
 from gpurun.driver.timeouts import SLOW
 from gpurun.host import cgroups
@@ -246,9 +246,8 @@ def test_requests_are_limited_for_each_user(bare_site):
     first, _ = site.hold(uid=ANN), site.hold(uid=ANN)
     assert "you have 2 requests open" in site.refusal("-w", uid=ANN)
     site.hold(uid=BOB)
-    keeper = site.ticket(first.id)["keeper"]
     site.run("gpuctl", "cancel", first.id, uid=ANN)
-    wait_until(lambda: not is_alive(keeper), "its keeper to end")
+    site.until_removed(first.id)
     site.spawn("gpurun", *HOLD, uid=ANN).started()
 
 
@@ -257,3 +256,41 @@ def test_a_call_to_root_succeeds_when_the_driver_is_slow_enough_for_a_notice(sit
     site.hardware.init_delay_ms = int(SLOW * 1000) + 500
     site.hardware.save()
     assert site.run("gpuctl", "reserve", "-t", "1h", uid=ANN).stdout == "1\n"
+
+
+def shared(site):
+    """Our end of a connection that root's keeper has agreed to share, on which job 1 has a time limit of 3 s."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        site.run(LAUNCHER, uid=ANN, stdin=theirs)
+    ours.settimeout(60)
+    ours.sendall(b'{"type": "Share"}\n')
+    assert b"Reply" in ours.recv(1 << 16)
+    job = site.spawn("cat", uid=ANN)
+    ours.sendall(with_call(ask(job.pid, time=3), 1))
+    assert json.loads(ours.recv(1 << 16).splitlines()[0])["type"] == "Granted"
+    return ours, job
+
+
+def with_call(line, number):
+    return json.dumps(json.loads(line) | {"call": number}).encode() + b"\n"
+
+
+def test_refused_requests_cost_a_shared_keeper_no_descriptors(site):
+    ours, job = shared(site)
+    site.run("gpuctl", "extend", 1, "1h", uid=ANN)
+    keeper, answers = psutil.Process(site.ticket(1)["keeper"]), ours.makefile("rb")
+    before = keeper.num_fds()
+    for call in range(2, 42):
+        ours.sendall(with_call(ask(1) if call % 2 else ask(job.pid, priority=9), call))
+        while json.loads(answers.readline()) != {"type": "HangUp", "version": 3, "call": call}:
+            pass
+    assert keeper.num_fds() < before + 10
+
+
+def test_an_agent_that_does_not_read_cannot_keep_a_shared_keeper_from_the_time_limit(site):
+    ours, job = shared(site)
+    with pytest.raises(ConnectionError):
+        for call in range(2, 100_000):
+            ours.sendall(with_call(ask(1), call))
+    assert job.wait(60) == -signal.SIGTERM

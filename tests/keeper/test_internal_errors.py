@@ -21,8 +21,8 @@ def log_of(box):
 
 FAULTS = [
     ("keeper.sampler", "Sampler.sample"),
-    ("keeper.holding", "Holding._sleep"),
-    ("keeper.holding", "Holding._try_sample"),
+    ("keeper.running", "RunningJob._watch"),
+    ("keeper.running", "RunningJob._publish_members"),
 ]
 
 
@@ -46,7 +46,9 @@ def test_why_points_to_the_log_and_cancel_still_works(one, module, function):
 
 @pytest.mark.slow
 def test_repeated_errors_do_not_drop_the_time_limit_of_leftover_processes(one):
-    one.run("gpurun", "-t", "8s", "sh", "-c", "sleep 300 >&- 2>&- &", **broken(one, "keeper.holding", "Holding._sleep"))
+    one.run(
+        "gpurun", "-t", "8s", "sh", "-c", "sleep 300 >&- 2>&- &", **broken(one, "keeper.running", "RunningJob._watch")
+    )
     assert one.record(1)["cause"] == "time-limit"
 
 
@@ -58,7 +60,7 @@ def test_a_preemption_that_an_error_interrupts_is_completed(one):
 
 
 def test_a_keeper_that_cannot_go_on_is_not_said_to_have_been_killed(one):
-    one.run("gpurun", "true", **broken(one, "ledger.history", "append"))
+    one.run("gpurun", "true", **broken(one, "ledger.history", "write"))
     assert "its keeper failed" in one.record(1)["outcome"]
     assert "killed" not in one.run("gpuctl", "why", 1).stdout
     one.until(lambda: "ZeroDivisionError" in log_of(one), "the error to be logged")

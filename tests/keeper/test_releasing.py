@@ -66,7 +66,7 @@ def test_the_rest_of_a_pipeline_is_not_the_job(one):
 def test_an_orphan_holds_its_gpu_while_it_lives_and_ends_up_in_the_history(one):
     holder = one.hold()
     one.kill_keeper(1)
-    assert "orphaned" in one.refusal(status=75)
+    assert (one.states(), one.jobs()[1]["state"]) == (["exclusive"], "orphaned")
     holder.finish()
     assert one.mask() == "0"
     assert one.record(1)["cause"] == "lost"
@@ -85,7 +85,7 @@ def test_the_keeper_looks_like_neither_python_nor_the_job_and_keeps_nothing_busy
     with (one.work / "file").open("w") as file:
         one.hold(pass_fds=[file.fileno()], env={"RUNNER_TRACKING_ID": "github_1"})
     keeper = psutil.Process(one.ticket(1)["keeper"])
-    assert (keeper.name(), keeper.cmdline()[0], keeper.cwd()) == ("gpurun-keeper", "gpurun-keeper", "/")
+    assert (keeper.name(), keeper.cmdline()[0], keeper.cwd()) == ("gpurun-agent", "gpurun-agent", "/")
     assert str(one.work / "file") not in [each.path for each in keeper.open_files()]
     with open(f"/proc/{keeper.pid}/environ", "rb") as environment:
         assert b"RUNNER_TRACKING_ID" not in environment.read()
@@ -97,8 +97,7 @@ def test_the_reader_of_a_gpuctl_that_a_job_ran_is_not_a_leftover_of_that_job(one
     )
     one.run("gpurun", "env", f"PYTHONPATH={one.work}", "gpuctl", "status")
     one.until_removed(1)
-    readers = [child for child in psutil.Process().children() if child.name() == "gpurun-reader"]
-    assert any(is_alive(reader.pid) for reader in readers)
+    assert [reader for reader in one.helpers("gpurun-reader") if reader.ppid() == os.getpid()]
 
 
 def test_kill_leftovers_ends_the_rest_of_the_job(one):

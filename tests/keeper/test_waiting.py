@@ -1,5 +1,6 @@
 """Waiting in the queue."""
 
+import json
 import re
 import signal
 from itertools import pairwise
@@ -52,9 +53,11 @@ def test_a_waiter_that_leaves_wakes_those_that_it_kept_off_a_gpu(machine):
     last.started()
 
 
-def test_the_end_of_a_job_wakes_the_next_with_no_timer(one):
+@pytest.mark.parametrize("own_agents", [False, True], ids=["one agent", "an agent each"])
+def test_the_end_of_a_job_wakes_the_next_with_no_timer(one, own_agents):
     env = without_polling(one)
-    holder, first, second, third = one.hold(), one.queue(env=env), one.queue(env=env), one.queue(env=env)
+    holder = one.hold(env=env | {"JOB_ID": "9" if own_agents else "0"})  # That is a part of the context.
+    first, second, third = (one.queue(env=env | {"JOB_ID": str(number * own_agents)}) for number in range(3))
     holder.finish()
     first.started()
     second.kill()
@@ -67,6 +70,7 @@ def test_an_orphan_that_ends_just_as_a_waiter_turns_to_watch_it_is_not_missed(on
     env = without_polling(one)
     holder = one.hold()
     one.kill_keeper(holder.id)
+    (one.ledger / "1.json").write_text(json.dumps(one.ticket(1) | {"protocol": 1}))  # No keeper then takes it over.
     with (one.work / "sitecustomize.py").open("a") as file:
         file.write(
             "watch = wakeups.Wakeups._watch\n"

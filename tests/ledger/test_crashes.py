@@ -33,7 +33,7 @@ def wait_for_keepers(*staying):
 
 def test_while_the_ledger_is_made(one):
     for step, env in enumerate(crashes(one)):
-        assert one.mask(env=env) == one.mask() == "0"
+        assert one.mask(env=env) == one.mask(env=env | {"CRASH_AT": "0"}) == "0"
         wait_for_keepers()
         assert one.ledger.stat().st_mode & 0o7777 == 0o1777
         shutil.rmtree(one.ledger)
@@ -44,7 +44,7 @@ def test_while_the_ledger_is_made(one):
 @pytest.mark.slow
 def test_during_a_job_that_also_reaps_a_dead_one(two):
     holder = two.hold("--devices", "0")
-    keeper = two.ticket(holder.id)["keeper"]
+    keeper = psutil.Process(two.ticket(holder.id)["keeper"])
     dead, ids = two.ticket(holder.id), []
     dead["job"] |= {"boot": "another boot"}
     for dead_id, env in zip(count(100, 10), crashes(two)):
@@ -52,7 +52,7 @@ def test_during_a_job_that_also_reaps_a_dead_one(two):
         job, mask = two.run("gpurun", "sh", "-c", "echo $GPURUN_JOB $CUDA_VISIBLE_DEVICES", env=env).stdout.split()
         assert mask == "1"
         ids += [dead_id, int(job)]
-        wait_for_keepers(holder.pid, keeper)
+        wait_for_keepers(holder.pid, keeper.pid, *(reader.pid for reader in keeper.children()))
     assert (two.mask(), list(two.jobs())) == ("1", [holder.id])
     recorded = [job["id"] for job in two.json("history")["jobs"]]
     assert set(ids) <= set(recorded) and len(set(recorded)) == len(recorded) and len(set(ids)) == len(ids)

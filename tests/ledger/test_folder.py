@@ -7,7 +7,7 @@ import signal
 import sys
 
 import pytest
-from harness import CUDA_JOB, HOLD, is_alive
+from harness import CUDA_JOB, HOLD
 
 A, B, C = 61001, 61002, 61003  # No passwd entry has these.
 
@@ -72,23 +72,6 @@ def test_a_live_ticket_that_cannot_be_read_still_holds_its_gpu_and_no_other(two,
         two.signal(keeper, signal.SIGCONT)
     holder.finish()
     assert two.mask("-w") == "0"
-
-
-def test_keepers_put_back_a_ledger_that_was_deleted(one):
-    holder, waiter = one.hold(), one.queue()
-    keeper = one.ticket(waiter.id)["keeper"]
-    one.until_state(waiter.id, "waiting")
-    one.signal(keeper, signal.SIGSTOP)  # A waiter that looks before the holder's ticket is back finds the GPU free.
-    one.ledger.rename(one.folder / "gone")
-    shutil.rmtree(one.folder / "gone", ignore_errors=True)
-    one.until(lambda: (one.ledger / "1.json").exists(), "the holder's ticket to be back")
-    one.signal(keeper, signal.SIGCONT)
-    one.until(lambda: (one.ledger / "2.json").exists(), "the waiter's ticket to be back")
-    one.refusal(status=75)
-    assert not waiter.has_output
-    holder.finish()
-    waiter.started()
-    assert one.ticket(waiter.id)["keeper"] == keeper
 
 
 def test_a_torn_line_of_history_loses_that_line_alone(one):
@@ -222,12 +205,12 @@ def test_a_keeper_whose_id_was_reused_after_a_wipe_leaves_the_new_ticket_alone(t
     two.until_state(1, "running")
     keeper = two.ticket(1)["keeper"]
     two.signal(keeper, signal.SIGSTOP)
-    for path in two.ledger.iterdir():
+    for path in [*two.ledger.iterdir(), two.folder / ".ledger.backup"]:
         path.unlink(missing_ok=True)  # A reader may be replacing its reading.
     assert two.hold("--devices", "1").id == 1
     old.finish()
     two.signal(keeper, signal.SIGCONT)
-    two.until(lambda: not is_alive(keeper), "the old keeper to leave")
+    two.until(lambda: two.history(), "the old keeper to record its job")
     two.refusal("--devices", "1", status=75)
 
 

@@ -6,8 +6,10 @@ import socket
 import pytest
 from enforced_site import ANN, PYTHON
 
+from gpurun.client import agent_socket
 from gpurun.model.request import Request
 from gpurun.protocol import messages, root_calls, wire
+from gpurun.protocol.channel import Channel
 
 RELEASED_TAGS = (
     "Ask Release Queued Granted Refused Ending Exited Command Reply Read Reading Count Counted Find Found Inspect "
@@ -21,9 +23,9 @@ def test_every_released_tag_still_names_one_message():
 
 
 def test_a_message_carries_its_tag_and_the_version_and_no_default():
-    assert json.loads(wire.encode(root_calls.Leave(7))) == {"type": "StepOut", "version": 2, "pid": 7}
+    assert json.loads(wire.encode(root_calls.Leave(7))) == {"type": "StepOut", "version": 3, "pid": 7}
     sent = json.loads(wire.encode(messages.LeaseRequest(Request(gpus=2), 1, 2, 3.0)))
-    assert sent == {"type": "Ask", "version": 2, "request": {"gpus": 2}, "pid": 1, "mark": 2, "arrived": 3.0}
+    assert sent == {"type": "Ask", "version": 3, "request": {"gpus": 2}, "pid": 1, "mark": 2, "arrived": 3.0}
 
 
 def test_an_answer_may_have_fields_from_a_later_version():
@@ -54,7 +56,7 @@ def test_a_keeper_refuses_a_command_that_it_does_not_know(one):
     assert command(one, running, verb="extend", seconds=60)["type"] == "Reply"
 
 
-ASK = {"type": "Ask", "version": 3, "request": {}, "mark": 1, "arrived": 0}
+ASK = {"type": "Ask", "version": 9, "request": {}, "mark": 1, "arrived": 0}
 UNKNOWN = [
     ({"request": {"hold": True}}, "the field hold"),
     ({"request": {"allocation": {"system": "Slurm", "gpus": ["0"], "node": 2}}}, "the field node"),
@@ -69,7 +71,7 @@ def test_a_keeper_refuses_a_request_that_depends_on_what_it_does_not_know(one, m
     pid = one.spawn("cat").pid
 
     def answer(changes):
-        keeper = spawn_keeper()
+        keeper = Channel(agent_socket.connect(may_fork=False).socket.detach())
         with socket.fromfd(keeper.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as raw:
             raw.sendall(json.dumps(ASK | {"pid": pid} | changes).encode() + b"\n")
         try:

@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CUDA_JOB = (sys.executable, str(ROOT / "tests/support/programs/cuda_job.py"))
 BASH_COMPLETION = "/usr/share/bash-completion/bash_completion"
 UNTIL_GO = "until [ -e go ]; do sleep 0.05; done"
+BRIEF_AGENT = "import gpurun.agent.server as server; server.IDLE_EXIT = 0\n"
 HOLD = ("sh", "-c", 'echo "$GPURUN_JOB" "$CUDA_VISIBLE_DEVICES"; exec cat')
 
 
@@ -234,6 +235,19 @@ class Box:
     def signal(self, pid, number):
         assert os.getpid() in [parent.pid for parent in psutil.Process(pid).parents()], "not a process of ours"
         os.kill(pid, number)
+
+    def helpers(self, title):
+        """The live processes of gpurun's own with this title, such as `gpurun-agent`."""
+        found = []
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                found += [child] if child.name() == title and is_alive(child.pid) else []
+        return found
+
+    def patched(self, code):
+        """An environment in which `code` runs first in every Python, and so in an agent that a launch starts."""
+        (self.work / "sitecustomize.py").write_text(code)
+        return {"PYTHONPATH": str(self.work)}
 
     def kill_keeper(self, number):
         pid = self.ticket(number)["keeper"]

@@ -240,7 +240,8 @@ def asks():
 def test_requests_to_roots_keeper(here):
     """One that is believed becomes a ticket that every other keeper can read and plan on."""
     machine = Machine(files.ledger_path(), users.current(), CgroupConfinement())
-    own = OwnTicket(locks.HeldMutex(), machine.folder, 5)
+    with locks.mutex(machine.folder) as mutex:
+        own = OwnTicket(mutex, machine.folder, 5)
 
     def serve(line):
         ours, theirs = socket.socketpair()

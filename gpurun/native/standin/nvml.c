@@ -29,6 +29,7 @@ struct pci_info { char legacy[16]; unsigned domain, bus, device, id, subsystem; 
 static struct machine machine;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static int users;
+static FILE *held_open; /* Like the real library's device nodes, it is open from the start until the shutdown. */
 static pid_t started_in;
 
 /* One call's private copy of what it needs, so that a call that hangs blocks no other. */
@@ -144,11 +145,12 @@ EXPORT int nvmlInitWithFlags(unsigned flags)
     if (machine.crash)
         raise(SIGSEGV);
     int result = loaded ? (int)machine.init_error : DRIVER_NOT_LOADED;
-    if (result == OK && started_in != getpid()) { /* A forked child must start NVML again. */
+    if (result == OK && (started_in != getpid() || !users)) { /* A forked child must start NVML again. */
         for (long long left = machine.init_delay_ms; left > 0; left -= 100)
             usleep((useconds_t)(left < 100 ? left : 100) * 1000);
         started_in = getpid();
         users = 0;
+        held_open = sandbox_path(path, sizeof path, "machine") ? fopen(path, "re") : NULL;
     }
     users += result == OK;
     pthread_mutex_unlock(&mutex);
@@ -165,6 +167,10 @@ EXPORT int nvmlShutdown(void)
     pthread_mutex_lock(&mutex);
     int result = users > 0 ? OK : UNINITIALIZED;
     users -= users > 0;
+    if (!users && held_open && started_in == getpid()) {
+        fclose(held_open);
+        held_open = NULL;
+    }
     pthread_mutex_unlock(&mutex);
     return result;
 }

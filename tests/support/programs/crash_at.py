@@ -6,17 +6,23 @@ import signal
 import socket
 import sys
 
+import gpurun.agent.server
+import gpurun.agent.start
+
+gpurun.agent.server.IDLE_EXIT = 0  # Each run then has an agent of its own.
+gpurun.agent.start.in_fresh_python = gpurun.agent.start.by_fork  # A fresh one would not run this file.
+_COUNT, _AT = os.environ["CRASH_COUNT"], int(os.environ["CRASH_AT"])
 _write, _open = os.write, os.open
 
 
 def _fatal():
     if "gpurun/ledger/" not in sys._getframe(2).f_code.co_filename:
         return False
-    fd = _open(os.environ["CRASH_COUNT"], os.O_WRONLY | os.O_APPEND)
+    fd = _open(_COUNT, os.O_WRONLY | os.O_APPEND)
     _write(fd, b".")
     count = os.lseek(fd, 0, os.SEEK_CUR)
     os.close(fd)
-    return count == int(os.environ["CRASH_AT"])
+    return count == _AT
 
 
 def _watch(owner, name):

@@ -1,0 +1,142 @@
+"""Deleting the ledger, or filling its disk, while jobs run."""
+
+import os
+import shutil
+import signal
+
+import pytest
+from harness import BRIEF_AGENT, UNTIL_GO, wait_until
+
+from gpurun.ledger.backup import Backup, checksum
+from gpurun.ledger.folder import Folder
+
+A, B = 61001, 61002
+OTHER_CONTEXT = {"env": {"JOB_ID": "7"}}
+
+
+def delete(box):
+    """In one step, since a keeper may be writing to it."""
+    box.ledger.rename(box.folder / "gone")
+    shutil.rmtree(box.folder / "gone", ignore_errors=True)
+
+
+@pytest.mark.parametrize("keeper", ["the same", "another", "stopped", "killed"])
+def test_a_job_keeps_its_gpu_and_ids_go_on(two, keeper):
+    holder = two.hold()
+    if keeper in ("stopped", "killed"):
+        two.signal(two.ticket(1)["keeper"], signal.SIGSTOP if keeper == "stopped" else signal.SIGKILL)
+    delete(two)
+    options = {} if keeper == "the same" else OTHER_CONTEXT
+    second = two.hold(**options)
+    assert (second.id, second.mask) == (2, "1")
+    two.refusal("-s", status=75, **options)
+    waiter = two.queue(**options)
+    holder.finish()
+    if keeper == "stopped":
+        for agent in two.helpers("gpurun-agent"):
+            two.signal(agent.pid, signal.SIGCONT)
+    assert waiter.started().mask == "0"
+
+
+def test_keepers_put_their_files_back_and_waiters_keep_their_order(one):
+    holder, first, second = one.hold(), one.queue(**OTHER_CONTEXT), one.queue()
+    delete(one)
+    one.until(lambda: len(list(one.ledger.glob("[123].*sock"))) == 3, "the tickets to be back")
+    assert [job["state"] for job in one.jobs().values()] == ["running", "waiting", "waiting"]
+    one.run("gpuctl", "cancel", holder.id)
+    assert first.started().id == 2 and not second.has_output
+
+
+def test_ids_go_on_even_if_nothing_is_running_and_after_follows_nobody_else(one):
+    env = one.patched(BRIEF_AGENT)
+    one.run("gpurun", "true", env=env)
+    wait_until(lambda: not one.helpers("gpurun-agent"), "the agent to exit")
+    delete(one)
+    assert one.hold().id == 2
+    assert "no such job" in one.refusal("--after", "1")
+
+
+def test_a_dependent_job_outlasts_the_deletion_of_the_job_that_it_waits_for(two):
+    first = two.detach("sh", "-c", UNTIL_GO)
+    second = two.detach("--after", first, "true", **OTHER_CONTEXT)
+    delete(two)
+    two.until(lambda: (two.ledger / f"{second}.json").exists(), "its ticket to be back")
+    (two.work / "go").touch()
+    assert two.record(second)["outcome"] == "exit 0"
+
+
+@pytest.mark.root
+def test_a_user_who_deletes_their_own_files_frees_nothing(two):
+    two.run("gpuctl")
+    two.folder.chmod(0o1777)
+    two.hold(uid=A)
+    two.signal(two.ticket(1)["keeper"], signal.SIGSTOP)
+    two.shell(f"rm -f {two.ledger}/*", uid=A, status=None)
+    assert not list(two.ledger.glob("1.*"))
+    other = two.hold(uid=B)
+    assert (other.id, other.mask) == (2, "1")
+
+
+@pytest.mark.root
+def test_in_enforced_mode_a_job_keeps_its_gpu_and_its_device_rules(site):
+    job = site.shell_in_job("-g", "3", uid=7101)
+    opened = job.ask("openable")
+    site.signal(site.ticket(1)["keeper"], signal.SIGSTOP)
+    site.shell("rm -f /var/lib/gpurun/[0-9a]*")
+    assert site.hold(uid=7102).id == 2
+    site.refusal(uid=7102, status=75)
+    assert job.ask("openable") == opened
+
+
+def test_a_process_that_has_lost_its_lease_holds_nothing_through_the_backup_file(one):
+    one.policy(linger="0s")
+    one.run("gpurun", "sh", "-c", "sleep 600 >&- 2>&- &")
+    one.kill_keeper(1)  # The next keeper cannot undo the lock that the leftover has inherited.
+    assert one.mask("-w") == "0"
+    assert one.mask(**OTHER_CONTEXT) == "0"
+
+
+def test_a_grant_is_not_made_under_a_mutex_that_has_been_deleted(one):
+    code = (
+        "import os, gpurun.keeper.transitions as t\ngranted, calls = t.granted, []\n"
+        "def once(*given):\n"
+        f"    calls.append(1); open('{one.work}/calls', 'a').write('.')\n"
+        f"    if len(calls) == 1: os.unlink('{one.ledger}/mutex')\n"
+        "    return granted(*given)\n"
+        "t.granted = once\n"
+    )
+    assert one.hold(env=one.patched(code)).id == 1
+    assert (one.work / "calls").read_text() == ".."
+
+
+def test_the_backup_file_lists_every_lease_and_junk_in_its_place_is_ignored(tmp_path):
+    backup = Backup(Folder(str(tmp_path / "ledger"), follow=True))
+    leases = {7: ["GPU-a", "GPU-b"], 8: ["GPU-a"], 999_999: ["GPU-c"]}
+    fds = [backup.hold(job_id, uuids) for job_id, uuids in leases.items()]
+    assert backup.held() == {job_id: set(map(checksum, uuids)) for job_id, uuids in leases.items()}
+    for fd in fds:
+        os.close(fd)
+    assert backup.held() == {}
+    path, precious = tmp_path / ".ledger.backup", tmp_path / "precious"
+    precious.write_text("000000099\n")
+    for make in (os.mkfifo, lambda at: os.symlink(precious, at), lambda at: os.link(precious, at)):
+        path.unlink()
+        make(path)
+        backup.save_last_id(None, 5)
+        assert (backup.last_id(), backup.hold(1, ["GPU-a"]), precious.read_text()) == (0, None, "000000099\n")
+
+
+@pytest.mark.root
+def test_a_job_that_ends_on_a_full_disk_is_recorded_later_and_its_dependents_run(two):
+    two.ledger.mkdir()
+    script = f"""
+        mount -t tmpfs -o size=256k tmpfs "$GPURUN_STATE_DIR"
+        first=$(gpurun -d sh -c '{UNTIL_GO}')
+        second=$(JOB_ID=7 gpurun -d --after $first echo ran)
+        while cat /dev/zero >>"$GPURUN_STATE_DIR/filler"; rm "$GPURUN_STATE_DIR"/reading.*; do :; done
+        touch go
+        until grep -qs "to the history yet" {two.log_path()}; do sleep 0.05; done
+        rm "$GPURUN_STATE_DIR/filler"
+        gpuctl wait $first $second && gpuctl logs $second
+    """
+    assert two.run("unshare", "-m", "bash", "-c", script).stdout == "ran\n"
