@@ -1,16 +1,18 @@
 """Where a job's cgroup goes, and moving processes into and out of it."""
 
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from gpurun.errors import GpurunError, LedgerError
-from gpurun.host import cgroups
+from gpurun.host import cgroups, system
 from gpurun.host.processes import ProcessHandle
 from gpurun.model.ticket import Ticket
 from gpurun.paths import JOB_CGROUP
 
 KEEPERS = "gpurun-keepers"
+_KEEPERS_EXIT_WITHIN = 2.0
 _OUTSIDE = "gpurun-outside"  # For processes that leave a job and cannot return to the cgroup that they came from.
 
 
@@ -61,7 +63,13 @@ def move_out(pid: int, origin: str, cgroup: str) -> None:
 
 
 def remove_all(scope: str) -> None:
-    """Remove gpurun's cgroups beneath `scope`, except those that have processes."""
+    """Remove gpurun's cgroups beneath `scope`, except those that have processes.
+
+    An idle keeper exits within a second of the launcher's removal, and is given that time.
+    """
+    deadline = system.now() + _KEEPERS_EXIT_WITHIN
+    while cgroups.is_populated(os.path.join(scope, KEEPERS)) and system.now() < deadline:
+        time.sleep(0.05)
     for path, _, _ in os.walk(cgroups.folder(scope), topdown=False):
         if os.path.basename(path).startswith((KEEPERS, JOB_CGROUP, _OUTSIDE)):
             cgroups.remove_if_empty(path)

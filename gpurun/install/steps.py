@@ -17,7 +17,7 @@ from gpurun.install import fence_steps, file_steps, migration, preflight, root_c
 from gpurun.install.plan import Plan, Step
 from gpurun.install.system_files import File
 from gpurun.install.transaction import missing_folders
-from gpurun.ledger import history
+from gpurun.ledger import backup, history
 
 _UID_MIN = re.compile(rb"^[ \t]*UID_MIN[ \t]+([1-9][0-9]{0,8})\b", re.MULTILINE)
 _DEFAULT_UID_MIN = 1000
@@ -159,6 +159,7 @@ def _delete_installation(installed: Manifest, keep_ledger: bool) -> None:
     shutil.rmtree(paths.HOME)
     if not keep_ledger:
         shutil.rmtree(paths.ENFORCED_LEDGER, ignore_errors=True)  # There is none if the fence was never installed.
+        Path(backup.path_beside(paths.ENFORCED_LEDGER)).unlink(missing_ok=True)
     for folder in reversed(installed.folders):
         with suppress(OSError):  # Other software may have put its files there since.
             os.rmdir(folder)
