@@ -16,7 +16,7 @@ from gpurun.host.stderr import JobStderr
 from gpurun.keeper.clients import Client, Receiver
 from gpurun.protocol import wire, words
 from gpurun.protocol.channel import Channel
-from gpurun.protocol.messages import Granted, LeaseRequest, Notice, Queued, Refused
+from gpurun.protocol.messages import Granted, LeaseRequest, Notice, Queued, Refused, Unshared
 
 _RETRY_DELAY = 2.0
 
@@ -112,11 +112,9 @@ class Launch(Client):
 
     def send(self, message: Any, fds: Sequence[int] = (), *, droppable: bool = False) -> bool:
         job, line = self._job, self._line
-        if isinstance(message, Notice) and self._is_answered:
-            self.notify(message.text)
-        elif job is None or line is None or self._is_answered:
-            pass
-        elif isinstance(message, Queued):
+        if job is None or line is None or self._is_answered:
+            return True
+        if isinstance(message, Queued):
             if line.queued is None:
                 self._has_ticket = True
                 self._send_state()
@@ -128,11 +126,8 @@ class Launch(Client):
             self._execute(job, line, message, fds)
         elif isinstance(message, Refused):
             self._refuse(job, line, message)
-        elif not job.asked.resumed:  # Root's keeper cannot be shared.
+        elif isinstance(message, Unshared) and not self._has_ticket:  # One with a ticket would lose it, so tries again.
             self._answer(words.encode(words.INTERPRET))
-            self.close()
-        else:
-            self.close()
         return True
 
     def _show_wait(self) -> None:

@@ -1,4 +1,4 @@
-"""Enforced mode: the agent's one connection to root's keeper, which carries all its launches."""
+"""Enforced mode: the agent's one connection to root's keeper, which carries all its clients' requests."""
 
 from itertools import count
 from typing import Any
@@ -9,14 +9,23 @@ from gpurun.host import system
 from gpurun.host.loop import Loop
 from gpurun.keeper.clients import Client, ClientMessage
 from gpurun.protocol.channel import Channel
-from gpurun.protocol.messages import Granted, HangUp, LeaseRequest, Notice, Queued, Refused, Reply, Share
+from gpurun.protocol.messages import (
+    CloseStderr,
+    Ending,
+    Granted,
+    HangUp,
+    LeaseRequest,
+    Notice,
+    Queued,
+    Refused,
+    Released,
+    Reply,
+    Share,
+    Unshared,
+)
 
 _RECONNECT_DELAY = 0.2
 _UNSUPPORTED_FOR = 10.0
-
-
-class Unshared(Exception):
-    """Root's keeper cannot be shared, because it is too old or cannot be started."""
 
 
 class RootKeeper(AgentKeeper):
@@ -32,6 +41,7 @@ class RootKeeper(AgentKeeper):
         self._calls: dict[Client, int] = {}
         self._clients: dict[int, Client] = {}
         self._requests: dict[int, LeaseRequest] = {}
+        self._unsent: list[tuple[Any, int]] = []  # These wait, with their numbers, until root has agreed.
         if channel:
             self._share(channel)
 
@@ -47,26 +57,29 @@ class RootKeeper(AgentKeeper):
         """Only root reads the driver, and it does so when it has the request."""
 
     def receive(self, client: Client, message: ClientMessage) -> None:
-        """Only a thin client comes here, and it sends nothing but its request."""
-        if not isinstance(message, LeaseRequest):
-            return
-        if system.now() < self._unsupported_until:
-            client.send(Unshared())
-            return
-        call = self._calls[client] = next(self._numbers)
-        self._clients[call], self._requests[call] = client, message
+        call = self._calls.get(client)
+        if call is None and isinstance(message, LeaseRequest):
+            if system.now() < self._unsupported_until:
+                client.send(Unshared())
+                client.close()
+                return
+            call = self._calls[client] = next(self._numbers)
+            self._clients[call], self._requests[call] = client, message
+            self._connect()
+        if call is not None:
+            self._send(message, call)
+
+    def disconnect(self, client: Client) -> None:
+        """A job's client hangs up by executing it. We keep its stderr until root says that the command has ended."""
+        call = self._calls.get(client)
+        if call is not None:
+            self._send(HangUp(), call)
+
+    def _send(self, message: Any, call: int) -> None:
         if self._channel and self._is_shared:
             self._channel.send(message, call=call)
         else:
-            self._connect()
-
-    def disconnect(self, client: Client) -> None:
-        """Once the job runs, its client hangs up by executing it. Root tells us when the command has ended."""
-        call = self._calls.get(client)
-        if call is not None and not self._requests[call].granted:
-            if self._channel and self._is_shared:
-                self._channel.send(HangUp(), call=call)
-            self._drop(call)
+            self._unsent.append((message, call))
 
     def _connect(self) -> None:
         if self._channel is None and self._calls:
@@ -81,42 +94,51 @@ class RootKeeper(AgentKeeper):
         self._loop.watch(self._read, [channel.fileno()])
 
     def _read(self) -> None:
-        kinds = (Reply, Queued, Granted, Refused, Notice, HangUp)
+        kinds = (Queued, Granted, Refused, Ending, Released, Reply, Notice, CloseStderr, HangUp)
         try:
             while self._channel and (message := self._channel.receive(*kinds, timeout=0)) is not None:
-                self._handle(self._channel, message)
+                self._handle(message, self._channel.call)
         except EOFError:
             self._lose_root()
 
-    def _handle(self, channel: Channel, message: Any) -> None:
-        call = channel.call
+    def _handle(self, message: Any, call: int | None) -> None:
         if call is None and isinstance(message, Reply):
-            self._is_shared = True
-            for call, asked in self._requests.items():
-                channel.send(asked, call=call)
+            self._is_shared, unsent, self._unsent = True, self._unsent, []
+            for earlier in unsent:
+                self._send(*earlier)
         elif call is None:
             self._unsupported_until = system.now() + _UNSUPPORTED_FOR
-        elif call not in self._clients:
-            return
-        elif isinstance(message, HangUp):
+        elif call in self._clients:
+            self._pass_on(message, call)
+
+    def _pass_on(self, message: Any, call: int) -> None:
+        client, asked = self._clients[call], self._requests[call]
+        if isinstance(message, HangUp):
             self._drop(call)
+        elif isinstance(message, CloseStderr):
+            client.close_stderr()
+        elif isinstance(message, Notice) and asked.granted:
+            client.notify(message.text)
         else:
             if isinstance(message, Granted):
-                self._requests[call] = self._requests[call]._replace(resumed=True, granted=True)
-            self._clients[call].send(message)
+                self._requests[call] = asked._replace(resumed=True, granted=True)
+            client.send(message, droppable=isinstance(message, Queued | Notice))
 
     def _lose_root(self) -> None:
-        """Waiting clients are hung up on, and come back. For running jobs we ask the next keeper ourselves."""
-        was_shared, self._is_shared = self._is_shared, False
+        """Clients that are still there are hung up on, and ask again. For the other jobs we ask the next keeper."""
+        was_shared, self._is_shared, self._unsent = self._is_shared, False, []
         self._loop.forget(self._read)
         if self._channel:
             self._channel.close()
             self._channel = None
         for call, asked in list(self._requests.items()):
-            if not was_shared and not asked.granted:
+            has_executed = asked.granted and not asked.supervised and not asked.in_process
+            if has_executed and system.now() >= self._unsupported_until:
+                self._send(asked, call)
+                continue
+            if not was_shared:
                 self._clients[call].send(Unshared())
-            if not asked.granted or system.now() < self._unsupported_until:
-                self._drop(call)
+            self._drop(call)
         self._loop.schedule(self._connect, system.now() + (_RECONNECT_DELAY if was_shared else _UNSUPPORTED_FOR))
 
     def _drop(self, call: int) -> None:

@@ -6,10 +6,11 @@ from gpurun.errors import GpurunError
 from gpurun.host import limits, system
 from gpurun.host.system import ready
 from gpurun.protocol.channel import Channel
-from gpurun.protocol.messages import Ending, Granted, LeaseRequest, Notice, Queued, Refused
+from gpurun.protocol.messages import Ending, Granted, LeaseRequest, Notice, Queued, Refused, Unshared
 
 _MAX_DEATHS = 8  # After this many keepers in a row have died without a message, the client slows down or gives up.
 _RESTART_DELAY = 2.0
+_KINDS = (Queued, Granted, Refused, Ending, Notice, Unshared)
 KeeperMessage = Queued | Granted | Refused | Ending | Notice
 
 
@@ -28,7 +29,7 @@ class KeeperConnection:
         require_keeper_support(asked)
         while True:
             try:
-                self.keeper = send_request(asked, stderr)
+                self.keeper = send_request(asked, stderr, direct=False)
                 return
             except EOFError:
                 self._count_death()
@@ -50,12 +51,13 @@ class KeeperConnection:
                 self.reconnect()
             return None
         try:
-            message: KeeperMessage | None = self.keeper.receive(
-                Queued, Granted, Refused, Ending, Notice, timeout=timeout
-            )
+            message: KeeperMessage | Unshared | None = self.keeper.receive(*_KINDS, timeout=timeout)
         except EOFError:
             self._restart_at = system.now() + self._count_death()
             return self.receive(0, restart=restart)
+        if isinstance(message, Unshared):
+            self.reconnect(direct=True)
+            return self.receive(timeout, restart=restart)
         if isinstance(message, Refused) and self._has_ticket and self._deaths and message.error().transient:
             # The keeper that died would have waited for the fault to pass, so its replacement must not end the job.
             log.debug(f"a new keeper cannot take over yet: {message.message}")
@@ -67,11 +69,13 @@ class KeeperConnection:
             self.is_granted = self.is_granted or isinstance(message, Granted)
         return message
 
-    def reconnect(self) -> bool:
-        """Ask another keeper to take over, and return whether one could be reached."""
+    def reconnect(self, *, direct: bool = False) -> bool:
+        """Ask another keeper to take over, and return whether one could be reached. See `send_request` for `direct`."""
         log.debug(f"replacing the keeper of process {self.asked.pid}")
         try:
-            keeper = send_request(self.asked._replace(resumed=True, granted=self.is_granted), self._stderr)
+            keeper = send_request(
+                self.asked._replace(resumed=True, granted=self.is_granted), self._stderr, direct=direct
+            )
         except (EOFError, OSError, GpurunError) as error:
             log.warning("cannot start a new keeper yet", error)
             self._restart_at = system.now() + _RESTART_DELAY

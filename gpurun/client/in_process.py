@@ -134,7 +134,7 @@ class OwnLease:
             try:
                 return _is_kept_alive(connection)
             except EOFError:
-                if not (confirms and connection.is_granted and connection.reconnect()):
+                if not (confirms and connection.is_granted and connection.reconnect(direct=True)):
                     break
         return False
 

@@ -1,4 +1,4 @@
-"""Connecting to the keeper of this machine's mode, for a client that makes its own request."""
+"""Connecting to a keeper, for a client that makes its own request."""
 
 import os
 from contextlib import suppress
@@ -13,16 +13,17 @@ from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import LeaseRequest
 
 
-def send_request(asked: LeaseRequest, stderr: int = 2) -> Channel:
+def send_request(asked: LeaseRequest, stderr: int, *, direct: bool) -> Channel:
     """Send a request, and return the channel on which it is answered. The job's notices will go to `stderr`.
 
+    It goes to the agent, or if `direct` to a keeper of root's that is started for it.
     This is safe in a process with threads. Raises EOFError if the agent dies as it starts.
     """
     open_stderr = []
     with suppress(OSError):  # The caller may have closed it.
         os.fstat(stderr)
         open_stderr.append(stderr)
-    if paths.is_enforced():
+    if direct and paths.is_enforced():
         channel = launcher.launch(stderr if open_stderr else None)
         channel.send(asked)
     else:

@@ -12,10 +12,10 @@ from gpurun.enforced.untrusted import UntrustedChannel
 from gpurun.errors import GpurunError, LedgerError, UsageError
 from gpurun.host import daemon, limits, system
 from gpurun.host.loop import Loop
-from gpurun.keeper.clients import Client, ConnectedClient
+from gpurun.keeper.clients import Client, ClientMessage, ConnectedClient
 from gpurun.keeper.keeper import Keeper, refuse
 from gpurun.protocol import wire
-from gpurun.protocol.messages import HangUp, LeaseRequest, Notice, Refused, Reply
+from gpurun.protocol.messages import CloseStderr, Exited, HangUp, LeaseRequest, Notice, Refused, Release, Reply
 from gpurun.state.machine import Machine
 from gpurun.state.poller import GpuPoller
 
@@ -85,7 +85,7 @@ class _SharedConnection:
     def _read(self) -> None:
         for _ in range(_MAX_MESSAGES_AT_ONCE):
             try:
-                message = self._channel.receive_request(LeaseRequest, HangUp, timeout=0)
+                message = self._channel.receive_request(LeaseRequest, Exited, Release, HangUp, timeout=0)
             except UsageError as error:
                 self.send(Refused.of(error), self._channel.call or 0)
                 self.send(HangUp(), self._channel.call or 0)
@@ -98,10 +98,13 @@ class _SharedConnection:
             self._handle(message, self._channel.call or 0)
         self._keeper.loop.soon(self._read)
 
-    def _handle(self, message: LeaseRequest | HangUp, call: int) -> None:
+    def _handle(self, message: ClientMessage | HangUp, call: int) -> None:
         self._last_used = system.now()
-        if call in self.clients:
-            self._keeper.disconnect(self.clients[call])
+        if isinstance(message, HangUp):
+            if call in self.clients:
+                self._keeper.disconnect(self.clients[call])
+        elif call in self.clients:
+            self._keeper.forward(self.clients[call], message)
         elif _launcher_identity() != self._launcher:  # The agent's clients ask again, and reach the new version.
             self._channel.hang_up()
         elif isinstance(message, LeaseRequest):
@@ -142,7 +145,7 @@ class _SharedConnection:
 
 
 class _RelayedClient(Client):
-    """One launch of the agent's. The agent has the job's stderr, and writes our notices to it."""
+    """One request that the agent relays. The agent has the job's stderr, and writes our notices to it."""
 
     version = wire.VERSION
 
@@ -159,11 +162,11 @@ class _RelayedClient(Client):
         self.send(Notice(text), droppable=True)
 
     def close_stderr(self) -> None:
-        self.send(HangUp())
-        self._has_hung_up = True
+        self.send(CloseStderr())
 
     def close(self) -> None:
-        self.close_stderr()
+        self.send(HangUp())
+        self._has_hung_up = True
         self._connection.clients.pop(self._call, None)
         if self.slot is not None:
             os.close(self.slot)

@@ -64,6 +64,16 @@ class Share(NamedTuple):
     """Asks root's keeper to serve all of an agent's launches. After its Reply, each message has a `call` number."""
 
 
+@message("Unshared")
+class Unshared(NamedTuple):
+    """Tells a client to start a keeper of root's by itself, because the agent has none that it can share."""
+
+
+@message("CloseStderr")
+class CloseStderr(NamedTuple):
+    """Tells the agent that a job's command has ended, so that it lets go of the job's stderr."""
+
+
 @message("HangUp")
 class HangUp(NamedTuple):
     """Ends one request on a shared connection. Either side may send it."""

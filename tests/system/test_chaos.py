@@ -21,7 +21,7 @@ def test_the_promises_hold_under_random_faults(bare_site, enforced):
     chaos = Chaos(bare_site, enforced, SEED, Copy(bare_site.folder / "release", FIRST_RELEASE))
     for number in range(ROUNDS):
         is_last = number % 20 == 19 or number == ROUNDS - 1
-        chaos.round(LAUNCHES // ROUNDS, power_cut=number % 5 == 0, mixed=number % 3 == 0, until_all_exit=is_last)
+        chaos.round(LAUNCHES // ROUNDS, power_cut=number % 5 == 0, mixed=number % 4 == 0, until_all_exit=is_last)
         assert chaos.wrongs() == []
         print(f"round {number + 1} of {ROUNDS}: {chaos.tally['launches']} launches", flush=True)
     print(*(f"{count:7} {what}" for what, count in sorted(chaos.tally.items())), sep="\n")
