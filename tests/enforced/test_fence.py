@@ -153,6 +153,7 @@ if os.fork() == 0:
 
 def test_the_fence_holds_when_a_keeper_dies(site):
     job = site.shell_in_job("--devices", "0", uid=ANN)
+    site.kill_agents()  # The job's agent would start another keeper.
     site.kill_keeper(job.id)
     assert site.jobs(uid=BOB)[job.id]["state"] == "orphaned"
     assert (job.ask("openable"), site.openable(uid=ANN)) == ("5", [])

@@ -6,16 +6,10 @@ import sys
 
 import pytest
 from enforced_site import ANN, PYTHON
-from harness import BRIEF_AGENT, HOLD, UNTIL_GO, is_alive, wait_until
+from harness import BRIEF_AGENT, HOLD, UNTIL_GO
 
 OTHER_CONTEXT = {"env": {"JOB_ID": "7"}}
 API = "import gpurun\nwith gpurun.lease():\n    print(flush=True)\n    input()\nprint(flush=True)\ninput()"
-
-
-def kill_agents(box):
-    for agent in box.helpers("gpurun-agent"):
-        box.signal(agent.pid, signal.SIGKILL)
-        wait_until(lambda agent=agent: not is_alive(agent.pid), "the agent to die")
 
 
 def until_kept_by_another(box, job_id, keeper):
@@ -138,6 +132,6 @@ def test_in_enforced_mode_an_agents_launches_share_one_keeper_that_is_replaced_i
 def test_in_enforced_mode_killing_the_agent_escapes_no_time_limit_and_loses_no_place(site):
     holder = site.hold("-g", "all", "-t", "4s", uid=ANN)
     first, second = site.queue("-g", "all", uid=ANN), site.queue("-g", "all", uid=ANN)
-    kill_agents(site)
+    site.kill_agents()
     assert holder.wait(60) == -signal.SIGTERM
     assert first.started().id == 2 and not second.has_output

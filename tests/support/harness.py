@@ -249,6 +249,11 @@ class Box:
         (self.work / "sitecustomize.py").write_text(code)
         return {"PYTHONPATH": str(self.work)}
 
+    def kill_agents(self):
+        for agent in self.helpers("gpurun-agent"):
+            self.signal(agent.pid, 9)
+            wait_until(lambda agent=agent: not is_alive(agent.pid), "the agent to die")
+
     def kill_keeper(self, number):
         pid = self.ticket(number)["keeper"]
         self.signal(pid, 9)
