@@ -23,7 +23,7 @@ ROUNDS = 20
 CROWD = 100
 SETTLE = 3
 STEADY = 20
-WATCH = 16  # Longer than the 15 s for which gpurun's first waiter may sleep, so that it has its chance to go wrong.
+WATCH = 16  # Seconds for which each tool has its chance to go wrong.
 
 VERSION = "Version"
 LAUNCH = f"Launch of `true`, median of {ROUNDS}"

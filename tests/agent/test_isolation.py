@@ -147,6 +147,7 @@ def test_a_socket_of_another_user_is_sent_nothing_even_if_it_greets_like_an_agen
 
 
 @pytest.mark.parametrize("listens", [False, True], ids=["only bound", "silent"])
+@pytest.mark.slow
 def test_a_name_that_is_taken_only_delays_a_launch(one, listens):
     with socket.socket(socket.AF_UNIX) as squatter:
         _, names = names_for(one)

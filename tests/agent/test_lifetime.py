@@ -122,6 +122,7 @@ def test_waiters_start_after_gpuruns_files_have_been_removed(one):
     one.run("gpuctl", "wait", detached)
 
 
+@pytest.mark.slow
 def test_a_waiter_whose_agent_dies_during_an_upgrade_keeps_its_place(one):
     copy = Copy(one.folder / "copy")
     holder, waiter = one.hold(), one.queue(env=copy.env)

@@ -288,6 +288,7 @@ def test_refused_requests_cost_a_shared_keeper_no_descriptors(site):
     assert keeper.num_fds() < before + 10
 
 
+@pytest.mark.slow
 def test_an_agent_that_does_not_read_cannot_keep_a_shared_keeper_from_the_time_limit(site):
     ours, job = shared(site)
     with pytest.raises(ConnectionError):

@@ -36,6 +36,7 @@ def test_a_job_that_is_taken_over_can_be_extended_and_is_recorded_with_its_statu
     assert one.record(1)["outcome"] == "exit 4"
 
 
+@pytest.mark.slow
 def test_a_live_agent_of_another_login_takes_over_by_itself(two):
     two.hold(**OTHER_CONTEXT)
     job = two.hold("-t", "2s")
@@ -43,6 +44,7 @@ def test_a_live_agent_of_another_login_takes_over_by_itself(two):
     assert job.wait(60) == -signal.SIGTERM
 
 
+@pytest.mark.slow
 def test_a_job_that_was_being_ended_is_still_killed(two):
     two.policy(grace="3s")
     job = two.spawn("gpurun", "sh", "-c", "trap '' TERM; echo; exec cat")
@@ -83,6 +85,7 @@ def test_a_waiter_keeps_its_terms_though_its_config_has_changed_meanwhile(two):
     assert (waiter.started().id, waiter.mask) == (2, "0,1")
 
 
+@pytest.mark.slow
 def test_a_waiter_that_is_taken_over_is_not_told_that_the_driver_is_slow(one):
     code = "import gpurun.agent.start as start, gpurun.keeper.waiter as waiter\n"
     env = one.patched(code + "waiter.SLOW = 2; start.in_fresh_python = start.by_fork")
@@ -93,6 +96,7 @@ def test_a_waiter_that_is_taken_over_is_not_told_that_the_driver_is_slow(one):
     assert waiter.wait(60) == 75 and "driver" not in waiter.said.removeprefix(said)
 
 
+@pytest.mark.slow
 def test_a_job_that_is_handed_over_and_not_taken_is_taken_back(one):
     job = one.hold("-t", "3s", env=one.patched(BRIEF_AGENT))
     with socket.socket(socket.AF_UNIX) as control:
@@ -129,6 +133,7 @@ def test_in_enforced_mode_an_agents_launches_share_one_keeper_that_is_replaced_i
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_in_enforced_mode_killing_the_agent_escapes_no_time_limit_and_loses_no_place(site):
     holder = site.hold("-g", "all", "-t", "4s", uid=ANN)
     first, second = site.queue("-g", "all", uid=ANN), site.queue("-g", "all", uid=ANN)
