@@ -25,6 +25,7 @@ _FDS_FOR_A_JOB = 10
 _FDS_FOR_THE_REST = 64
 _MAX_ACCEPTS_AT_ONCE = 32
 _MAX_MESSAGE = 16 << 20  # More than the kernel lets a command line and its environment be, in hexadecimal.
+_GC_THRESHOLD = 20_000  # A pass makes several short-lived objects for each waiter, and should not collect them.
 _IMPORT_DELAY = 0.1
 # What the agent or its readers would otherwise import only when they need it. By then an upgrade may have removed it.
 _LATER_IMPORTS = (
@@ -53,6 +54,7 @@ class Agent:
         """Serve `first`, which has waited since `began`, and whoever else connects."""
         daemon.reap_children()
         gc.freeze()  # The modules stay for good, so no collection need visit them.
+        gc.set_threshold(_GC_THRESHOLD)
         log.write_through(threads.call_briefly)
         self._greet(first, peer_of(first)[0], began)
         if self._listener:

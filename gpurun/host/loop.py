@@ -13,6 +13,7 @@ from gpurun.host.system import now
 
 Callback = Callable[[], object]
 _RETRY_DELAY = 0.5
+_MAX_EVENTS = 4096
 _MAX_SLEEP = 3600.0
 
 
@@ -24,7 +25,7 @@ class Loop:
     """
 
     def __init__(self) -> None:
-        self._poll = select.poll()
+        self._poll = select.epoll()
         self._readers: dict[int, Callback] = {}
         self._fds: dict[Callback, set[int]] = {}
         self._times: dict[Callback, float] = {}
@@ -41,12 +42,17 @@ class Loop:
         for fd in self._fds.pop(callback, set()) - wanted:
             if self._readers.get(fd) == callback:  # Otherwise it was closed, and its number has been reused.
                 del self._readers[fd]
-                self._poll.unregister(fd)
-        for fd in wanted:
-            self._readers[fd] = callback
-            self._poll.register(fd, select.POLLIN | select.POLLOUT if writable else select.POLLIN)
+                with suppress(OSError):  # Closing it has done this already.
+                    self._poll.unregister(fd)
         if wanted:
             self._fds[callback] = wanted
+        for fd in wanted:
+            self._readers[fd] = callback
+            events = select.EPOLLIN | select.EPOLLOUT if writable else select.EPOLLIN
+            try:
+                self._poll.register(fd, events)
+            except FileExistsError:
+                self._poll.modify(fd, events)
 
     def schedule(self, callback: Callback, when: float | None) -> None:
         """Call `callback` once, at this time on the boot clock. None cancels the call."""
@@ -78,8 +84,9 @@ class Loop:
             while self._heap and self._times.get(self._heap[0][2]) != self._heap[0][0]:
                 heapq.heappop(self._heap)
             timeout = min(max(self._heap[0][0] - now(), 0), _MAX_SLEEP) if self._heap else _MAX_SLEEP
-            ready = {self._readers[fd]: fd for fd, _ in self._poll.poll(timeout * 1000)}
-            for callback in ready:
+            # A descriptor that we have closed is still reported while a child that we have just forked has its copy.
+            ready = [self._readers[fd] for fd, _ in self._poll.poll(timeout, _MAX_EVENTS) if fd in self._readers]
+            for callback in dict.fromkeys(ready):
                 if callback in self._fds:
                     self._call_or_retry(callback)
             self._run_timers()
@@ -120,7 +127,8 @@ class Loop:
 
     def _watch_again(self, callback: Callback, fds: set[int]) -> None:
         if callback in self._times and callback not in self._fds:  # It has been neither forgotten nor set up anew.
-            self.watch(callback, fds - self._readers.keys())
+            with suppress(OSError):  # The call that failed has closed them.
+                self.watch(callback, fds - self._readers.keys())
 
     def log_once(self, error: Exception) -> None:
         """Log an unexpected exception, unless one from the same line has been logged."""

@@ -36,6 +36,7 @@ class Scanner:
         self.backup = Backup(folder)
         self.own: dict[int, Kept] = {}
         self._own_names: set[str] = set()
+        self._other_users: set[str] = set()  # The tickets that `others_of` need not read again.
         self.missing: set[int] = set()  # Our own tickets of which the last listing lacked a file.
         self._skipped_ids: tuple[int, ...] = ()
         self._skipped_names: set[str] = set()
@@ -56,8 +57,17 @@ class Scanner:
 
     def others_of(self, uid: int) -> list[Entry]:
         """This user's tickets that we do not keep. They may be dead."""
-        loaded = (self._tickets.load(job_id) for job_id in tickets.ids_among(self.names()) - self.own.keys())
-        return [entry for ticket in loaded if ticket and ticket.uid == uid and (entry := self.entry(ticket.id))]
+        names = {name for name in self.names() if name.endswith(".json")}
+        self._other_users &= names
+        entries = []
+        for name in names - self._other_users:
+            job_id = tickets.id_in(name, "json")
+            ticket = self._tickets.load(job_id) if job_id and job_id not in self.own else None
+            if ticket and ticket.uid != uid:
+                self._other_users.add(name)
+            elif ticket and (entry := self.entry(ticket.id)):
+                entries.append(entry)
+        return entries
 
     def names(self) -> set[str]:
         """The ledger's file names, without those of our own tickets and of the dead ones that this user skips."""

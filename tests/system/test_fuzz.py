@@ -208,7 +208,8 @@ def test_the_files_of_the_ledger(here):
         json.loads((ROOT / "tests/compatibility/formats/1/drains.0").read_text()) | {"released": [[6, 2e9]]}
     ]
     # The fuzzer never writes an 8. If it put that id among this user's own list of the dead, the job would be skipped.
-    held = [OwnTicket(locks.HeldMutex(), machine.folder, number) for number in (5, 8)]
+    with locks.mutex(machine.folder) as mutex:
+        held = [OwnTicket(mutex, machine.folder, number) for number in (5, 8)]
     held[1].write(waiting[0]._replace(id=8))
     screen = Console(file=io.StringIO(), width=80)
 
