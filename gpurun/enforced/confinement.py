@@ -1,6 +1,6 @@
 """Enforced mode's confinement: a job is its cgroup, and the fence lets it open only its own GPUs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 
 from gpurun import log
@@ -9,7 +9,7 @@ from gpurun.driver import devices, masks
 from gpurun.enforced import fence_rules, job_cgroups, validation
 from gpurun.enforced.fence import Fence
 from gpurun.enforced.running_job import CgroupMembers, FencedJob
-from gpurun.errors import UsageError
+from gpurun.errors import GpurunError, UsageError
 from gpurun.host import cgroups, processes, system
 from gpurun.host.processes import ProcessHandle
 from gpurun.ledger import locks
@@ -104,14 +104,15 @@ class CgroupConfinement(Confinement):
         if ticket.job.cgroup:
             cgroups.kill(ticket.job.cgroup)
 
-    def reap(self, mutex: HeldMutex, machine: Machine, dead: Sequence[Ticket]) -> None:
+    def reap(self, mutex: HeldMutex, machine: Machine, dead: Sequence[Ticket], live: Iterable[Ticket]) -> None:
         """Until this runs, the rules are harmless: their cgroups are empty, and only root can enter them."""
         for ticket in dead:
             if cgroup := _existing_cgroup(ticket):
                 cgroups.remove(cgroup)
-        installed = manifest.required()
-        with log.on_failure("cannot remove the device rules of ended jobs", OSError):
-            if attached := Fence.find(installed.enforce.scope):
+        with log.on_failure("cannot remove the device rules of ended jobs", OSError, GpurunError):
+            installed = manifest.required()
+            attached = Fence.find(installed.enforce.scope)
+            if attached and fence_rules.stale(attached.rules(), live, installed):
                 fence_rules.prune(attached, machine, installed)
 
     def begin_scan(self) -> None:

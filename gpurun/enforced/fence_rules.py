@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from gpurun import paths
 from gpurun.config import manifest
 from gpurun.config.manifest import Manifest
-from gpurun.enforced import fence
+from gpurun.enforced import fence, job_cgroups
 from gpurun.enforced.fence import DeviceRule, Fence
 from gpurun.enforced.fence_program import EVERY_GPU
 from gpurun.enforced.job_cgroups import explained
@@ -48,11 +48,21 @@ def attach(mutex: HeldMutex, machine: Machine, installed: Manifest, old: Fence |
 
 
 def prune(attached: Fence, machine: Machine, installed: Manifest) -> None:
-    """Remove the rules of jobs that have ended. While a ticket is deleted, its rules cannot be told from those."""
-    present = attached.rules()  # Read first, so that a rule that is added meanwhile is not taken for a stale one.
+    """Remove the rules and cgroups of jobs that have ended. A deleted ticket's job cannot be told from those."""
+    # These are read first, so that a job that starts meanwhile is not taken for one that has ended.
+    present, job_folders = attached.rules(), job_cgroups.job_folders(installed.enforce.scope)
     live = machine.scan().live
     if all(job_id in live and not live[job_id].opaque for job_id in machine.scanner.backup.held()):
-        attached.revoke(present - _rules_of(live.values()) - _exemptions(installed))
+        in_use = {cgroups.folder(ticket.job.cgroup) for ticket in live.values() if ticket.job.cgroup}
+        for path in job_folders:
+            if path not in in_use:
+                cgroups.remove_if_empty(path)
+        attached.revoke(stale(present, live.values(), installed))
+
+
+def stale(rules: set[DeviceRule], live: Iterable[Ticket], installed: Manifest) -> set[DeviceRule]:
+    """Those of the rules that belong to no live job and no exempt cgroup."""
+    return rules - _rules_of(live) - _exemptions(installed)
 
 
 def rules_of(ticket: Ticket) -> set[DeviceRule]:

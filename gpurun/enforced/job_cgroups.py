@@ -62,6 +62,12 @@ def move_out(pid: int, origin: str, cgroup: str) -> None:
             cgroups.move(pid, outside)
 
 
+def job_folders(scope: str) -> list[str]:
+    """The paths in the file system of the jobs' cgroups beneath `scope`. A nested job comes before its outer job."""
+    paths = (path for path, _, _ in os.walk(cgroups.folder(scope), topdown=False))
+    return [path for path in paths if os.path.basename(path).startswith(JOB_CGROUP)]
+
+
 def remove_all(scope: str) -> None:
     """Remove gpurun's cgroups beneath `scope`, except those that have processes.
 

@@ -104,8 +104,8 @@ def end_reservation(mutex: HeldMutex, machine: Machine, reservation: Reservation
 
 def reap(mutex: HeldMutex, machine: Machine, scan: TicketScan) -> None:
     """Record and remove the dead tickets and ended reservations that we may remove, and skip the other dead tickets."""
+    machine.confinement.reap(mutex, machine, scan.dead, scan.live.values())
     if scan.dead:
-        machine.confinement.reap(mutex, machine, scan.dead)
         _reap_tickets(mutex, machine, scan.dead)
     names, time_of_day = machine.folder.names(), time.time()
     machine.folder.tidy(names, time_of_day)

@@ -4,7 +4,7 @@ Cooperative mode implements it with marks (`state.marks`), and enforced mode wit
 (`enforced.confinement`). A process chooses one when it opens the ledger.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from gpurun.host.processes import Process, ProcessHandle
@@ -107,8 +107,8 @@ class Confinement(Protocol):
     def kill_all(self, ticket: Ticket) -> None:
         """Kill the whole job in one step, if this mode can. The caller also signals each member."""
 
-    def reap(self, mutex: HeldMutex, machine: "Machine", dead: Sequence[Ticket]) -> None:
-        """Remove what was set up for jobs whose keepers died."""
+    def reap(self, mutex: HeldMutex, machine: "Machine", dead: Sequence[Ticket], live: Iterable[Ticket]) -> None:
+        """Remove what was set up for jobs whose keepers died, including those whose tickets were deleted."""
 
     # Other processes' jobs.
 

@@ -1,7 +1,7 @@
 """Cooperative mode's confinement: a job is known by its mark, its process group and an inherited lock."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gpurun import log, paths
 from gpurun.errors import LedgerError
@@ -78,7 +78,7 @@ class MarkConfinement(Confinement):
     def kill_all(self, ticket: Ticket) -> None:
         """There is no such step without a cgroup."""
 
-    def reap(self, mutex: HeldMutex, machine: Machine, dead: Sequence[Ticket]) -> None:
+    def reap(self, mutex: HeldMutex, machine: Machine, dead: Sequence[Ticket], live: Iterable[Ticket]) -> None:
         """Marks and locks disappear with their processes."""
 
     def begin_scan(self) -> None:

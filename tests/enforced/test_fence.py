@@ -167,6 +167,22 @@ def test_the_fence_holds_when_a_keeper_dies(site):
     assert [path.name for path in site.cgroup("login").glob("gpurun-job-*")] == ["gpurun-job-2"]
 
 
+def test_a_job_that_lost_its_keeper_and_its_ticket_leaves_no_rule_or_cgroup(site):
+    running, lost = site.hold("--devices", "1", uid=BOB), site.hold("--devices", "0", uid=ANN)
+    site.kill_agents()
+    site.kill_keeper(lost.id)
+    for path in site.ledger.glob(f"{lost.id}.*"):
+        path.unlink()
+    lost.finish()
+    site.run("gpurun", "--dry-run", "true", uid=BOB)
+    site.hold("--devices", "2", uid=BOB).finish()
+    site.until(
+        lambda: [path.name for path in site.cgroup("login").glob("gpurun-job-*")] == [f"gpurun-job-{running.id}"],
+        "only the running job's cgroup to be left",
+    )
+    assert [minor for _, minor in fence.Fence.find(site.scope).rules()] == [MINORS[1]]
+
+
 def test_the_fence_comes_back_after_a_reboot(site):
     site.hold(uid=ANN)
     reservation = int(site.run("gpuctl", "reserve", "-t", "1h", "--devices", "3", uid=BOB).stdout)
