@@ -32,6 +32,11 @@ def find(machine: Machine, job_id: int) -> Ticket | Reservation | Record:
         raise UsageError(
             f"job {job_id} is from before enforced mode, and runs as unmanaged use.\nTo find its pid: gpuctl status"
         )
+    if job_id in machine.scanner.backup.held():
+        raise UsageError(
+            f"the ticket of job {job_id} has been deleted, but the job still runs.\n"
+            "Try again in a few seconds. If it has no keeper to put the ticket back, end its processes with kill."
+        )
     raise UsageError(f"there is no job {job_id}.\nTo see the ids: gpuctl status, or gpuctl history")
 
 

@@ -143,7 +143,7 @@ def _job(ticket: Ticket, snapshot: Snapshot, plan: Plan) -> JobStatus:
     _add_use(job, ticket, use)
 
     if state == WAITING:
-        notes = [explain.reason(ticket, wait, snapshot) if wait else "about to start"]
+        notes = [explain.reason(ticket, wait, snapshot) if wait else explain.why_not_started(ticket)]
         if ticket.keeper_failed:
             notes.append(_KEEPER_ERROR)
     else:

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Sequence
 
 from gpurun.driver.variables import MASK
-from gpurun.host import users
+from gpurun.host import processes, users
 from gpurun.model import plan as why
 from gpurun.model import ticket as causes
 from gpurun.model.gpu import GpuProcess
@@ -17,6 +17,7 @@ from gpurun.units import format_duration, format_size
 
 IGNORE_HINT = "If a program does no real GPU work, the administrator can list it under ignore_processes."
 _SHOWN_PER_GPU = 3
+_STOPPED = "it is stopped, and others go past until it is resumed"
 _SHORTAGE_DETAILS = {
     why.RESTING: ", and other jobs may start first while jobs with no time limit hold the rest",
     why.OUT_OF_REACH: ", as some are out of service, reserved or used outside gpurun",
@@ -154,11 +155,17 @@ def reason(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
     return _shortage(ticket) + _SHORTAGE_DETAILS.get(wait.cause, "")
 
 
+def why_not_started(ticket: Ticket) -> str:
+    """The reason of a waiter that could start now. Without a keeper, its ticket does not say that it is stopped."""
+    process = None if ticket.hidden else processes.process(ticket.job.pid, ticket.job.start)
+    return _STOPPED if process and process.stopped else "about to start"
+
+
 def _why_paused(ticket: Ticket) -> str:
     if ticket.paused == causes.AFTER:
         return f"job {', '.join(map(str, ticket.request.after))} must succeed first"
     if ticket.paused == causes.STOPPED:
-        return "it is stopped, and others go past until it is resumed"
+        return _STOPPED
     return "it cannot read the driver or write the ledger just now"
 
 

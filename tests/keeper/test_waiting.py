@@ -103,6 +103,17 @@ def test_a_stopped_waiter_is_passed_over_and_keeps_its_place(one):
     assert not third.has_output
 
 
+def test_a_stopped_waiter_without_a_keeper_is_shown_as_stopped(one):
+    holder, stopped = one.hold(), one.queue()
+    number = stopped.id
+    stopped.send_signal(signal.SIGSTOP)
+    one.kill_keeper(number)
+    holder.finish()
+    one.until(lambda: "it is stopped" in one.jobs()[number]["reason"], "the status to say so")
+    stopped.send_signal(signal.SIGCONT)
+    assert stopped.started().id == number
+
+
 def test_a_waiter_whose_keeper_is_stopped_blocks_nobody(one):
     holder, frozen = one.hold(), one.queue()
     keeper = one.ticket(frozen.id)["keeper"]
