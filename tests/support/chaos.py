@@ -295,9 +295,12 @@ class Chaos:
         site.run("gpurun", "-g", len(site.gpus), "true", uid=ANN)
         if self.enforced:
             standing = fence.Fence.find(site.scope)
-            site.until(
-                lambda: not standing.rules() and not list(site.cgroup("").rglob("gpurun-job-*")),
-                "the device rules to be revoked",
+
+            def left():
+                return [*standing.rules(), *site.cgroup("").rglob("gpurun-job-*")]
+
+            wait_until(
+                lambda: not left(), "the device rules and cgroups to go", lambda: f"{left()}\n{self._evidence()}"
             )
         if until_all_exit:
             wait_until(lambda: not self._pids(), "gpurun's own processes to exit", self._evidence)
