@@ -34,7 +34,7 @@ class Foreground(NamedTuple):
 
 
 def foreground(invocation: Invocation, arrived: float) -> Foreground | None:
-    """The job, or None if the client must interpret the line itself. So it must after any error that this raises."""
+    """The job, or None if the client must interpret the line itself. The client also does that if this raises."""
     line = command_line.split(invocation.arguments)
     if line is None:
         return None

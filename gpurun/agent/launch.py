@@ -31,7 +31,7 @@ class _State(NamedTuple):
 
 
 class Launch(Client):
-    """Is the keeper's client on the thin client's behalf, and shows the wait on that client's stderr."""
+    """Asks the keeper for a lease on a thin client's behalf, and shows the wait on that client's stderr."""
 
     version = wire.VERSION
 

@@ -120,7 +120,7 @@ def _local_keeper(loop: Loop, *, resident: bool) -> "AgentKeeper":
 
 
 def _root_keeper(loop: Loop) -> "AgentKeeper":
-    """Root's keeper too gets ready while we do."""
+    """Root's keeper is started before the rest is imported, so that the two get ready at the same time."""
     from gpurun.agent import launcher
 
     channel = None

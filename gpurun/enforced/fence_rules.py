@@ -48,7 +48,10 @@ def attach(mutex: HeldMutex, machine: Machine, installed: Manifest, old: Fence |
 
 
 def prune(attached: Fence, machine: Machine, installed: Manifest) -> None:
-    """Remove the rules and cgroups of jobs that have ended. A deleted ticket's job cannot be told from those."""
+    """Remove the rules and cgroups of jobs that have ended.
+
+    This does nothing while a running job's ticket is deleted, because that job would look as if it had ended.
+    """
     # These are read first, so that a job that starts meanwhile is not taken for one that has ended.
     present, job_folders = attached.rules(), job_cgroups.job_folders(installed.enforce.scope)
     live = machine.scan().live

@@ -64,8 +64,12 @@ def move_out(pid: int, origin: str, cgroup: str) -> None:
 
 def job_folders(scope: str) -> list[str]:
     """The paths in the file system of the jobs' cgroups beneath `scope`. A nested job comes before its outer job."""
+    return _folders_named(scope, JOB_CGROUP)
+
+
+def _folders_named(scope: str, *prefixes: str) -> list[str]:
     paths = (path for path, _, _ in os.walk(cgroups.folder(scope), topdown=False))
-    return [path for path in paths if os.path.basename(path).startswith(JOB_CGROUP)]
+    return [path for path in paths if os.path.basename(path).startswith(prefixes)]
 
 
 def remove_all(scope: str) -> None:
@@ -76,6 +80,5 @@ def remove_all(scope: str) -> None:
     deadline = system.now() + _KEEPERS_EXIT_WITHIN
     while cgroups.is_populated(os.path.join(scope, KEEPERS)) and system.now() < deadline:
         time.sleep(0.05)
-    for path, _, _ in os.walk(cgroups.folder(scope), topdown=False):
-        if os.path.basename(path).startswith((KEEPERS, JOB_CGROUP, _OUTSIDE)):
-            cgroups.remove_if_empty(path)
+    for path in _folders_named(scope, KEEPERS, JOB_CGROUP, _OUTSIDE):
+        cgroups.remove_if_empty(path)

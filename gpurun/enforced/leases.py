@@ -119,9 +119,8 @@ class _SharedConnection:
 
     def _require_room(self) -> None:
         """Running out of descriptors could keep us from ending a job at its time limit."""
-        if (
-            len(self._keeper.jobs) + len(self._keeper.takeovers.returning)
-        ) * _FDS_FOR_A_JOB + _FDS_FOR_THE_REST >= limits.max_open_files():
+        count = len(self._keeper.jobs) + len(self._keeper.takeovers.returning)
+        if count * _FDS_FOR_A_JOB + _FDS_FOR_THE_REST >= limits.max_open_files():
             raise LedgerError(
                 f"root's keeper has no room for another job, with a limit of {limits.max_open_files()} open files.\n"
                 "Raise the hard limit (ulimit -Hn), or wait for some of your jobs to end."

@@ -134,7 +134,7 @@ class Pass:
             before = {job_id: self.snapshot.tickets[job_id] for job_id in leading - checked if job_id in self.waiting}
             for job_id in before:
                 job = self.waiting[job_id]
-                if self._machine.confinement.exact or job.waiter.paused():  # Root checks which job it is in by now.
+                if self._machine.confinement.exact or job.waiter.paused():  # It may have joined a job since.
                     self._guarded(job, self._readmit)
             if all(self.snapshot.tickets.get(job_id) == ticket for job_id, ticket in before.items()):
                 return plan

@@ -95,7 +95,7 @@ class Passes:
         return [job for job in self._keeper.jobs if job.life.state in QUEUED]
 
     def _take_reading(self, reading: Reading | GpurunError) -> None:
-        self._loop.schedule(self._on_timer, system.now() + RETRY_INTERVAL)  # Unless the pass gets far enough to say.
+        self._loop.schedule(self._on_timer, system.now() + RETRY_INTERVAL)  # A successful pass sets its own time.
         try:
             self._prepare()
             if isinstance(reading, GpurunError):
@@ -103,8 +103,8 @@ class Passes:
             self._run(reading)
         except Busy as busy:
             self._loop.schedule(self._retry, busy.retry_at)
-            for job in self._queued():
-                if busy.stuck:
+            if busy.stuck:
+                for job in self._queued():
                     job.waiter.report_stuck_mutex(busy.stuck)
             return
         except Exception as error:
@@ -174,7 +174,10 @@ class Passes:
         return snapshot
 
     def _is_outdated(self, reading: Reading, snapshot: Snapshot) -> bool:
-        """A reading from before a release shows the job as unmanaged work. On a busy machine, one must do at last."""
+        """A reading from before a release shows the ended job as unmanaged work, so a newer one is needed.
+
+        On a busy machine every reading may be outdated, so one is accepted after `_MAX_REREADS` attempts.
+        """
         released = max(snapshot.released.values(), default=0)
         if released > reading.begun and self._rereads < _MAX_REREADS:
             self._rereads += 1
