@@ -159,7 +159,8 @@ def _delete_installation(installed: Manifest, keep_ledger: bool) -> None:
     shutil.rmtree(paths.HOME)
     if not keep_ledger:
         shutil.rmtree(paths.ENFORCED_LEDGER, ignore_errors=True)  # There is none if the fence was never installed.
-        Path(backup.path_beside(paths.ENFORCED_LEDGER)).unlink(missing_ok=True)
+    # No GPU is held now, and a ledger that is kept has the last job id too.
+    Path(backup.path_beside(paths.ENFORCED_LEDGER)).unlink(missing_ok=True)
     for folder in reversed(installed.folders):
         with suppress(OSError):  # Other software may have put its files there since.
             os.rmdir(folder)

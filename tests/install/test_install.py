@@ -86,6 +86,7 @@ def test_uninstall_waits_for_the_jobs_and_keeps_their_history(site):
     assert f'"uid": {ANN}' in site.run(GPUCTL, "history", "--json").stdout
     assert site.run(GPUCTL.replace("gpuctl", "gpurun"), "printenv", "GPURUN_JOB").stdout == "2\n"
     assert not list(site.ledger.glob("drains*"))
+    assert [path.name for path in site.path("/var/lib").glob("*gpurun*")] == ["gpurun"]
 
 
 def test_the_scope_can_change_under_running_jobs_and_launches(site):
