@@ -1,7 +1,6 @@
 """One job of a keeper. It gives events to the state machine in `keeper.states`, and performs the actions."""
 
 import os
-import time
 from collections import deque
 from typing import TYPE_CHECKING
 
@@ -16,16 +15,16 @@ from gpurun.keeper.events import Action, Event
 from gpurun.keeper.extension import Extension
 from gpurun.keeper.mutex import Busy
 from gpurun.keeper.notices import Notices
+from gpurun.keeper.recorder import Recorder
 from gpurun.keeper.refusals import as_refusal
 from gpurun.keeper.registration import Registration, answer
 from gpurun.keeper.running import RunningJob
 from gpurun.keeper.states import Life, State
 from gpurun.keeper.waiter import Waiter
-from gpurun.ledger import history
 from gpurun.ledger.locks import HeldMutex
 from gpurun.ledger.sockets import Call
 from gpurun.model import ticket as causes
-from gpurun.model.ticket import Record, Ticket
+from gpurun.model.ticket import Ticket
 from gpurun.protocol import wire
 from gpurun.protocol.messages import (
     CANCEL,
@@ -66,9 +65,8 @@ class KeptJob:
         self._draft = draft
         self._events: deque[Event] = deque()
         self._next_run: tuple[LeaseRequest, ProcessHandle, Ticket] | None = None  # After a preemption.
-        self._record: Record | None = None  # Once it is in the history.
+        self._recorder = Recorder(self)
         self._has_failed = False
-        self._disk_was_full = False
         keeper.loop.schedule(self._tick, states.deadline(self.life))
 
     @property
@@ -274,7 +272,7 @@ class KeptJob:
         if self.life.run and self.keeper.passes.expects_grant and system.now() < self._record_at(registration):
             self.handle(on.Postponed(self._record_at(registration)))
             return
-        record = self._add_to_history(requeue)
+        record = self._recorder.write(requeue)
         if record is None:
             return
         try:
@@ -300,30 +298,6 @@ class KeptJob:
         """If a waiter of ours may start now, it goes first, since its GPU is idle meanwhile."""
         return (registration.released or 0) + _NEXT_GRANT_WITHIN
 
-    def _add_to_history(self, requeue: bool) -> Record | None:
-        """The job's record, which is written only once. None if it cannot be written now."""
-        if self._record and self._record.requeued == requeue:
-            return self._record
-        life, folder = self.life, self.keeper.machine.folder
-        released = self.registration.released if self.registration else None
-        ended = time.time() - (system.now() - released if released else 0)
-        record = accounting.record_of(self.ticket, life.cause or causes.EXITED, ended, system.epoch())
-        record = record._replace(detail=life.detail, requeued=requeue, status=life.run.status if life.run else None)
-        if self.running:
-            record = record._replace(busy=self.running.sampler.busy, peak_memory=self.running.sampler.peak_memory)
-        try:
-            folder.refresh()
-            history.write(folder, record)
-        except (OSError, LedgerError) as error:
-            if not os.path.isdir(folder.path):  # The ledger is gone for good, as when a sandbox has ended.
-                return record
-            if not self._disk_was_full:
-                log.warning(f"cannot add job {record.id} to the history yet, so its ticket stays", error)
-            self._disk_was_full = True
-            return None
-        self._record = record
-        return record
-
     def _requeue(self, mutex: HeldMutex, registration: Registration) -> None:
         """Queue again with the same id and time of arrival."""
         assert self._next_run is not None
@@ -332,7 +306,8 @@ class KeptJob:
         registration.restart(mutex, ticket._replace(id=old.id, request=old.request, arrived=old.arrived))
         self._stop_following()
         self.asked, self.process = asked, process
-        self._next_run = self._record = None
+        self._next_run = None
+        self._recorder = Recorder(self)
         self.waiter = Waiter(self)
         self.keeper.passes.note_change()
 
@@ -345,7 +320,8 @@ class KeptJob:
 
     def _close(self) -> None:
         self.keeper.forget(self)
-        if self._record and self.asked.in_process and self.life.run and self.client.version >= wire.AGENT_VERSION:
+        expects_release = self.asked.in_process and self.life.run and self.client.version >= wire.AGENT_VERSION
+        if expects_release and self._recorder.written:
             self.client.send(Released(), droppable=True)
         self._stop_following()
         if self._next_run:

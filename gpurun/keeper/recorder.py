@@ -1,0 +1,53 @@
+"""Writing a job that has ended into the history."""
+
+import os
+import time
+from typing import TYPE_CHECKING
+
+from gpurun import log
+from gpurun.errors import LedgerError
+from gpurun.host import system
+from gpurun.ledger import history
+from gpurun.model import ticket as causes
+from gpurun.model.ticket import Record
+from gpurun.state import accounting
+
+if TYPE_CHECKING:
+    from gpurun.keeper.job import KeptJob
+
+
+class Recorder:
+    """Writes the record of one run of a job once, however often the steps after it have to be tried again."""
+
+    def __init__(self, job: "KeptJob") -> None:
+        self.written: Record | None = None
+        self._job = job
+        self._has_warned = False
+
+    def write(self, requeue: bool) -> Record | None:
+        """The job's record, or None if it cannot be written now, as when the disk is full."""
+        if self.written and self.written.requeued == requeue:
+            return self.written
+        record, folder = self._record(requeue), self._job.keeper.machine.folder
+        try:
+            folder.refresh()
+            history.write(folder, record)
+        except (OSError, LedgerError) as error:
+            if not os.path.isdir(folder.path):  # The ledger is gone for good, as when a sandbox has ended.
+                return record
+            if not self._has_warned:
+                log.warning(f"cannot add job {record.id} to the history yet, so its ticket stays", error)
+            self._has_warned = True
+            return None
+        self.written = record
+        return record
+
+    def _record(self, requeue: bool) -> Record:
+        job, life = self._job, self._job.life
+        released = job.registration.released if job.registration else None
+        ended = time.time() - (system.now() - released if released else 0)
+        record = accounting.record_of(job.ticket, life.cause or causes.EXITED, ended, system.epoch())
+        record = record._replace(detail=life.detail, requeued=requeue, status=life.run.status if life.run else None)
+        if job.running:
+            record = record._replace(busy=job.running.sampler.busy, peak_memory=job.running.sampler.peak_memory)
+        return record
