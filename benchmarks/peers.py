@@ -23,7 +23,7 @@ ROUNDS = 20
 CROWD = 100
 SETTLE = 3
 STEADY = 20
-WATCH = 16  # Seconds for which each tool has its chance to go wrong.
+WATCH = 35  # Seconds for which each tool has its chance to go wrong. gpurun's first waiter plans every 30.
 
 VERSION = "Version"
 LAUNCH = f"Launch of `true`, median of {ROUNDS}"

@@ -22,7 +22,6 @@ from gpurun.protocol.messages import LeaseRequest, Refused
 
 IDLE_EXIT = 20.0
 _FDS_FOR_A_JOB = 10
-_FDS_FOR_THE_REST = 64
 _MAX_ACCEPTS_AT_ONCE = 32
 _MAX_MESSAGE = 16 << 20  # More than the kernel lets a command line and its environment be, in hexadecimal.
 _GC_THRESHOLD = 20_000  # A pass makes several short-lived objects for each waiter, and should not collect them.
@@ -92,7 +91,7 @@ class Agent:
 
     def _has_room(self) -> bool:
         count = len(self._greeted) + max(len(self._launches), self._keeper.job_count)
-        return count * _FDS_FOR_A_JOB + _FDS_FOR_THE_REST < limits.max_open_files() or not count
+        return not count or limits.has_room(count, _FDS_FOR_A_JOB)
 
     def _greet(self, connection: socket.socket, pid: int, arrived: float) -> None:
         channel = Channel(connection.detach())

@@ -14,10 +14,10 @@ _MAX_QUOTED_LENGTH = 60
 _FORMULA_PREFIXES = ("=", "+", "-", "@")
 
 
-def invoke(command: click.Command, name: str, state: Any = None) -> int:
+def invoke(command: click.Command, name: str) -> int:
     """Run `command` and return its exit status. click's own errors are raised as UsageError."""
     try:
-        status = command.main(prog_name=name, standalone_mode=False, obj=state)
+        status = command.main(prog_name=name, standalone_mode=False)
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
         command_path = context.command_path if context and not context.command.hidden else name

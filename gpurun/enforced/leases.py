@@ -23,7 +23,6 @@ _IDLE_TIMEOUT = 60.0
 _LAUNCHER_CHECK_INTERVAL = 1.0
 _MAX_MESSAGES_AT_ONCE = 16
 _FDS_FOR_A_JOB = 20
-_FDS_FOR_THE_REST = 64
 
 
 def keep_one(machine: Machine, channel: UntrustedChannel, asked: LeaseRequest) -> None:
@@ -118,9 +117,8 @@ class _SharedConnection:
                 self._keeper.receive(client, message)
 
     def _require_room(self) -> None:
-        """Running out of descriptors could keep us from ending a job at its time limit."""
         count = len(self._keeper.jobs) + len(self._keeper.takeovers.returning)
-        if count * _FDS_FOR_A_JOB + _FDS_FOR_THE_REST >= limits.max_open_files():
+        if not limits.has_room(count, _FDS_FOR_A_JOB):
             raise LedgerError(
                 f"root's keeper has no room for another job, with a limit of {limits.max_open_files()} open files.\n"
                 "Raise the hard limit (ulimit -Hn), or wait for some of your jobs to end."

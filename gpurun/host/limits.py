@@ -26,6 +26,7 @@ _NAMES = {
 _MEMORY = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
 _AMPLE_MEMORY = 2 << 30
 _MIN_OPEN_FILES = 32
+_SPARE_FILES = 64  # For everything that a keeper opens apart from its jobs' files.
 
 
 def lift() -> None:
@@ -44,6 +45,11 @@ def require_open_files() -> None:
 
 def max_open_files() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def has_room(job_count: int, files_for_each: int) -> bool:
+    """Whether a keeper with this many jobs can take another. Without descriptors, it could miss a time limit."""
+    return job_count * files_for_each + _SPARE_FILES < max_open_files()
 
 
 def explain(error: BaseException) -> GpurunError | None:
@@ -73,7 +79,8 @@ def _exceeded(kind: int) -> GpurunError:
     soft = resource.getrlimit(kind)[0]
     if soft == resource.RLIM_INFINITY:
         return GpurunError(f"the machine or this cgroup has reached its limit on {what}.\nEnd some, and try again.")
+    least = f" to {_MIN_OPEN_FILES} or more" if kind == resource.RLIMIT_NOFILE and soft < _MIN_OPEN_FILES else ""
     return GpurunError(
         f"the limit on {what} (ulimit {flag} {soft // unit}) is too low for gpurun.\n"
-        f"Raise it. To limit only the job: gpurun sh -c 'ulimit {flag} {soft // unit}; exec COMMAND'"
+        f"Raise it{least}. To limit only the job: gpurun sh -c 'ulimit {flag} {soft // unit}; exec COMMAND'"
     )

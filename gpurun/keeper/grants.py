@@ -9,7 +9,7 @@ from gpurun.keeper import events as on
 from gpurun.keeper import transitions
 from gpurun.keeper.job import KeptJob
 from gpurun.keeper.refusals import as_refusal
-from gpurun.keeper.wakeups import Wakeups
+from gpurun.keeper.wakeups import FRESH, Wakeups
 from gpurun.ledger.locks import HeldMutex
 from gpurun.model import plan as why
 from gpurun.model.gpu import Gpu, Reading
@@ -20,8 +20,6 @@ from gpurun.state.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from gpurun.keeper.keeper import Keeper
-
-FRESH = 1.0  # How old a finished reading may be for a grant.
 
 
 class Unanswered(NamedTuple):

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 from gpurun.errors import GpurunError
 from gpurun.host import system
 from gpurun.keeper import events as on
-from gpurun.keeper.grants import FRESH, Pass
+from gpurun.keeper.grants import Pass
 from gpurun.keeper.job import KeptJob
 from gpurun.keeper.mutex import Busy
 from gpurun.keeper.refusals import as_refusal
 from gpurun.keeper.reports import Reports
 from gpurun.keeper.states import QUEUED
 from gpurun.keeper.waiter import RETRY_INTERVAL
-from gpurun.keeper.wakeups import Wakeups
+from gpurun.keeper.wakeups import FRESH, Wakeups
 from gpurun.ledger.locks import HeldMutex
 from gpurun.model import ticket as causes
 from gpurun.model.gpu import Reading

@@ -18,6 +18,7 @@ from gpurun.model.ticket import TROUBLE, Ticket
 from gpurun.state.machine import Machine
 from gpurun.state.snapshot import Snapshot
 
+FRESH = 1.0  # How old a finished reading may be for a grant.
 TAKE_WITHIN = 3.0  # A waiter that leaves a planned grant untaken for this long is passed over.
 _POLL = 2.0  # For what wakes nobody: unmanaged memory, a GPU's return, a time that passes.
 _FRONT_POLL = 30.0
@@ -103,13 +104,13 @@ class Wakeups:
         if self.is_front:
             ids.update(pending, (other.id for other in snapshot.tickets.values() if other.gpus))
             pids = _unmanaged_pids(snapshot)
-            poll = Poll(_POLL, 1.0, may_be_later=False) if impatient or pending else _poll_at_front(front, snapshot)
+            poll = Poll(_POLL, FRESH, may_be_later=False) if impatient or pending else _poll_at_front(front, snapshot)
         else:
             poll = Poll(TAKE_WITHIN, _ANY_READING, may_be_later=False) if pending else _poll_behind(waits.values())
         ids -= own.keys()
         slipped, self._slipped = self._slipped, self._watch(snapshot, ids, pids)
         if self._slipped - slipped:  # It may have ended since the snapshot, and nothing would tell us.
-            return Poll(0.0, 1.0, may_be_later=False)
+            return Poll(0.0, FRESH, may_be_later=False)
         return poll if len(self._connections) == len(ids) else poll._replace(interval=min(poll.interval, _POLL))
 
     def _watch(self, snapshot: Snapshot, wanted: set[int], pids: Iterable[int]) -> set[int]:
@@ -161,7 +162,7 @@ def _poll_at_front(waiters: Iterable[Ticket], snapshot: Snapshot) -> Poll:
     taken = {uuid for other in snapshot.tickets.values() if other.request.exclusive for uuid in other.gpus}
     if all(taken.issuperset(ticket.eligible) for ticket in waiters):
         return Poll(_FRONT_POLL, _ANY_READING)
-    return Poll(_POLL, 1.0)
+    return Poll(_POLL, FRESH)
 
 
 def _poll_behind(waits: Iterable[Wait]) -> Poll:

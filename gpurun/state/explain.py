@@ -17,6 +17,7 @@ from gpurun.units import format_duration, format_size
 
 IGNORE_HINT = "If a program does no real GPU work, the administrator can list it under ignore_processes."
 _SHOWN_PER_GPU = 3
+ABOUT_TO_START = "about to start"
 _STOPPED = "it is stopped, and others go past until it is resumed"
 _SHORTAGE_DETAILS = {
     why.RESTING: ", and other jobs may start first while jobs with no time limit hold the rest",
@@ -158,7 +159,7 @@ def reason(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
 def why_not_started(ticket: Ticket) -> str:
     """The reason of a waiter that could start now. Without a keeper, its ticket does not say that it is stopped."""
     process = None if ticket.hidden else processes.process(ticket.job.pid, ticket.job.start)
-    return _STOPPED if process and process.stopped else "about to start"
+    return _STOPPED if process and process.stopped else ABOUT_TO_START
 
 
 def _why_paused(ticket: Ticket) -> str:

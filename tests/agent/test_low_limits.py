@@ -26,6 +26,10 @@ def test_a_low_hard_limit_is_named(one, flag, values, words):
     assert not worked[0] and worked[-1]
 
 
+def test_too_few_open_files_are_refused_with_the_number_that_is_needed(one):
+    assert "Raise it to 32 or more." in one.shell("ulimit -n 31; exec gpurun true", status=125).stderr
+
+
 @pytest.mark.root
 @pytest.mark.parametrize("words", ["", pytest.param("-d", marks=pytest.mark.slow)])
 def test_a_low_limit_on_processes_is_named(one, words):

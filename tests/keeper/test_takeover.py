@@ -6,9 +6,8 @@ import sys
 
 import pytest
 from enforced_site import ANN, PYTHON
-from harness import BRIEF_AGENT, HOLD, UNTIL_GO
+from harness import BRIEF_AGENT, HOLD, OTHER_CONTEXT, UNTIL_GO
 
-OTHER_CONTEXT = {"env": {"JOB_ID": "7"}}
 API = "import gpurun\nwith gpurun.lease():\n    print(flush=True)\n    input()\nprint(flush=True)\ninput()"
 
 

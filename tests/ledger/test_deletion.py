@@ -5,13 +5,12 @@ import shutil
 import signal
 
 import pytest
-from harness import BRIEF_AGENT, UNTIL_GO, wait_until
+from harness import BRIEF_AGENT, OTHER_CONTEXT, UNTIL_GO, wait_until
 
 from gpurun.ledger.backup import Backup, checksum
 from gpurun.ledger.folder import Folder
 
 A, B = 61001, 61002
-OTHER_CONTEXT = {"env": {"JOB_ID": "7"}}
 
 
 def delete(box):

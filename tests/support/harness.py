@@ -21,6 +21,7 @@ CUDA_JOB = (sys.executable, str(ROOT / "tests/support/programs/cuda_job.py"))
 BASH_COMPLETION = "/usr/share/bash-completion/bash_completion"
 UNTIL_GO = "until [ -e go ]; do sleep 0.05; done"
 BRIEF_AGENT = "import gpurun.agent.server as server; server.IDLE_EXIT = 0\n"
+OTHER_CONTEXT = {"env": {"JOB_ID": "7"}}  # Options for a launch that gets an agent of its own.
 HOLD = ("sh", "-c", 'echo "$GPURUN_JOB" "$CUDA_VISIBLE_DEVICES"; exec cat')
 
 

@@ -2,6 +2,7 @@
 
 from gpurun.agent.display import safe_limit
 from gpurun.report.documents import HistoryRow, JobAhead, Why, WhyExpired, seconds_waited
+from gpurun.state.explain import ABOUT_TO_START
 from gpurun.text import ordinal
 from gpurun.units import format_duration, format_size
 
@@ -35,7 +36,11 @@ def _waiting(job: Why) -> list[str]:
     now, start = job["time"], job["estimated_start"]
     waited = format_duration(int(seconds_waited(job, now)))
     place = f" and is {ordinal(job['place'])} in line" if job["place"] else ""
-    lines = [f"Job {job['id']} wants {job['wants']}, has waited {waited}{place}.", f"It waits because {job['reason']}."]
+    reason = job["reason"] or ""
+    lines = [
+        f"Job {job['id']} wants {job['wants']}, has waited {waited}{place}.",
+        f"It is {reason}." if reason.startswith(ABOUT_TO_START) else f"It waits because {reason}.",
+    ]
     lines += [f"  {holder}" for holder in job["holders"]]
     if job["ahead"]:
         lines.append(f"Ahead of it: {_list_jobs(job['ahead'])}.")
