@@ -4,11 +4,12 @@ import os
 import socket
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from gpurun import log, paths
 from gpurun.driver.reader import start_reader
-from gpurun.errors import GpurunError
+from gpurun.errors import GpurunError, UsageError
 from gpurun.host import daemon, limits, processes, system
 from gpurun.host.loop import Loop
 from gpurun.protocol import context, words
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from gpurun.agent.agent_keeper import AgentKeeper
 
 _BACKLOG = 4096
+_LEAVE_RETRY_INTERVAL = 1.0
 
 
 def by_fork(first: int, listener: int | None, own_context: bytes) -> None:
@@ -73,7 +75,10 @@ def _run(fds: list[int], own_context: bytes) -> None:
         limits.require_open_files()
         loop = Loop()
         if paths.is_enforced():
-            keeper, listener = _root_keeper(loop), _leave_job(listener)
+            keeper = _root_keeper(loop)
+            if not _leave_job(loop) and listener:  # Inside a job, serve only the first client.
+                listener.close()
+                listener = None
         else:
             keeper = _local_keeper(loop, resident=listener is not None)
         from gpurun.agent.server import Agent
@@ -131,15 +136,18 @@ def _root_keeper(loop: Loop) -> "AgentKeeper":
     return RootKeeper(loop, channel)
 
 
-def _leave_job(listener: socket.socket | None) -> socket.socket | None:
-    """Leave the cgroup of the job that we were started in. If that fails, stop listening, to exit soon."""
+def _leave_job(loop: Loop) -> bool:
+    """Leave the cgroup of the job that we were started in, and return whether we have.
+
+    That job may be our client's own. It cannot end while we are in it, so a failure that may pass is tried again.
+    """
     from gpurun.agent.root_connection import leave_job
 
     try:
         leave_job(os.getpid())
     except GpurunError as error:
         log.debug(f"the agent cannot leave the job around it: {error}")
-        if listener:
-            listener.close()
-        return None
-    return listener
+        if not isinstance(error, UsageError):
+            loop.schedule(partial(_leave_job, loop), system.now() + _LEAVE_RETRY_INTERVAL)
+        return False
+    return True

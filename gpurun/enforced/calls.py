@@ -7,7 +7,7 @@ from gpurun.control import reserving
 from gpurun.control.local_queue import LocalQueue
 from gpurun.driver import nodes
 from gpurun.enforced import fence_rules, job_cgroups, validation
-from gpurun.errors import UsageError
+from gpurun.errors import LedgerError, UsageError
 from gpurun.host import cgroups
 from gpurun.protocol import root_calls
 from gpurun.protocol.messages import Reply
@@ -66,7 +66,13 @@ def _join(machine: Machine, call: root_calls.Join) -> Reply:
 
 def _leave(machine: Machine, call: root_calls.Leave) -> Reply:
     validation.own_process(machine.caller, call.pid).close()
-    enclosing = job_cgroups.jobs_containing(cgroups.of(call.pid), machine.scan().live.values())
+    cgroup = cgroups.of(call.pid)
+    enclosing = job_cgroups.jobs_containing(cgroup, machine.scan().live.values())
+    if len(enclosing) < job_cgroups.depth(cgroup or "/"):
+        raise LedgerError(
+            f"process {call.pid} cannot leave its job, because the job's ticket has been deleted.\n"
+            "Try again in a few seconds, when it has been restored."
+        )
     for ticket in enclosing:
         if ticket.job.pid == call.pid:
             raise UsageError(f"process {call.pid} is the command of job {ticket.id}, so it cannot leave that job.")

@@ -42,6 +42,11 @@ def jobs_containing(cgroup: str | None, tickets: Iterable[Ticket]) -> list[Ticke
     return [ticket for ticket in tickets if cgroups.is_within(cgroup, ticket.job.cgroup)]
 
 
+def depth(cgroup: str) -> int:
+    """The number of jobs that contain this cgroup, going by the names that only root can give."""
+    return cgroups.root_controlled(cgroup).count(f"/{JOB_CGROUP}")
+
+
 def move_in(process: ProcessHandle, cgroup: str) -> None:
     cgroups.move(process.pid, cgroup)
     if not process.alive:  # Its pid may then have been another process's when we wrote it.

@@ -61,6 +61,7 @@ class Pass:
         """Serve the jobs that have tickets, and then each new one. `thorough` looks for stopped waiters."""
         self.waiting = {job.ticket.id: job for job in waiting}
         try:
+            self._withdraw_duplicates()
             for job_id, job in list(self.waiting.items()):
                 ticket = self.snapshot.tickets[job_id]
                 is_nested = ticket.parent or job.asked.outer_mark or job.asked.outer_job
@@ -74,6 +75,21 @@ class Pass:
                 self._serve_waiting()
         finally:
             self._confirm_grants()
+
+    def _withdraw_duplicates(self) -> None:
+        """A client that came back while its granted ticket was deleted has got a second ticket, and waits for itself.
+
+        Once the first has been restored, we hang up on the client. It then asks again, and is given the first.
+        """
+        returned = [job for job in self.waiting.values() if job.asked.resumed]
+        if not returned:
+            return
+        holders = {(other.job.mark, other.job.pid, other.job.start) for other in self.snapshot.scan.holders}
+        for job in returned:
+            ticket = job.ticket
+            if (ticket.job.mark, ticket.job.pid, ticket.job.start) in holders:
+                del self.waiting[ticket.id], self.snapshot.tickets[ticket.id]
+                self.afterwards.append(partial(job.handle, on.Disconnected()))
 
     def _guarded(self, job: KeptJob, step: Callable[[KeptJob], None]) -> None:
         """Make one step for one job. An error takes that job out of this pass, and no other."""

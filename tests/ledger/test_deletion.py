@@ -7,6 +7,7 @@ import signal
 import pytest
 from harness import BRIEF_AGENT, OTHER_CONTEXT, UNTIL_GO, wait_until
 
+from gpurun.host import cgroups
 from gpurun.ledger.backup import Backup, checksum
 from gpurun.ledger.folder import Folder
 
@@ -94,6 +95,29 @@ def test_in_enforced_mode_a_job_keeps_its_gpu_and_its_device_rules(site):
     assert site.hold(uid=7102).id == 2
     site.refusal(uid=7102, status=75)
     assert job.ask("openable") == opened
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("flags", [(), ("--devices", "0")], ids=["any GPU", "one GPU"])
+def test_a_client_that_loses_its_agent_and_its_ticket_just_after_the_grant_runs_and_ends(site, flags):
+    """The client is in its job's cgroup by then, so the next agent starts there. With one GPU, it waits for itself."""
+    holder = site.hold("-g", "all", uid=7102)
+    client = site.queue(*flags, uid=7101)
+    (agent,) = (each.pid for each in site.helpers("gpurun-agent") if each.uids().real == 7101)
+    site.signal(agent, signal.SIGSTOP)
+    holder.finish()
+    site.until(lambda: cgroups.of(client.pid).endswith("gpurun-job-2"), "the grant")
+    keeper = site.ticket(2)["keeper"]
+    site.signal(keeper, signal.SIGSTOP)
+    (site.ledger / "2.json").unlink()
+    site.signal(agent, signal.SIGKILL)
+    site.until(lambda: 3 in site.jobs(), "the client to ask again")
+    site.signal(keeper, signal.SIGCONT)
+    site.until(lambda: (site.ledger / "2.json").exists(), "the ticket to be restored")
+    following = site.spawn("gpurun", "-w", "-g", "all", "true", uid=7101)
+    client.stdin.close()
+    site.until(lambda: following.poll() == 0, "the next job to run")
+    assert client.started().wait() == 0
 
 
 def test_a_process_that_has_lost_its_lease_holds_nothing_through_the_backup_file(one):

@@ -26,7 +26,7 @@ from gpurun.host import cgroups
 from gpurun.host.processes import ProcessHandle
 from gpurun.install.root_copy import GUARD
 from gpurun.ledger.backup import Backup
-from gpurun.paths import ENFORCED_LEDGER, ROOT_LOGS
+from gpurun.paths import ENFORCED_LEDGER, JOB_CGROUP, ROOT_LOGS
 
 AT_ONCE = 10
 SWEEP_LINES = 12
@@ -321,7 +321,9 @@ class Chaos:
         listing = subprocess.run(
             ["ps", "-o", "pid,ppid,uid,stat,wchan:20,args", *map(str, self._pids())], capture_output=True, text=True
         )
-        return listing.stdout + self.site.run("gpuctl", status=None).stdout
+        places = {pid: cgroups.of(pid) or "" for pid in self._pids()}
+        in_jobs = "".join(f"{pid} is in {place}\n" for pid, place in places.items() if JOB_CGROUP in place)
+        return listing.stdout + in_jobs + self.site.run("gpuctl", status=None).stdout
 
 
 def _is_orphan(path):
