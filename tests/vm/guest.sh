@@ -34,7 +34,8 @@ first_boot() {
     expect "a login opens no GPU" "" "$(as ann /opt/openable)"
     expect "nor does a service" "$none" "$(fenced systemd-run -qP --uid=ann)"
     expect "nor a user's own service" "" "$(as ann systemd-run --user -qP /opt/openable)"
-    expect "a lease opens its own" "3 5" "$(as ann gpurun --devices 0,2 /opt/openable)"
+    # Under emulation, the first reading can be slow enough for a notice to come first.
+    expect "a lease opens its own" "3 5" "$(as ann gpurun --devices 0,2 /opt/openable | tail -1)"
     expect "also in a service" "\[5\]" "$(fenced systemd-run -qP --uid=ann gpurun)"
     expect "a device policy of systemd's still counts" "$none" "$(fenced systemd-run -qP --uid=ann -p DevicePolicy=closed gpurun)"
     expect "no_new_privs is named" "*no_new_privs*" "$(systemd-run -qP --uid=ann -p NoNewPrivileges=yes gpurun true 2>&1)"
