@@ -21,6 +21,7 @@ JOB_MS = 200
 ROUNDS = 60
 PAUSE = 3  # Longer than the reader keeps NVML open.
 PAUSED_ROUNDS = 7
+GAP_ROUNDS = 12  # A few seconds of a busy host can double the gaps of a round.
 HEADING = "| Measure | gpurun | Against | Ratio |\n| --- | --- | --- | --- |"
 POLICY = "[policy]\nmax_gpus_per_user = 8\n\n[defaults]\nwait = true\n"
 
@@ -96,7 +97,7 @@ def main() -> None:
 
         bench.build("stamp", folder)
         ours, floor = [], []
-        for _ in range(3):
+        for _ in range(GAP_ROUNDS):
             ours += gaps(folder, ["gpurun", "-q", "-w", "--devices", "0"], lambda: bench.jobs("waiting") == WAITERS)
             floor += gaps(folder, ["flock", str(folder / "lock")], lambda: True)
         row(f"gap between jobs, {WAITERS} waiting", statistics.median(ours), statistics.median(floor), "`flock`")
