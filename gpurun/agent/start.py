@@ -139,7 +139,7 @@ def _root_keeper(loop: Loop) -> "AgentKeeper":
 def _leave_job(loop: Loop) -> bool:
     """Leave the cgroup of the job that we were started in, and return whether we have.
 
-    That job may be our client's own. It cannot end while we are in it, so a failure that may pass is tried again.
+    That job may be our client's own. It cannot end while we are in it, so we retry after a temporary failure.
     """
     from gpurun.agent.root_connection import leave_job
 

@@ -68,7 +68,7 @@ def _leave(machine: Machine, call: root_calls.Leave) -> Reply:
     validation.own_process(machine.caller, call.pid).close()
     cgroup = cgroups.of(call.pid)
     enclosing = job_cgroups.jobs_containing(cgroup, machine.scan().live.values())
-    if len(enclosing) < job_cgroups.depth(cgroup or "/"):
+    if len(enclosing) < job_cgroups.count_jobs_containing(cgroup or "/"):
         raise LedgerError(
             f"process {call.pid} cannot leave its job, because the job's ticket has been deleted.\n"
             "Try again in a few seconds, when it has been restored."

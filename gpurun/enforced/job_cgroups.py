@@ -42,8 +42,8 @@ def jobs_containing(cgroup: str | None, tickets: Iterable[Ticket]) -> list[Ticke
     return [ticket for ticket in tickets if cgroups.is_within(cgroup, ticket.job.cgroup)]
 
 
-def depth(cgroup: str) -> int:
-    """The number of jobs that contain this cgroup, going by the names that only root can give."""
+def count_jobs_containing(cgroup: str) -> int:
+    """Count them by the names in the path, which needs no tickets. Cgroups that a user could have named are skipped."""
     return cgroups.root_controlled(cgroup).count(f"/{JOB_CGROUP}")
 
 

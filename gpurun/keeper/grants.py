@@ -77,17 +77,18 @@ class Pass:
             self._confirm_grants()
 
     def _withdraw_duplicates(self) -> None:
-        """A client that came back while its granted ticket was deleted has got a second ticket, and waits for itself.
+        """Remove each waiter whose request already has GPUs under another ticket.
 
-        Once the first has been restored, we hang up on the client. It then asks again, and is given the first.
+        That happens if a client asks again while its granted ticket is deleted, and it could then wait for its own
+        GPUs. We hang up on the client, so that it asks once more and is given the restored ticket.
         """
         returned = [job for job in self.waiting.values() if job.asked.resumed]
         if not returned:
             return
-        holders = {(other.job.mark, other.job.pid, other.job.start) for other in self.snapshot.scan.holders}
+        holders = {other.job.identity for other in self.snapshot.scan.holders}
         for job in returned:
             ticket = job.ticket
-            if (ticket.job.mark, ticket.job.pid, ticket.job.start) in holders:
+            if ticket.job.identity in holders:
                 del self.waiting[ticket.id], self.snapshot.tickets[ticket.id]
                 self.afterwards.append(partial(job.handle, on.Disconnected()))
 

@@ -47,11 +47,7 @@ class _Returning(NamedTuple):
     messages: list[ClientMessage]
 
     def owns(self, ticket: Ticket) -> bool:
-        return (ticket.job.mark, ticket.job.pid, ticket.job.start) == (
-            self.asked.mark,
-            self.asked.pid,
-            self.process.start,
-        )
+        return ticket.job.identity == (self.asked.mark, self.asked.pid, self.process.start)
 
 
 class Takeovers:

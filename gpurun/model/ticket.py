@@ -45,6 +45,11 @@ class Job(NamedTuple):
     cgroup: str | None = None  # In enforced mode, this alone defines the job. It is empty until GPUs are granted.
     origin: str = ""  # The cgroup that `pid` came from.
 
+    @property
+    def identity(self) -> tuple[int, int, int]:
+        """The mark, pid and start time, by which a request is recognised when its client asks again."""
+        return self.mark, self.pid, self.start
+
 
 class Claim(NamedTuple):
     """The GPUs that a waiter is claiming, and how long that has kept them idle."""

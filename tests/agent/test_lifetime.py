@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 from copies import Copy
-from harness import BRIEF_AGENT, HOLD, is_alive, wait_until
+from harness import BRIEF_AGENT, HOLD, OTHER_CONTEXT, is_alive, wait_until
 
 
 def own_processes(box):
@@ -56,11 +56,10 @@ def test_a_client_that_connects_just_as_the_agent_exits_starts_another(one):
 @pytest.mark.parametrize("mode", ["two", pytest.param("site", marks=pytest.mark.root)])
 def test_a_job_that_started_an_agent_can_end_and_frees_its_gpu(request, mode):
     box = request.getfixturevalue(mode)
-    other_context = {"JOB_ID": "7"}
     box.run("gpurun", "--kill-leftovers", "-g", "all", "JOB_ID=7", "gpurun", "true")
     assert box.record(1)["cause"] == "exited"
     agents = {agent.pid for agent in box.helpers("gpurun-agent")}
-    box.hold("-g", "all", env=other_context)
+    box.hold("-g", "all", **OTHER_CONTEXT)
     assert len(agents) == 2 and {agent.pid for agent in box.helpers("gpurun-agent")} == agents
 
 
@@ -76,7 +75,9 @@ def holds_the_driver(box):
 
 
 def test_an_agent_that_is_idle_or_only_waits_does_not_hold_the_driver_open(one):
-    holder = one.hold(env=one.patched("import gpurun.keeper.gpus as gpus; gpus._KEEP_OPEN = 600") | {"JOB_ID": "7"})
+    holder = one.hold(
+        env=one.patched("import gpurun.keeper.gpus as gpus; gpus._KEEP_OPEN = 600") | OTHER_CONTEXT["env"]
+    )
     assert holds_the_driver(one)
     one.kill_keeper(holder.id)
     wait_until(lambda: not own_processes(one), "its reader to exit")
