@@ -80,6 +80,11 @@ class Driver:
             self._view, begun, system.now(), tuple(gpus), self._version, self._cuda_version, detailed, has_health=True
         )
 
+    def read_only(self, indices: Sequence[int], timeout: float) -> tuple[Gpu, ...]:
+        """Those of these cards that answer in time, without their distances. A whole reading must have come first."""
+        tasks = [partial(_read_card, self._identified, {}, False, index) for index in indices]
+        return tuple(gpu for card in run_within(timeout, tasks) for gpu in card or ())
+
     def close(self) -> bool:
         """Shut NVML down until the next reading. Returns whether that has closed all the driver's device nodes."""
         if self.start_took is not None:

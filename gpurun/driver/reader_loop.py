@@ -21,7 +21,7 @@ from gpurun.ledger.folder import Folder
 from gpurun.ledger.sockets import Call, ControlSocket
 from gpurun.model.gpu import Reading
 from gpurun.protocol.channel import Channel
-from gpurun.protocol.messages import Read, Refused, Rest
+from gpurun.protocol.messages import PartialReading, Read, Refused, Rest
 
 _SLOW_START = 0.5  # Seconds. A reader that took this long to start NVML serves other readers too.
 _LINGER = 5.0  # Seconds for which such a reader stays once its keeper and all other readers have left.
@@ -87,6 +87,9 @@ class ReaderLoop:
 
     def _answer_keeper(self, folder: Folder, request: Read) -> None:
         """Send the keeper a reading. NVML is started only if no other reader can supply one."""
+        if self._driver.start_took is not None and request.only:
+            self._read_part(request)
+            return
         if self._driver.start_took is not None:
             self._read_driver(folder, request, for_keeper=True)
             return
@@ -126,6 +129,12 @@ class ReaderLoop:
         signal.alarm(0)
         if self._latest.has_lost_gpu:  # Only a new start of NVML can find it again, so others must not rely on us.
             self._close_control_socket()
+
+    def _read_part(self, request: Read) -> None:
+        signal.alarm(int(request.timeout) + 1)
+        begun = system.now()
+        self._keeper.send(PartialReading(begun, self._driver.read_only(request.only, request.timeout / 4)))
+        signal.alarm(0)
 
     def _serve_peers_until_keeper_writes(self, folder: Folder, request: Read) -> None:
         keeper_fd = self._keeper.fileno()

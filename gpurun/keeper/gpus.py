@@ -1,6 +1,7 @@
 """Readings of the GPUs for all of a keeper's jobs, from one reader."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 
 from gpurun.errors import GpurunError
@@ -10,6 +11,8 @@ from gpurun.model.gpu import Reading
 from gpurun.state.poller import GpuPoller
 
 Consumer = Callable[[Reading | GpurunError], None]
+# It takes a reading in which only the GPUs with the given UUIDs are new. The others are as in the last whole reading.
+PartialConsumer = Callable[[Reading, Collection[str]], None]
 # NVML holds the device nodes open, which keeps an administrator from resetting a card. So it stays open only for this
 # long after a launch or a job's end, when the next may well follow.
 _KEEP_OPEN = 2.0
@@ -25,6 +28,7 @@ class Gpus:
         self._poller = poller
         self._keep_reader = keep_reader
         self._wanted: dict[Consumer, float] = {}
+        self._on_partial: PartialConsumer | None = None
         self._error: GpurunError | None = None
         self._open_until = 0.0
 
@@ -38,6 +42,13 @@ class Gpus:
         if consumer not in self._wanted:
             self._wanted[consumer] = not_before
             self.prefetch(not_before)
+
+    def want_only(self, consumer: PartialConsumer, uuids: Collection[str]) -> None:
+        """Read just these GPUs if that can begin at once, and call `consumer` if it succeeds."""
+        self._on_partial = consumer
+        with suppress(GpurunError):  # The next whole reading meets the same error.
+            self._poller.fetch_only(uuids)
+        self._loop.soon(self._deliver)
 
     def cancel(self, consumer: Consumer) -> None:
         self._wanted.pop(consumer, None)
@@ -65,7 +76,10 @@ class Gpus:
             self._error = error
 
     def _deliver(self) -> None:
-        self._fetch(min(self._wanted.values(), default=None))
+        self._fetch(None)
+        self._deliver_partial()
+        if self._wanted and not self._error:
+            self._fetch(min(self._wanted.values()))
         error, self._error = self._error, None
         latest = self._poller.latest
         for consumer, not_before in list(self._wanted.items()):
@@ -77,6 +91,16 @@ class Gpus:
         else:
             self._loop.schedule(self._deliver, self._poller.deadline or self._close_if_unused())
         self._loop.watch(self._deliver, self._poller.fds())
+
+    def _deliver_partial(self) -> None:
+        part, self._poller.partial = self._poller.partial, None
+        latest = self._poller.latest
+        if part is None or latest is None or self._on_partial is None:
+            return
+        new = {gpu.uuid: gpu for gpu in part.gpus}
+        gpus = tuple(new[gpu.uuid]._replace(distances=gpu.distances) if gpu.uuid in new else gpu for gpu in latest.gpus)
+        reading = latest._replace(begun=part.begun, finished=part.begun, gpus=gpus)
+        self._loop.call(partial(self._on_partial, reading, new.keys()))
 
     def _close_if_unused(self) -> float | None:
         """Close the driver if it is no longer needed. Returns when to check again."""

@@ -1,6 +1,6 @@
 """One scheduling pass for all of a keeper's waiters, made under the mutex."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,6 +9,7 @@ from gpurun.keeper import events as on
 from gpurun.keeper import transitions
 from gpurun.keeper.job import KeptJob
 from gpurun.keeper.refusals import as_refusal
+from gpurun.keeper.states import State
 from gpurun.keeper.wakeups import FRESH, Wakeups
 from gpurun.ledger.locks import HeldMutex
 from gpurun.model import plan as why
@@ -39,6 +40,7 @@ class Pass:
     def __init__(
         self, keeper: "Keeper", wakeups: Wakeups, mutex: HeldMutex, reading: Reading, snapshot: Snapshot
     ) -> None:
+        self._keeper = keeper
         self._machine = keeper.machine
         self._wakeups = wakeups
         self._mutex = mutex
@@ -63,10 +65,7 @@ class Pass:
         try:
             self._withdraw_duplicates()
             for job_id, job in list(self.waiting.items()):
-                ticket = self.snapshot.tickets[job_id]
-                is_nested = ticket.parent or job.asked.outer_mark or job.asked.outer_job
-                is_outdated = job.waiter.admitted_under is not self._conditions or ticket.paused or is_nested
-                if is_outdated or (thorough and job.waiter.paused()):
+                if self._has_outdated_terms(job, self.snapshot.tickets[job_id]) or (thorough and job.waiter.paused()):
                     self._guarded(job, self._readmit)
             self._serve_waiting()
             for job in new:
@@ -75,6 +74,29 @@ class Pass:
                 self._serve_waiting()
         finally:
             self._confirm_grants()
+
+    def run_for_first(self, uuids: Collection[str]) -> None:
+        """Start the first waiter in the queue, if it is ours and its grant is among `uuids`. Change nothing else.
+
+        Only those GPUs need be up to date in the reading. Anything unusual is left to a full pass.
+        """
+        first = self.snapshot.grant_to_first()
+        if first is None:
+            return
+        ticket, grant = first
+        job = self._keeper.job(ticket.id)
+        if job is None or job.life.state is not State.WAITING or not all(uuid in uuids for uuid in grant.gpus):
+            return
+        if job.asked.resumed or self._has_outdated_terms(job, ticket) or job.waiter.paused():
+            return
+        if self._machine.confinement.exact and self._draft(job) != ticket:  # It may have joined a job since.
+            return
+        self._grant(job, ticket, grant)
+        self._confirm_grants()
+
+    def _has_outdated_terms(self, job: KeptJob, ticket: Ticket) -> bool:
+        is_nested = ticket.parent or job.asked.outer_mark or job.asked.outer_job
+        return bool(job.waiter.admitted_under is not self._conditions or ticket.paused or is_nested)
 
     def _withdraw_duplicates(self) -> None:
         """Remove each waiter whose request already has GPUs under another ticket.

@@ -1,6 +1,8 @@
 """When a keeper makes a scheduling pass, and what it does before and after one."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from gpurun.errors import GpurunError
@@ -44,6 +46,7 @@ class Passes:
         self._rereads = 0
         self._conditions: object = None
         self._unreported: Pass | None = None
+        self._quiet_until = 0.0
 
     @property
     def expects_grant(self) -> bool:
@@ -60,6 +63,12 @@ class Passes:
         else:
             self._loop.forget(self._on_timer, self._on_wakeup, self._check_stopped)
             self._wakeups.close()
+
+    def note_release(self, uuids: Collection[str], when: float) -> None:
+        """A job's command has ended. Its GPUs are read first, so that the next job need not wait for the others."""
+        if uuids and self._wakeups.is_front:
+            self._keeper.gpus.want_only(self._start_first, uuids)
+        self.request(when, urgent=True)
 
     def note_change(self) -> None:
         """This may be called under the mutex, so it starts nothing itself."""
@@ -79,10 +88,14 @@ class Passes:
         self.request(system.now() - self._poll_age)
 
     def _on_wakeup(self) -> None:
-        if self._wakeups.noticed():
-            is_front = self._wakeups.is_front
-            self._loop.watch(self._on_wakeup, self._wakeups.fds())
-            self.request(system.now() - (0 if is_front else FRESH), urgent=is_front)
+        released = self._wakeups.noticed()
+        if released is None:
+            return
+        self._loop.watch(self._on_wakeup, self._wakeups.fds())
+        if self._wakeups.is_front:
+            self.note_release(released, system.now())
+        else:
+            self.request(system.now() - FRESH)
 
     def _check_stopped(self) -> None:
         stopped = [job for job in self._queued() if job.ticket.paused == causes.STOPPED]
@@ -93,6 +106,27 @@ class Passes:
 
     def _queued(self) -> list[KeptJob]:
         return [job for job in self._keeper.jobs if job.life.state in QUEUED]
+
+    def _start_first(self, reading: Reading, uuids: Collection[str]) -> None:
+        """Make a short pass, for the first waiter only. A full pass follows, and reports any error that persists."""
+        if self._keeper.machine.confinement.is_superseded():
+            return
+        scheduling = None
+        with suppress(Busy, GpurunError, OSError), self._keeper.mutex.held() as mutex:
+            scheduling = Pass(self._keeper, self._wakeups, mutex, reading, self._snapshot(mutex, reading, reap=False))
+            scheduling.run_for_first(uuids)
+        if scheduling and scheduling.has_granted:
+            for step in scheduling.afterwards:
+                self._loop.call(step)
+            self._quiet_until = system.now() + _EXEC_WITHIN
+            self._keeper.gpus.cancel(self._take_reading)
+            self._loop.schedule(self._retry, self._quiet_until)
+            self._loop.schedule(partial(self._wake_others_if_last, scheduling.snapshot), self._quiet_until)
+
+    def _wake_others_if_last(self, snapshot: Snapshot) -> None:
+        """No full pass follows the start of our last waiter."""
+        if not self._queued():
+            self._wakeups.wake_others(snapshot, self._wakeups.plan(snapshot))
 
     def _take_reading(self, reading: Reading | GpurunError) -> None:
         self._loop.schedule(self._on_timer, system.now() + RETRY_INTERVAL)  # A successful pass sets its own time.

@@ -118,7 +118,7 @@ class RunningJob:
 
     def _note_exit(self, status: int | None = None) -> None:
         job, now = self._job, system.now()
-        self._keeper.passes.request(now, urgent=True)
+        self._keeper.passes.note_release(job.ticket.gpus, now)
         self._registration.note_command_end(now)
         if not job.life.supervised:  # The next job's start goes first.
             self._loop.schedule(

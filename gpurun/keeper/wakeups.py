@@ -136,17 +136,21 @@ class Wakeups:
         process_fds = [process.fd for process in self._processes if process.fd is not None]
         return [connection.fileno() for connection in self._connections.values()] + process_fds
 
-    def noticed(self) -> bool:
-        """Whether any of our descriptors is ready. Those that are get closed."""
+    def noticed(self) -> list[str] | None:
+        """Close our descriptors that are ready, and return the GPUs of the commands that have ended.
+
+        None means that no descriptor is ready.
+        """
         fds = ready(self.fds(), 0)
+        released: list[str] = []
         for number in [number for number, connection in self._connections.items() if connection.fileno() in fds]:
             self._connections.pop(number).close()
-            if holder := self._holders.get(number):
-                self._machine.scanner.expect_release(holder)
+            if (holder := self._holders.get(number)) and self._machine.scanner.expect_release(holder):
+                released += holder.gpus
         for process in self._processes:
             if process.fd in fds:
                 process.close()
-        return bool(fds)
+        return released if fds else None
 
     def close(self) -> None:
         """Watch nothing, until the next `keep_watch`."""

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpurun import errors
-from gpurun.model.gpu import Reading
+from gpurun.model.gpu import Gpu, Reading
 from gpurun.model.request import Request
 from gpurun.protocol.wire import message
 
@@ -171,6 +171,15 @@ class Read(NamedTuple):
     not_before: float
     timeout: float
     detailed: bool
+    only: tuple[int, ...] = ()  # If NVML is open, answer with a PartialReading of the cards that have these indices.
+
+
+@message("PartialReading")
+class PartialReading(NamedTuple):
+    """Some of the GPUs, without their distances. A card that does not answer is left out."""
+
+    begun: float
+    gpus: tuple[Gpu, ...]
 
 
 @message("Rest")

@@ -48,12 +48,32 @@ def plan(
             nested_states = gpu_states_within_job(parent, states, children, policy, now)
             _Pass(result, nested_states, children, nested_policy, now).run(usage={})
 
-    current = [reservation for reservation in reservations if reservation.start <= now < reservation.end]
-    _Pass(result, states, queues[None], policy, now, current).run(usage)
+    _Pass(result, states, queues[None], policy, now, reservations).run(usage)
     for uuid, state in states.items():
         if state.claimant:
             result.claimed[uuid] = (state.claimant.id, state.claimant_start)
     return result
+
+
+def grant_to_first(
+    gpus: Iterable[Gpu],
+    tickets: Iterable[Ticket],
+    usage: Mapping[int, float],
+    policy: Policy,
+    now: float,
+    reservations: Sequence[Reservation] = (),
+) -> tuple[Ticket, Grant] | None:
+    """The first waiter in the machine's queue with the grant that `plan` gives it, or None if it must wait.
+
+    No later waiter can affect that grant, so they are not served, and this is much quicker than `plan`.
+    """
+    live = sorted(tickets, key=attrgetter("id"))
+    states = gpu_states_of_machine(gpus, [ticket for ticket in live if ticket.gpus], policy, now, reservations)
+    scheduling = _Pass(Plan({}, {}, {}, {}, {}), states, _by_parent(live)[None], policy, now, reservations)
+    queue = scheduling.queue(usage)
+    if not queue or scheduling.serve(queue[0]) is not None:
+        return None
+    return queue[0], scheduling.result.grants[queue[0].id]
 
 
 def _by_parent(tickets: Sequence[Ticket]) -> defaultdict[int | None, list[Ticket]]:
@@ -85,7 +105,7 @@ class _Pass:
         self.waiting = [ticket for ticket in tickets if ticket.state == WAITING and not ticket.gpus]
         self.running = [ticket for ticket in tickets if ticket.gpus]
         self.live_ids = {ticket.id for ticket in tickets}
-        self.quotas = Quotas(policy, self.running, reservations)
+        self.quotas = Quotas(policy, self.running, [each for each in reservations if each.start <= now < each.end])
         self.urgent: set[int] = set()  # The waiters that go ahead for a deadline.
         self.long_running: set[int] = set()  # The jobs that have made some waiter's claim rest.
         self.quota_kept_for: dict[int, int] = {}  # By uid: the overdue waiter that the user's quota is kept for.
@@ -94,19 +114,23 @@ class _Pass:
 
     def run(self, usage: Mapping[int, float]) -> None:
         """Serve the waiters in order, and add the decisions to `result`."""
+        still_waiting = []
+        for ticket in self.queue(usage):
+            wait = self.serve(ticket)
+            if wait is not None:
+                still_waiting.append((ticket, wait))
+        self._record_waits(still_waiting)
+
+    def queue(self, usage: Mapping[int, float]) -> list[Ticket]:
+        """The waiters in the order in which they are served."""
         queue = order.in_order(self.waiting, self.running, usage, self.policy, self.now)
         if any(ticket.request.deadline is not None for ticket in queue):
             starts = forecast(queue, self.states, self.now)
             self.urgent = order.at_risk(queue, self.running, starts, self.policy, self.now)
             queue = order.in_order(self.waiting, self.running, usage, self.policy, self.now, self.urgent)
-        still_waiting = []
-        for ticket in queue:
-            wait = self._serve(ticket)
-            if wait is not None:
-                still_waiting.append((ticket, wait))
-        self._record_waits(still_waiting)
+        return queue
 
-    def _serve(self, ticket: Ticket) -> Wait | None:
+    def serve(self, ticket: Ticket) -> Wait | None:
         """Grant `ticket` and return None, or return why it waits."""
         request = ticket.request
         if ticket.paused:

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from gpurun import log
 from gpurun.driver import nodes
@@ -13,7 +13,7 @@ from gpurun.host import limits, stderr, system
 from gpurun.host.system import ready
 from gpurun.ledger import readings
 from gpurun.model.gpu import Reading
-from gpurun.protocol.messages import Read, Refused, Rest
+from gpurun.protocol.messages import PartialReading, Read, Refused, Rest
 from gpurun.state.machine import Machine
 
 
@@ -31,6 +31,7 @@ class GpuPoller:
         self.first_answer_took = 0.0
         self._view = nodes.view()
         self.latest: Reading | None = None
+        self.partial: PartialReading | None = None  # The answer to `fetch_only`. Whoever uses it clears it.
         self.deadline: float | None = None  # Set while an answer is awaited.
 
     def fds(self) -> list[int]:
@@ -48,6 +49,14 @@ class GpuPoller:
             return self.latest
         self._request_reading(not_before)
         return None
+
+    def fetch_only(self, uuids: Collection[str]) -> None:
+        """Ask for a reading of just these GPUs, if the reader is idle and has answered since it last rested.
+
+        The reader may answer with a whole reading instead.
+        """
+        if self._has_answered and self.latest:
+            self._request_reading(system.now(), tuple({gpu.index for gpu in self.latest.gpus if gpu.uuid in uuids}))
 
     def read(self, not_before: float, notify: Callable[[str], None] | None = None) -> Reading:
         """Wait for a reading. `notify` is called once if the driver is slow."""
@@ -84,7 +93,7 @@ class GpuPoller:
         if self._reader is None or self.deadline is None:
             return
         try:
-            answer = self._reader.channel.receive(Reading, Refused, timeout=0)
+            answer = self._reader.channel.receive(Reading, PartialReading, Refused, timeout=0)
         except EOFError:
             self._handle_crash()
             return
@@ -97,6 +106,9 @@ class GpuPoller:
         if isinstance(answer, Refused):
             self.stop()
             raise answer.error()
+        if isinstance(answer, PartialReading):
+            self.partial = answer
+            return
         if not self._has_answered and not answer.has_lost_gpu:
             self._has_answered, self.first_answer_took = True, answer.finished - answer.begun
         self._keep_if_newer(answer)
@@ -130,11 +142,11 @@ class GpuPoller:
             raise DriverError(f"cannot start a process to read the driver: {cause}") from None
         return self._reader
 
-    def _request_reading(self, not_before: float) -> None:
+    def _request_reading(self, not_before: float, only: tuple[int, ...] = ()) -> None:
         if self.deadline is not None:
             return
         timeout = self._machine.policy.driver_timeout
-        self._live_reader().channel.send(Read(self._machine.folder.path, not_before, timeout, self._detailed))
+        self._live_reader().channel.send(Read(self._machine.folder.path, not_before, timeout, self._detailed, only))
         self._was_asked = True
         self.deadline = system.now() + timeout * MAX_ANSWER_FACTOR
 

@@ -88,13 +88,15 @@ class Scanner:
         if skipped != account.dead:
             self._accounts.save(mutex, account._replace(dead=skipped))
 
-    def expect_release(self, ticket: Ticket) -> None:
-        """Note that a job's command has ended, if it has.
+    def expect_release(self, ticket: Ticket) -> bool:
+        """Return whether a job's command has ended, and note the time if it has.
 
         If the next scan finds nothing left of the job, a reading begun from now on is fresh enough for its GPUs.
         """
-        if not ticket.hidden and not processes.process(ticket.job.pid, ticket.job.start):
-            self._command_ended[ticket.id] = system.now()
+        if ticket.hidden or processes.process(ticket.job.pid, ticket.job.start):
+            return False
+        self._command_ended[ticket.id] = system.now()
+        return True
 
     def scan(self, names: Iterable[str], uuids: Collection[str]) -> TicketScan:
         """Scan the tickets among these file names. `uuids` are the GPUs that an unreadable ticket might hold."""

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from gpurun.model.gpu import Gpu
-from gpurun.model.plan import Plan
+from gpurun.model.plan import Grant, Plan
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import Reservation, Ticket
-from gpurun.scheduler.plan import plan
+from gpurun.scheduler.plan import grant_to_first, plan
 
 
 class TicketScan(NamedTuple):
@@ -43,3 +43,7 @@ class Snapshot(NamedTuple):
         """The scheduler's plan, with these tickets added or replaced."""
         everyone = self.tickets | {ticket.id: ticket for ticket in changed}
         return plan(self.gpus, everyone.values(), self.usage, self.policy, self.now, self.reservations)
+
+    def grant_to_first(self) -> tuple[Ticket, Grant] | None:
+        """The first waiter in the queue and its grant, if it can start now."""
+        return grant_to_first(self.gpus, self.tickets.values(), self.usage, self.policy, self.now, self.reservations)
