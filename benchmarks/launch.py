@@ -18,6 +18,7 @@ import bench
 
 WAITERS = 20
 JOB_MS = 200
+LONG_JOB_WAITERS = 12
 ROUNDS = 60
 PAUSE = 3  # Longer than the reader keeps NVML open.
 PAUSED_ROUNDS = 7
@@ -35,16 +36,18 @@ def hold(prefix: Sequence[str]) -> subprocess.Popen[bytes]:
     return holder
 
 
-def gaps(folder: Path, prefix: Sequence[str], queued: Callable[[], bool]) -> list[float]:
+def gaps(
+    folder: Path, prefix: Sequence[str], queued: Callable[[], bool], count: int = WAITERS, job_ms: int = JOB_MS
+) -> list[float]:
     """Hold the one resource, queue the waiters behind it, and let go."""
     stamps = folder / "stamps"
     stamps.unlink(missing_ok=True)
     holder = hold(prefix)
-    waiters = [subprocess.Popen([*prefix, folder / "stamp", stamps, str(JOB_MS)]) for _ in range(WAITERS)]
+    waiters = [subprocess.Popen([*prefix, folder / "stamp", stamps, str(job_ms)]) for _ in range(count)]
     bench.until(queued)
     time.sleep(1)
     holder.communicate()
-    assert [waiter.wait() for waiter in waiters] == [0] * WAITERS
+    assert [waiter.wait() for waiter in waiters] == [0] * count
     return gaps_in(stamps)
 
 
@@ -76,6 +79,15 @@ def launch_row(what: str, rounds: int, before: Callable[[], None]) -> None:
     row(what, took["gpurun"], took["python"], "`python -c pass`")
 
 
+def gap_row(what: str, folder: Path, rounds: int, count: int, job_ms: int) -> None:
+    ours, floor = [], []
+    gpurun = ["gpurun", "-q", "-w", "--devices", "0"]
+    for _ in range(rounds):
+        ours += gaps(folder, gpurun, lambda: bench.jobs("waiting") == count, count, job_ms)
+        floor += gaps(folder, ["flock", str(folder / "lock")], lambda: True, count, job_ms)
+    row(what, statistics.median(ours), statistics.median(floor), "`flock`")
+
+
 def half_pause() -> None:
     """Python runs in the middle of the pause between two launches, so both commands follow the same idle time."""
     time.sleep(PAUSE / 2)
@@ -96,11 +108,8 @@ def main() -> None:
         launch_row("with a policy file, cold (no agent yet)", ROUNDS, bench.end_gpurun)
 
         bench.build("stamp", folder)
-        ours, floor = [], []
-        for _ in range(GAP_ROUNDS):
-            ours += gaps(folder, ["gpurun", "-q", "-w", "--devices", "0"], lambda: bench.jobs("waiting") == WAITERS)
-            floor += gaps(folder, ["flock", str(folder / "lock")], lambda: True)
-        row(f"gap between jobs, {WAITERS} waiting", statistics.median(ours), statistics.median(floor), "`flock`")
+        gap_row(f"gap between jobs, {WAITERS} waiting", folder, GAP_ROUNDS, WAITERS, JOB_MS)
+        gap_row(f"gap after jobs of {PAUSE} s, {LONG_JOB_WAITERS} waiting", folder, 1, LONG_JOB_WAITERS, PAUSE * 1000)
 
 
 if __name__ == "__main__":

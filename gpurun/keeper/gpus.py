@@ -77,7 +77,8 @@ class Gpus:
 
     def _deliver(self) -> None:
         self._fetch(None)
-        self._deliver_partial()
+        if self._on_partial and (part := self._poller.take_partial()):
+            self._loop.call(partial(self._on_partial, *part))
         if self._wanted and not self._error:
             self._fetch(min(self._wanted.values()))
         error, self._error = self._error, None
@@ -91,16 +92,6 @@ class Gpus:
         else:
             self._loop.schedule(self._deliver, self._poller.deadline or self._close_if_unused())
         self._loop.watch(self._deliver, self._poller.fds())
-
-    def _deliver_partial(self) -> None:
-        part, self._poller.partial = self._poller.partial, None
-        latest = self._poller.latest
-        if part is None or latest is None or self._on_partial is None:
-            return
-        new = {gpu.uuid: gpu for gpu in part.gpus}
-        gpus = tuple(new[gpu.uuid]._replace(distances=gpu.distances) if gpu.uuid in new else gpu for gpu in latest.gpus)
-        reading = latest._replace(begun=part.begun, finished=part.begun, gpus=gpus)
-        self._loop.call(partial(self._on_partial, reading, new.keys()))
 
     def _close_if_unused(self) -> float | None:
         """Close the driver if it is no longer needed. Returns when to check again."""

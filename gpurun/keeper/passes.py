@@ -46,7 +46,7 @@ class Passes:
         self._rereads = 0
         self._conditions: object = None
         self._unreported: Pass | None = None
-        self._quiet_until = 0.0
+        self._owes_full_pass = False  # A short pass has put it off. A second one must not put it off again.
 
     @property
     def expects_grant(self) -> bool:
@@ -66,7 +66,7 @@ class Passes:
 
     def note_release(self, uuids: Collection[str], when: float) -> None:
         """A job's command has ended. Its GPUs are read first, so that the next job need not wait for the others."""
-        if uuids and self._wakeups.is_front:
+        if uuids and self._wakeups.is_front and not self._owes_full_pass:
             self._keeper.gpus.want_only(self._start_first, uuids)
         self.request(when, urgent=True)
 
@@ -118,10 +118,15 @@ class Passes:
         if scheduling and scheduling.has_granted:
             for step in scheduling.afterwards:
                 self._loop.call(step)
-            self._quiet_until = system.now() + _EXEC_WITHIN
-            self._keeper.gpus.cancel(self._take_reading)
-            self._loop.schedule(self._retry, self._quiet_until)
-            self._loop.schedule(partial(self._wake_others_if_last, scheduling.snapshot), self._quiet_until)
+            self._put_off_full_pass(scheduling.snapshot)
+
+    def _put_off_full_pass(self, snapshot: Snapshot) -> None:
+        """Leave the processor to the job that is starting."""
+        self._owes_full_pass = True
+        self._keeper.gpus.cancel(self._take_reading)
+        later = system.now() + _EXEC_WITHIN
+        self._loop.schedule(self._retry, later)
+        self._loop.schedule(partial(self._wake_others_if_last, snapshot), later)
 
     def _wake_others_if_last(self, snapshot: Snapshot) -> None:
         """No full pass follows the start of our last waiter."""
@@ -129,6 +134,7 @@ class Passes:
             self._wakeups.wake_others(snapshot, self._wakeups.plan(snapshot))
 
     def _take_reading(self, reading: Reading | GpurunError) -> None:
+        self._owes_full_pass = False
         self._loop.schedule(self._on_timer, system.now() + RETRY_INTERVAL)  # A successful pass sets its own time.
         try:
             self._prepare()

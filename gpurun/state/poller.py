@@ -31,7 +31,7 @@ class GpuPoller:
         self.first_answer_took = 0.0
         self._view = nodes.view()
         self.latest: Reading | None = None
-        self.partial: PartialReading | None = None  # The answer to `fetch_only`. Whoever uses it clears it.
+        self._partial: PartialReading | None = None
         self.deadline: float | None = None  # Set while an answer is awaited.
 
     def fds(self) -> list[int]:
@@ -53,10 +53,21 @@ class GpuPoller:
     def fetch_only(self, uuids: Collection[str]) -> None:
         """Ask for a reading of just these GPUs, if the reader is idle and has answered since it last rested.
 
-        The reader may answer with a whole reading instead.
+        The answer comes from `take_partial`, unless the reader makes a whole reading instead.
         """
         if self._has_answered and self.latest:
             self._request_reading(system.now(), tuple({gpu.index for gpu in self.latest.gpus if gpu.uuid in uuids}))
+
+    def take_partial(self) -> tuple[Reading, Collection[str]] | None:
+        """The last whole reading, updated with the answer to `fetch_only`, and the UUIDs of the updated GPUs."""
+        part, self._partial = self._partial, None
+        if part is None or self.latest is None:
+            return None
+        new = {gpu.uuid: gpu for gpu in part.gpus}
+        gpus = tuple(
+            new[gpu.uuid]._replace(distances=gpu.distances) if gpu.uuid in new else gpu for gpu in self.latest.gpus
+        )
+        return self.latest._replace(begun=part.begun, finished=part.begun, gpus=gpus), new.keys()
 
     def read(self, not_before: float, notify: Callable[[str], None] | None = None) -> Reading:
         """Wait for a reading. `notify` is called once if the driver is slow."""
@@ -107,7 +118,7 @@ class GpuPoller:
             self.stop()
             raise answer.error()
         if isinstance(answer, PartialReading):
-            self.partial = answer
+            self._partial = answer
             return
         if not self._has_answered and not answer.has_lost_gpu:
             self._has_answered, self.first_answer_took = True, answer.finished - answer.begun

@@ -13,7 +13,7 @@ from gpurun.model.gpu import GpuProcess
 from gpurun.model.request import EXCLUSIVE, SHARED, Request
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import RUNNING, Ticket
-from gpurun.scheduler.plan import plan
+from gpurun.scheduler.plan import grant_to_first, plan
 from gpurun.units import GIB
 
 HOUR = 3600
@@ -79,6 +79,17 @@ def test_capacity_is_never_exceeded_and_grants_are_all_or_nothing(scenario):
         if ticket.id in result.evictions:
             assert ticket.request.preemptible
             assert not tickets[result.evictions[ticket.id].for_job - 1].request.preemptible
+
+
+@settings(max_examples=150)
+@given(scenarios())
+def test_serving_only_the_first_waiter_agrees_with_the_whole_plan(scenario):
+    gpus, tickets, usage = scenario
+    grants = plan(gpus, tickets, usage, POLICY, 0).grants
+    if first := grant_to_first(gpus, tickets, usage, POLICY, 0):
+        assert (first[0].id, first[1]) == next(iter(grants.items()))
+    elif sum(not ticket.gpus for ticket in tickets) == 1:
+        assert not grants
 
 
 @pytest.mark.slow
