@@ -134,7 +134,6 @@ class Passes:
             self._wakeups.wake_others(snapshot, self._wakeups.plan(snapshot))
 
     def _take_reading(self, reading: Reading | GpurunError) -> None:
-        self._owes_full_pass = False
         self._loop.schedule(self._on_timer, system.now() + RETRY_INTERVAL)  # A successful pass sets its own time.
         try:
             self._prepare()
@@ -194,7 +193,7 @@ class Passes:
                     return
                 scheduling = Pass(self._keeper, self._wakeups, mutex, reading, snapshot)
                 scheduling.run(waiting, new, thorough=self._thorough)
-                self._thorough = False
+                self._thorough = self._owes_full_pass = False
                 self._keep_watch(mutex, scheduling, began)
         finally:
             if scheduling:
