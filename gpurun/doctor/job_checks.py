@@ -22,6 +22,10 @@ def examine(snapshot: Snapshot, *, cooperative: bool) -> Iterator[Finding]:
 
 def _orphan(ticket: Ticket) -> Finding:
     message = f"job {ticket.id} has lost its keeper, so it has no time limit"
+    if ticket.hidden:
+        cause = "Its ticket is deleted or unreadable" if ticket.opaque else "Its processes cannot be seen from here"
+        fix = f"{cause}, so gpuctl cannot cancel it. It keeps its GPUs until its processes end or are killed."
+        return Finding("jobs", WARNING, message, fix)
     fix = f"It keeps its GPUs until its processes end. To end it now: gpuctl cancel {ticket.id}"
     if ticket.protocol >= wire.AGENT_VERSION:
         fix = f"Its owner's next gpurun gives it a new keeper, even this one: gpurun --dry-run true. {fix}"

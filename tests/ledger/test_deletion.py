@@ -38,13 +38,14 @@ def test_a_job_keeps_its_gpu_and_ids_go_on(two, keeper):
     assert waiter.started().mask == "0"
 
 
-def test_cancel_says_how_to_end_a_job_that_has_lost_its_ticket_and_its_keeper(one):
+def test_cancel_and_doctor_say_how_to_end_a_job_that_has_lost_its_ticket_and_its_keeper(one):
     holder = one.hold()
     one.kill_keeper(holder.id)
     delete(one)
     assert one.jobs()[holder.id]["state"] == "orphaned"
     said = one.run("gpuctl", "cancel", holder.id, status=125).stderr
     assert "ticket of job 1 has been deleted" in said and "kill" in said
+    assert "gpuctl cannot cancel it" in one.finding("jobs", "warning")["cure"]
 
 
 def test_keepers_put_their_files_back_and_waiters_keep_their_order(one):
