@@ -50,7 +50,8 @@ class Copy:
         """Replace the package in place, as an upgrade does. With no commit, install the working tree."""
         shutil.rmtree(self.site / "gpurun", ignore_errors=True)
         if commit is None:
-            shutil.copytree(ROOT / "gpurun", self.site / "gpurun")
+            # A running agent of this copy may make a __pycache__ folder at any moment.
+            shutil.copytree(ROOT / "gpurun", self.site / "gpurun", dirs_exist_ok=True)
         else:
             subprocess.run(["tar", "-x", "--no-same-permissions", "-C", self.site], input=_archive(commit), check=True)
         compiled = [self.site / name for name in ("gpurun", "click", "pynvml.py")]
