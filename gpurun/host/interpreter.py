@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-NEEDED = ("gpurun", "click", "psutil", "pynvml", "rich", "tomli", "yaml")
+NEEDED = ("gpurun", "click", "cloudpickle", "psutil", "pynvml", "rich", "tomli", "yaml")
 
 
 def calling(module: str, function: str, python: str = "", folders: Sequence[str] = ()) -> list[str]:
@@ -13,7 +13,7 @@ def calling(module: str, function: str, python: str = "", folders: Sequence[str]
 
     That Python is isolated, so that nothing in the caller's folder or environment can replace a module.
     """
-    return [python or sys.executable, "-I", "-S", "-c", code(module, function, folders or _our_folders())]
+    return [python or sys.executable, "-I", "-S", "-c", code(module, function, folders or our_folders())]
 
 
 def code(module: str, function: str, folders: Sequence[str]) -> str:
@@ -21,7 +21,7 @@ def code(module: str, function: str, folders: Sequence[str]) -> str:
     return f"import sys; sys.path += {list(folders)!a}; from {module} import {function}; {function}()"
 
 
-def _our_folders() -> list[str]:
+def our_folders() -> list[str]:
     """The folders from which this process would import gpurun and its dependencies."""
     folders = []
     for name in NEEDED:

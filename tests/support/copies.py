@@ -12,7 +12,18 @@ import pytest
 from harness import ROOT
 
 FIRST_RELEASE = "df63da7"
-_DEPENDENCIES = ("click", "pynvml", "psutil", "rich", "markdown_it", "mdurl", "pygments", "tomli", "yaml")
+_DEPENDENCIES = (
+    "click",
+    "cloudpickle",
+    "pynvml",
+    "psutil",
+    "rich",
+    "markdown_it",
+    "mdurl",
+    "pygments",
+    "tomli",
+    "yaml",
+)
 
 
 @cache
