@@ -12,10 +12,12 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from gpurun.agent import options
-from gpurun.client.in_process import OwnLease
+from gpurun.client import pool_workers
+from gpurun.client.in_process import OwnLease, say
 from gpurun.errors import GpurunError, Unavailable
 from gpurun.host import interpreter
 from gpurun.model.request import Request
+from gpurun.protocol.messages import Granted
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -68,6 +70,8 @@ class _ProcessState:
         self.current: OwnLease | None = None
         self.previous: OwnLease | None = None
         self.references = 0  # Calls of `acquire`, less the `lease` blocks that have ended.
+        self.first_thread: threading.Thread | None = None  # The one that took the first of those references.
+        self.has_explained_sharing = False
 
 
 # Another thread may be about to get the lease without queueing, so every request waits at least this long for it.
@@ -78,21 +82,9 @@ os.register_at_fork(after_in_child=_state.reset)  # A child is part of the job, 
 
 def acquire(**keywords: "Unpack[Options]") -> Lease:
     """Lease GPUs until this process ends. Call it before anything uses CUDA. Calling it again gives the same lease."""
-    request, quiet = _request(dict(keywords))
-    if not _state.lock.acquire(timeout=_lock_timeout(request)):
-        raise Unavailable("another thread of this process is still waiting for a GPU.")
-    try:
-        if _state.current is None:
-            _state.current = OwnLease(request, quiet, _state.previous)
-        else:
-            _state.current.require_same(request)
-            _state.current.enter()
-        _state.references += 1
-        granted = _state.current.granted
-    finally:
-        _state.lock.release()
-    indices = [int(label.partition(":")[0]) for label in granted.labels]
-    return Lease(granted.id, indices, list(granted.uuids))
+    acquired = _take_reference(*_request(dict(keywords)))
+    pool_workers.announce(acquired.id)
+    return acquired
 
 
 @contextmanager
@@ -101,7 +93,7 @@ def lease(**keywords: "Unpack[Options]") -> Iterator[Lease]:
 
     CUDA cannot be shut down, so once this process has used it, the lease lasts until the process ends.
     """
-    acquired = acquire(**keywords)
+    acquired = _take_reference(*_request(dict(keywords)))
     pid = os.getpid()
     try:
         yield acquired
@@ -119,11 +111,44 @@ def status() -> dict[str, Any]:
     return dict(json.loads(result.stdout))
 
 
+def _take_reference(request: Request, quiet: bool) -> Lease:
+    """Get the process's lease, or join it if the process has it already."""
+    if not _state.lock.acquire(timeout=_lock_timeout(request)):
+        raise Unavailable("another thread of this process is still waiting for a GPU.")
+    try:
+        if _state.current is None:
+            _state.current = OwnLease(request, quiet, _state.previous)
+        else:
+            _state.current.require_same(request)
+            _state.current.enter()
+        granted = _state.current.granted
+        if _state.references == 0:
+            _state.first_thread = threading.current_thread()
+        elif _state.first_thread is not threading.current_thread() and not quiet:
+            _explain_sharing(granted)
+        _state.references += 1
+    finally:
+        _state.lock.release()
+    indices = [int(label.partition(":")[0]) for label in granted.labels]
+    return Lease(granted.id, indices, list(granted.uuids))
+
+
 def _lock_timeout(request: Request) -> float:
     """How long `request` waits for another thread that is getting the lease. To a Lock, -1 means no limit."""
     if request.wait and request.wait_timeout is None:
         return -1
     return max(request.wait_timeout or 0, _MIN_LOCK_TIMEOUT)
+
+
+def _explain_sharing(granted: Granted) -> None:
+    """Say once that a second thread gets no GPU of its own. That is allowed, but is often not what was meant."""
+    if not _state.has_explained_sharing:
+        _state.has_explained_sharing = True
+        say(
+            f"the threads of this process all share job {granted.id}, on GPU {','.join(granted.labels)}, because a "
+            "process has only one set of GPUs.\nTo give each task its own, as with Optuna's n_jobs, use "
+            "gpurun.Executor. If you mean to share, pass quiet=True."
+        )
 
 
 def _drop_reference() -> None:

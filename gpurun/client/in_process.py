@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 
 import psutil
 
@@ -9,6 +10,7 @@ from gpurun import log
 from gpurun.agent import command, display, environment, redaction
 from gpurun.agent.requests import lease_request
 from gpurun.agent.root_connection import leave_job
+from gpurun.client import pool_deadlock, pool_workers
 from gpurun.client.connection import KeeperConnection
 from gpurun.driver import cuda, devices
 from gpurun.errors import CudaInitialized, GpurunError, UsageError
@@ -55,18 +57,22 @@ class OwnLease:
 
     def _await_grant(self) -> Granted:
         asked = self._connection.asked
-        shown_place = None
+        shown_place = job_id = deadlock = None
+        if pool_workers.is_running_task():
+            deadlock = pool_deadlock.DeadlockCheck(self._say, has_timeout=asked.request.wait_timeout is not None)
         while True:
-            message = self._connection.receive()
+            message = self._connection.receive(pool_deadlock.CHECK_INTERVAL if deadlock else None)
             if isinstance(message, Granted):
                 break
             if isinstance(message, Refused):
-                raise _refusal(message, asked)
+                raise refusal_error(message, asked)
             if isinstance(message, Notice):
                 self._say(message.text)
             if isinstance(message, Queued) and message.place != shown_place:
                 self._say(f"job {message.id} is waiting, {display.queue_status(message)}.")
-                shown_place = message.place
+                shown_place, job_id = message.place, message.id
+            if deadlock and job_id is not None:
+                deadlock.check(job_id)
         if shown_place is not None:
             self._say(display.started(message, system.now() - asked.arrived))
         return message
@@ -109,6 +115,7 @@ class OwnLease:
         self._restore_environment()
         self._say(f"job {self.granted.id} keeps its GPU until this process ends, as CUDA is still running in it.")
         self._quiet = True  # Say that only once.
+        pool_workers.announce(self.granted.id)
         return False
 
     def _restore_environment(self) -> None:
@@ -139,8 +146,16 @@ class OwnLease:
         return False
 
     def _say(self, text: str) -> None:
-        if not self._quiet and sys.stderr is not None:  # Through Python, so that a notebook shows it in the cell.
-            print(f"gpurun: {text}", file=sys.stderr, flush=True)
+        if not self._quiet:
+            say(text)
+
+
+def say(text: str) -> None:
+    """Write a message through Python's stderr, so that a notebook shows it in the cell."""
+    if sys.stderr is not None:
+        with suppress(OSError, ValueError):  # A closed or full stderr is no reason not to run.
+            sys.stderr.write(f"gpurun: {text}\n")
+            sys.stderr.flush()
 
 
 def _is_kept_alive(connection: KeeperConnection) -> bool:
@@ -166,7 +181,7 @@ def _within_cuda(asked: LeaseRequest, cuda_uuids: list[str] | None) -> LeaseRequ
     return asked._replace(request=request._replace(devices=tuple(cuda_uuids), mask=None), adopt=True)
 
 
-def _refusal(refused: Refused, asked: LeaseRequest) -> GpurunError:
+def refusal_error(refused: Refused, asked: LeaseRequest) -> GpurunError:
     """The exception for a refusal. Its advice names keyword arguments instead of flags."""
     if asked.adopt and isinstance(refused.error(), UsageError):
         return _too_late(len(asked.request.devices))

@@ -2,24 +2,11 @@
 
 import json
 import os
-import sys
-import textwrap
 
 import pytest
+from api_programs import script
 from harness import PATIENCE
 from jupyter_client import KernelManager
-
-PRELUDE = """
-import ctypes, json, os, subprocess, sys, threading, gpurun
-def use_cuda():
-    cuda, context = ctypes.CDLL('libcuda.so.1'), ctypes.c_void_p()
-    assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
-def states(): return [gpu['state'] for gpu in gpurun.status()['gpus']]
-"""
-
-
-def script(code):
-    return sys.executable, "-uc", PRELUDE + textwrap.dedent(code)
 
 
 def test_a_lease_sets_the_mask_and_leaving_restores_everything_and_frees_the_gpu(four):
@@ -104,7 +91,10 @@ def test_threads_share_one_lease_and_nothing_is_forked(two):
         for thread in threads: thread.join()
         print(ids, states())
     """
-    assert two.run(*script(code)).stdout == "[1, 1, 1, 1] ['idle', 'idle']\n"
+    done = two.run(*script(code))
+    assert done.stdout == "[1, 1, 1, 1] ['idle', 'idle']\n"
+    assert (done.stderr.count("all share job 1, on GPU 0"), "gpurun.Executor" in done.stderr) == (1, True)
+    assert two.run(*script(code), env={"GPURUN_QUIET": "1"}).stderr == ""
 
 
 @pytest.mark.slow
