@@ -2,6 +2,9 @@
 
 with gpurun.lease(gpus=1, wait=True, gpu_memory="10G") as lease:
     ...
+
+with gpurun.Executor(gpus=1) as pool:
+    scores = list(pool.map(train, settings))
 """
 
 from gpurun.errors import (
@@ -17,14 +20,16 @@ from gpurun.errors import (
 
 TYPE_CHECKING = False  # Every launch imports this file, so it imports nothing slow, not even typing.
 if TYPE_CHECKING:
-    from gpurun.api import Lease, acquire, lease, status
+    from gpurun.api import CallFailed, Executor, Lease, acquire, lease, status
 
 __version__ = "0.2.0"
 __all__ = [
+    "CallFailed",
     "Cancelled",
     "ConfigError",
     "CudaInitialized",
     "DriverError",
+    "Executor",
     "GpurunError",
     "Lease",
     "LedgerError",

@@ -1,26 +1,32 @@
-"""The Python API: a lease for this process."""
+"""The Python API: a lease for this process, and an executor that gives each call a process and a lease."""
 
+import concurrent.futures
 import json
 import os
 import subprocess
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, TypeVar
 
 from gpurun.agent import options
 from gpurun.client import pool_workers
 from gpurun.client.in_process import OwnLease, say
-from gpurun.errors import GpurunError, Unavailable
+from gpurun.errors import GpurunError, Unavailable, UsageError
+from gpurun.executor.errors import CallFailed as CallFailed
 from gpurun.host import interpreter
 from gpurun.model.request import Request
 from gpurun.protocol.messages import Granted
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class Options(TypedDict, total=False):
@@ -100,6 +106,43 @@ def lease(**keywords: "Unpack[Options]") -> Iterator[Lease]:
     finally:
         if os.getpid() == pid:  # A child that was forked inside the block has nothing to release.
             _drop_reference()
+
+
+class Executor(concurrent.futures.Executor):
+    """Runs each call in a fresh process, with a lease of its own. The keywords are those of `lease`.
+
+    Calls wait for their GPUs by default. As many run at once as the queue allows, or at most `max_workers`.
+    """
+
+    def __init__(self, max_workers: int | None = None, **keywords: "Unpack[Options]") -> None:
+        from gpurun.executor.dispatcher import Dispatcher  # `lease` does not need it, or cloudpickle.
+
+        if max_workers is not None and (not isinstance(max_workers, int) or max_workers < 1):
+            raise UsageError(f"max_workers={max_workers!r} is not a number from 1 up.\nFor example: max_workers=4")
+        given = dict(keywords)
+        if given.get("wait") is None:
+            given["wait"] = True
+        self._dispatcher = Dispatcher(*_request(given), max_workers)
+
+    def submit(
+        self, fn: Callable[_Arguments, _Result], /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> "concurrent.futures.Future[_Result]":
+        """Queue `fn(*args, **kwargs)`. Its future can be cancelled until the call has its GPUs."""
+        return self._dispatcher.submit(fn, args, kwargs)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more calls. With `cancel_futures`, also cancel those that have no GPUs yet."""
+        self._dispatcher.close(cancel=cancel_futures)
+        if wait:
+            self._dispatcher.wait()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        """Wait for all calls. If Ctrl-C has ended the block, end them first."""
+        if isinstance(error, KeyboardInterrupt):
+            self._dispatcher.interrupt()
+        self.shutdown()
 
 
 def status() -> dict[str, Any]:

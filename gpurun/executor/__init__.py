@@ -1,0 +1,1 @@
+"""`gpurun.Executor`: running function calls, each in a fresh process with a lease of its own."""
