@@ -47,9 +47,11 @@ class Options(TypedDict, total=False):
     wait_timeout: str | timedelta | None
     time: str | timedelta | None
     deadline: str | timedelta | datetime | None
+    begin: str | timedelta | datetime | None
     priority: Literal["low", "normal", "high"]
     preemptible: bool
     after: int | Sequence[int] | None
+    after_any: int | Sequence[int] | None
     name: str | None
     ids: Literal["index", "uuid"] | None
     no_port: bool
