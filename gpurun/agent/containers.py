@@ -14,6 +14,7 @@ from gpurun.protocol.messages import Granted
 from gpurun.text import printable
 
 LABEL = "gpurun.lease"  # The label of a job's containers. Its value is the job's mark.
+APPTAINERS = ("apptainer", "singularity")
 _ENGINES = ("docker", container_gpus.DOCKER_WRAPPER, "podman", "podman-remote", "nerdctl")
 # These programs give GPUs to containers in ways of their own, which gpurun does not rewrite.
 _OTHER_FRONT_ENDS = (
@@ -146,7 +147,7 @@ def _is_podman(program: str, environment: Mapping[str, str]) -> bool:
 def apptainer_variables(words: Sequence[str], environment: Mapping[str, str], granted: Granted) -> dict[str, str]:
     """Variables that carry the mask into an Apptainer container, even under --cleanenv and --contain."""
     program = os.path.basename(words[0])
-    if program not in ("apptainer", "singularity"):
+    if program not in APPTAINERS:
         return {}
     inside, outside = container_gpus.apptainer_variables(words, environment[MASK], granted.uuids)
     if UNBUFFERED in environment:

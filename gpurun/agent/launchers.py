@@ -213,8 +213,14 @@ def _parse_deepspeed(program: Sequence[str], words: Sequence[str], environment: 
     return Launcher("deepspeed", program, arguments.without(*_DEEPSPEED_GPU_OPTIONS), processes, gpus, port_option)
 
 
+_Parser = Callable[[Sequence[str], Sequence[str], Environment], Launcher]
+_NAMES: dict[_Parser, str] = {
+    _parse_torchrun: "torchrun",
+    _parse_accelerate: "accelerate",
+    _parse_deepspeed: "deepspeed",
+}
 # Each launcher's parser, by the words that start the launcher. `python` stands for any Python interpreter.
-_PARSERS: dict[tuple[str, ...], Callable[[Sequence[str], Sequence[str], Environment], Launcher]] = {
+_PARSERS: dict[tuple[str, ...], _Parser] = {
     ("torchrun",): _parse_torchrun,
     ("python", "-m", "torch.distributed.run"): _parse_torchrun,
     ("python", "-m", "torch.distributed.launch"): _parse_torchrun,
@@ -228,14 +234,28 @@ _PARSERS: dict[tuple[str, ...], Callable[[Sequence[str], Sequence[str], Environm
 
 def find(words: Sequence[str], environment: Environment) -> Launcher | None:
     """The launcher that this command runs, if it runs one."""
-    if script := wrappers.plain_script(words):  # A sweep runs its lines like this.
+    if script := wrappers.plain_script(words):
         launcher = find(script, environment)
         return launcher._replace(shell=words[:2]) if launcher else None
-    name, start = _real_program(words)
-    for (program, *subcommand), parse in _PARSERS.items():
-        end = start + len(subcommand)
-        if name == program and list(words[start:end]) == subcommand:
-            return parse(words[:end], words[end:], environment)
+    if found := _find_parser(words):
+        parse, end = found
+        return parse(words[:end], words[end:], environment)
+    return None
+
+
+def name(words: Sequence[str]) -> str | None:
+    """The name of the launcher that these words start, if any. Unlike `find`, this reads no file."""
+    found = _find_parser(words)
+    return _NAMES[found[0]] if found else None
+
+
+def _find_parser(words: Sequence[str]) -> tuple[_Parser, int] | None:
+    """The parser of the launcher that these words start, and the position where its arguments start."""
+    program, start = _real_program(words)
+    for starting_words, parse in _PARSERS.items():
+        end = start + len(starting_words) - 1
+        if program == starting_words[0] and tuple(words[start:end]) == starting_words[1:]:
+            return parse, end
     return None
 
 
