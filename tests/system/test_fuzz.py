@@ -117,7 +117,8 @@ def test_configuration_files(tmp_path):
 def test_the_lines_of_a_sweep(tmp_path):
     def read(text):
         (tmp_path / "lines").write_bytes(as_file(text))
-        return [lines.words(line, ["train", "{}"]) for line in lines.read(str(tmp_path / "lines"), ["train", "{}"])]
+        sweep = lines.read(str(tmp_path / "lines"), ["train", "{}"])
+        return [lines.words(line, sweep.template) for line, _ in lines.each(sweep.data)]
 
     samples = ["--lr 0.1 # fast\n\n--name 'a b'\r\n", '\ufeff"x \\" y" z\n# none\n']
     for commands in survivors(read, fuzzing.texts(samples, 1500)):
