@@ -19,6 +19,7 @@ from gpurun.text import printable
 # The options of gpurun that can go with --slurm.
 HONOURED = (
     "after",
+    "columns",
     "deadline",
     "detach",
     "dry_run",
@@ -26,6 +27,7 @@ HONOURED = (
     "exclusive",
     "gpu_model",
     "gpus",
+    "grid",
     "max_parallel",
     "name",
     "nodes",

@@ -15,6 +15,8 @@ from gpurun.errors import UsageError
 from gpurun.model.request import Request
 from gpurun.text import printable
 
+_MAX_TASKS = 1_000_000  # The array's script holds every command, and is built in memory.
+
 
 def honoured(settings: options.Layer) -> options.Layer:
     """The settings that Slurm can honour.
@@ -50,16 +52,27 @@ def _slurm_command(words: Sequence[str], request: Request, settings: options.Lay
     """The sbatch command with its script, or the srun command with an empty script."""
     setting = partial(options.value, settings)
     job = slurm.Job(request, setting("nodes"), files.machine().slurm_arguments)
-    source = setting("each_line")
+    is_sweep = setting("each_line") is not None or bool(setting("grid"))
     if setting("detach"):
-        commands = [words] if source is None else [lines.words(line, words) for line in lines.read(source, words)]
-        return job.sbatch(
-            commands, array=source is not None, max_parallel=setting("max_parallel"), log=setting("output")
-        )
-    if source is not None:
+        commands = _sweep_commands(words, settings) if is_sweep else [words]
+        return job.sbatch(commands, array=is_sweep, max_parallel=setting("max_parallel"), log=setting("output"))
+    if is_sweep:
         raise UsageError("Slurm runs a sweep as a job array, in the background. Add -d.")
     wants_messages = os.isatty(2) or setting("verbose")
     return job.srun(words, quiet=setting("quiet") or not wants_messages), ""
+
+
+def _sweep_commands(words: Sequence[str], settings: options.Layer) -> list[Sequence[str]]:
+    """The command for each task of a job array. Any notices about the sweep's input are shown."""
+    setting = partial(options.value, settings)
+    sweep = lines.read(setting("each_line"), words, grid=setting("grid", ()), columns=setting("columns", False))
+    if sweep.count > _MAX_TASKS:
+        raise UsageError(
+            f"the sweep has {sweep.count:,} jobs, and the limit for a job array is {_MAX_TASKS:,}. Split the sweep."
+        )
+    for notice in sweep.notices:
+        display.say(notice)
+    return [lines.words(line, sweep.template) for line, _ in lines.each(sweep.data)]
 
 
 def _as_shell_text(command: Sequence[str], script: str) -> str:
