@@ -13,7 +13,7 @@ _gpurun() {
     while ((at < COMP_CWORD)); do
         case ${COMP_WORDS[at]} in
         --) ((at++)); break ;;
-        --gpus|-g|--fraction|-f|--gpu-memory|-m|--devices|--among|--prefer|--pool|--gpu-model|--min-gpu-memory|--wait-timeout|--time|-t|--deadline|--priority|--after|--name|-n|--output|-o|--each-line|--max-parallel|--nodes|--ids|=|:) [[ ${COMP_WORDS[at + 1]} == = ]] && ((at++)); ((at += 2)) ;;
+        --gpus|-g|--fraction|-f|--gpu-memory|-m|--devices|--among|--prefer|--pool|--gpu-model|--min-gpu-memory|--wait-timeout|--time|-t|--deadline|--priority|--after|--after-any|--begin|--output|-o|--retries|--each-line|--grid|--max-parallel|--max-failures|--name|-n|--nodes|--ids|=|:) [[ ${COMP_WORDS[at + 1]} == = ]] && ((at++)); ((at += 2)) ;;
         -*) ((at++)) ;;
         *) [[ ${COMP_WORDS[at + 1]} == = ]] || break; ((at++)) ;;
         esac
@@ -35,16 +35,21 @@ _gpurun() {
         --deadline) kind='' ;;
         --priority) kind='low normal high' ;;
         --after) kind='jobs' ;;
-        --name|-n) kind='' ;;
+        --after-any) kind='jobs' ;;
+        --begin) kind='' ;;
         --output|-o) kind='files' ;;
+        --retries) kind='' ;;
         --each-line) kind='files' ;;
+        --grid) kind='' ;;
         --max-parallel) kind='' ;;
+        --max-failures) kind='' ;;
+        --name|-n) kind='' ;;
         --nodes) kind='' ;;
         --ids) kind='index uuid' ;;
         esac
         _gpurun_offer "$kind" "${typed#=}"
     elif ((at == COMP_CWORD)) && [[ $typed == -* ]]; then
-        _gpurun_offer '--gpus -g --exclusive -x --shared -s --fraction -f --gpu-memory -m --devices --among --prefer --pool --gpu-model --min-gpu-memory --no-wait --wait -w --wait-timeout --time -t --deadline --priority --preemptible --after --name -n --detach -d --output -o --each-line --max-parallel --kill-leftovers --bind-cpus --slurm --nodes --ids --no-port --dry-run --quiet -q --verbose -v --version --help -h' "$typed"
+        _gpurun_offer '--gpus -g --exclusive -x --shared -s --fraction -f --gpu-memory -m --devices --among --prefer --pool --gpu-model --min-gpu-memory --no-gpu --no-wait --wait -w --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --detach -d --output -o --hold --retries --no-store --each-line --grid --columns --max-parallel --max-failures --name -n --kill-leftovers --bind-cpus --slurm --nodes --ids --no-port --dry-run --quiet -q --verbose -v --version --help -h' "$typed"
     elif declare -F _comp_command_offset >/dev/null; then
         _comp_command_offset "$at"
     elif declare -F _command_offset >/dev/null; then
@@ -56,7 +61,7 @@ _gpurun() {
     fi
 }
 _gpuctl() {
-    local flags='--version --help -h' kind='status top why metrics cancel wait logs extend adopt reserve release drain resume history report config doctor sandbox install uninstall fence shell-init'
+    local flags='--version --help -h' kind='status top why metrics cancel wait logs extend adopt hold release promote edit retry reserve drain resume history report config doctor sandbox install uninstall fence shell-init'
     ((COMP_CWORD > 1)) && case ${COMP_WORDS[1]} in
     status)
         flags='--json --help' kind=''
@@ -76,12 +81,16 @@ _gpuctl() {
         case $3 in
         esac ;;
     cancel)
-        flags='--help' kind='jobs'
+        flags='--all --name --user -u --help' kind='jobs'
         case $3 in
+        --name) kind='' ;;
+        --user|-u) kind='' ;;
         esac ;;
     wait)
-        flags='--help' kind='jobs'
+        flags='--all --name --user -u --help' kind='jobs'
         case $3 in
+        --name) kind='' ;;
+        --user|-u) kind='' ;;
         esac ;;
     logs)
         flags='--follow -f --help' kind='jobs'
@@ -96,6 +105,75 @@ _gpuctl() {
         case $3 in
         --name|-n) kind='' ;;
         esac ;;
+    hold)
+        flags='--all --name --user -u --help' kind='jobs'
+        case $3 in
+        --name) kind='' ;;
+        --user|-u) kind='' ;;
+        esac ;;
+    release)
+        flags='--all --name --user -u --rebooted --here --help' kind='jobs'
+        case $3 in
+        --name) kind='' ;;
+        --user|-u) kind='' ;;
+        esac ;;
+    promote)
+        flags='--all --name --help' kind='jobs'
+        case $3 in
+        --name) kind='' ;;
+        esac ;;
+    edit)
+        flags='--all --name --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --retries --max-parallel --max-failures --hold --help' kind='jobs'
+        case $3 in
+        --name) kind='' ;;
+        --gpus|-g) kind='' ;;
+        --devices) kind='gpus' ;;
+        --fraction|-f) kind='' ;;
+        --gpu-memory|-m) kind='' ;;
+        --gpu-model) kind='' ;;
+        --min-gpu-memory) kind='' ;;
+        --among) kind='gpus' ;;
+        --prefer) kind='gpus' ;;
+        --pool) kind='pools' ;;
+        --wait-timeout) kind='' ;;
+        --time|-t) kind='' ;;
+        --deadline) kind='' ;;
+        --priority) kind='low normal high' ;;
+        --after) kind='jobs' ;;
+        --after-any) kind='jobs' ;;
+        --begin) kind='' ;;
+        --rename|-n) kind='' ;;
+        --ids) kind='index uuid' ;;
+        --retries) kind='' ;;
+        --max-parallel) kind='' ;;
+        --max-failures) kind='' ;;
+        esac ;;
+    retry)
+        flags='--all --name --dependents --no-dependents --here --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --retries --max-parallel --max-failures --hold --help' kind='jobs'
+        case $3 in
+        --name) kind='' ;;
+        --gpus|-g) kind='' ;;
+        --devices) kind='gpus' ;;
+        --fraction|-f) kind='' ;;
+        --gpu-memory|-m) kind='' ;;
+        --gpu-model) kind='' ;;
+        --min-gpu-memory) kind='' ;;
+        --among) kind='gpus' ;;
+        --prefer) kind='gpus' ;;
+        --pool) kind='pools' ;;
+        --wait-timeout) kind='' ;;
+        --time|-t) kind='' ;;
+        --deadline) kind='' ;;
+        --priority) kind='low normal high' ;;
+        --after) kind='jobs' ;;
+        --after-any) kind='jobs' ;;
+        --begin) kind='' ;;
+        --rename|-n) kind='' ;;
+        --ids) kind='index uuid' ;;
+        --retries) kind='' ;;
+        --max-parallel) kind='' ;;
+        --max-failures) kind='' ;;
+        esac ;;
     reserve)
         flags='--gpus -g --time -t --devices --pool --gpu-model --name -n --at --for --help' kind=''
         case $3 in
@@ -107,10 +185,6 @@ _gpuctl() {
         --name|-n) kind='' ;;
         --at) kind='' ;;
         --for) kind='' ;;
-        esac ;;
-    release)
-        flags='--help' kind='jobs'
-        case $3 in
         esac ;;
     drain)
         flags='--reason --help' kind='gpus'

@@ -24,6 +24,7 @@ _gpurun() {
         '--pool=[Choose only among the GPUs of this pool]:value:_gpurun_words pools' \
         '--gpu-model=[Choose only GPUs of this model]:value: ' \
         '--min-gpu-memory=[Choose only GPUs with at least this total memory]:value: ' \
+        '--no-gpu[Run a step that needs no GPU]' \
         '--no-wait[Wait if no GPU is free]' \
         '--wait[Wait if no GPU is free]' \
         '-w[Wait if no GPU is free]' \
@@ -34,14 +35,22 @@ _gpurun() {
         '--priority=[Priority in the queue]:value:(low normal high)' \
         '--preemptible[Use idle GPUs, but be stopped when another job needs them]' \
         '--after=[Start only after these jobs have succeeded]:value:_gpurun_words jobs' \
-        '--name=[Name the job in listings]:value: ' \
-        '-n+[Name the job in listings]:value: ' \
+        '--after-any=[Start only after these jobs have ended, in any way]:value:_gpurun_words jobs' \
+        '--begin=[Do not start before WHEN]:value: ' \
         '--detach[Queue the job in the background, and print its id]' \
         '-d[Queue the job in the background, and print its id]' \
-        '--output=[With -d or --each-line, append the output to FILE]:value:_files' \
-        '-o+[With -d or --each-line, append the output to FILE]:value:_files' \
+        '--output=[With -d or a sweep, append the output to FILE]:value:_files' \
+        '-o+[With -d or a sweep, append the output to FILE]:value:_files' \
+        '--hold[With -d, do not start the job until gpuctl release]' \
+        '--retries=[Run a job or a line that fails again, up to N times]:value: ' \
+        '--no-store[Keep the job and its environment in memory only]' \
         '--each-line=[Run one job for each line of FILE]:value:_files' \
-        '--max-parallel=[With --each-line, run at most N jobs at once]:value: ' \
+        '--grid=[Run one job for each value, in place of NAME]:value: ' \
+        '--columns[Replace 1, 2, ]' \
+        '--max-parallel=[Run at most N jobs of the sweep at once]:value: ' \
+        '--max-failures=[Hold the rest of the sweep once N lines have failed]:value: ' \
+        '--name=[Name the job in listings]:value: ' \
+        '-n+[Name the job in listings]:value: ' \
         '--kill-leftovers[When COMMAND exits, end any processes that it left]' \
         '--bind-cpus[Pin the job to its share of the CPU cores near its GPUs]' \
         '--slurm[Run through Slurm]' \
@@ -59,7 +68,7 @@ _gpurun() {
         '*::command:_gpurun_command'
 }
 _gpuctl() {
-    local -a subcommands=('status:Show the GPUs, the jobs that hold them, and the queue' 'top:Show the status live, with graphs of load and memory' 'why:Explain why a job is waiting, and when it may start' 'metrics:Print the status in Prometheus text format' 'cancel:Remove waiting jobs from the queue, and kill running ones' 'wait:Wait until jobs have ended' 'logs:Print the output of a background job' 'extend:Add time to a running jobs time limit' 'adopt:Turn a process that is already running into a job' 'reserve:Set GPUs aside for a period of time' 'release:End reservations' 'drain:Take GPUs out of service, for example before a repair' 'resume:Put drained GPUs back in service' 'history:List past jobs, and why each one ended' 'report:Show each users GPU-hours, waiting times and peak memory' 'config:Show the current settings, and where each one comes from' 'doctor:Check this machine, and say how to fix what is wrong' 'sandbox:Run a command, or a shell, on stand-in GPUs' 'install:Install gpurun for all users, and enforce leases' 'uninstall:Undo gpuctl install, and return to cooperative mode' 'fence:Set up the fence again after a reboot' 'shell-init:Print code for your shells startup file')
+    local -a subcommands=('status:Show the GPUs, the jobs that hold them, and the queue' 'top:Show the status live, with graphs of load and memory' 'why:Explain why a job is waiting, and when it may start' 'metrics:Print the status in Prometheus text format' 'cancel:Remove waiting jobs from the queue, and kill running ones' 'wait:Wait until jobs have ended' 'logs:Print the output of a background job' 'extend:Add time to a running jobs time limit' 'adopt:Turn a process that is already running into a job' 'hold:Keep waiting background jobs from starting' 'release:Let held jobs start, or end reservations' 'promote:Move waiting background jobs to the front of your own' 'edit:Change the options of waiting background jobs' 'retry:Run background jobs again that did not succeed' 'reserve:Set GPUs aside for a period of time' 'drain:Take GPUs out of service, for example before a repair' 'resume:Put drained GPUs back in service' 'history:List past jobs, and why each one ended' 'report:Show each users GPU-hours, waiting times and peak memory' 'config:Show the current settings, and where each one comes from' 'doctor:Check this machine, and say how to fix what is wrong' 'sandbox:Run a command, or a shell, on stand-in GPUs' 'install:Install gpurun for all users, and enforce leases' 'uninstall:Undo gpuctl install, and return to cooperative mode' 'fence:Set up the fence again after a reboot' 'shell-init:Print code for your shells startup file')
     ((CURRENT == 2)) && { _describe command subcommands; return }
     shift words; ((CURRENT--))
     case $words[1] in
@@ -71,8 +80,16 @@ _gpuctl() {
     why) _arguments '--json[Print JSON]' \
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     metrics) _arguments '--help[Show this message and exit]' ;;
-    cancel) _arguments '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
-    wait) _arguments '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
+    cancel) _arguments '--all[Select all your jobs]' \
+        '--name=[Select your jobs whose name, or else command, matches this pattern]:value: ' \
+        '--user=[Select this users jobs instead of yours]:value: ' \
+        '-u+[Select this users jobs instead of yours]:value: ' \
+        '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
+    wait) _arguments '--all[Select all your jobs]' \
+        '--name=[Select your jobs whose name, or else command, matches this pattern]:value: ' \
+        '--user=[Select this users jobs instead of yours]:value: ' \
+        '-u+[Select this users jobs instead of yours]:value: ' \
+        '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     logs) _arguments '--follow[Keep printing until the job ends]' \
         '-f[Keep printing until the job ends]' \
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
@@ -80,6 +97,102 @@ _gpuctl() {
     adopt) _arguments '--name=[A name for the job, shown in the status and the history]:value: ' \
         '-n+[A name for the job, shown in the status and the history]:value: ' \
         '--help[Show this message and exit]' ;;
+    hold) _arguments '--all[Select all your jobs]' \
+        '--name=[Select your jobs whose name, or else command, matches this pattern]:value: ' \
+        '--user=[Select this users jobs instead of yours]:value: ' \
+        '-u+[Select this users jobs instead of yours]:value: ' \
+        '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
+    release) _arguments '--all[Select all your jobs]' \
+        '--name=[Select your jobs whose name, or else command, matches this pattern]:value: ' \
+        '--user=[Select this users jobs instead of yours]:value: ' \
+        '-u+[Select this users jobs instead of yours]:value: ' \
+        '--rebooted[Release only the jobs that a reboot has held]' \
+        '--here[Run jobs here that were queued in another container or allocation]' \
+        '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
+    promote) _arguments '--all[Select all your jobs]' \
+        '--name=[Select your jobs whose name, or else command, matches this pattern]:value: ' \
+        '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
+    edit) _arguments '--all[Select all your jobs]' \
+        '--name=[Select your jobs whose name, or else command, matches this pattern]:value: ' \
+        '--gpus=[Number of GPUs, all granted together]:value: ' \
+        '-g+[Number of GPUs, all granted together]:value: ' \
+        '--devices=[Use exactly these GPUs]:value:_gpurun_words gpus' \
+        '--no-gpu[Run a step that needs no GPU]' \
+        '--exclusive[Let no other job use the same GPUs]' \
+        '-x[Let no other job use the same GPUs]' \
+        '--shared[Use the least busy GPU, and let other jobs share it]' \
+        '-s[Use the least busy GPU, and let other jobs share it]' \
+        '--fraction=[Share GPUs, and book this part of each]:value: ' \
+        '-f+[Share GPUs, and book this part of each]:value: ' \
+        '--gpu-memory=[Share GPUs, and book this much memory on each]:value: ' \
+        '-m+[Share GPUs, and book this much memory on each]:value: ' \
+        '--gpu-model=[Choose only GPUs of this model]:value: ' \
+        '--min-gpu-memory=[Choose only GPUs with at least this total memory]:value: ' \
+        '--among=[Choose only among these GPUs]:value:_gpurun_words gpus' \
+        '--prefer=[Choose these GPUs first, in this order]:value:_gpurun_words gpus' \
+        '--pool=[Choose only among the GPUs of this pool]:value:_gpurun_words pools' \
+        '--wait-timeout=[Wait in the queue for at most this long]:value: ' \
+        '--time=[Stop the job after this long]:value: ' \
+        '-t+[Stop the job after this long]:value: ' \
+        '--deadline=[Aim to finish by WHEN]:value: ' \
+        '--priority=[Priority in the queue]:value:(low normal high)' \
+        '--preemptible[Use idle GPUs, but be stopped when another job needs them]' \
+        '--after=[Start only after these jobs have succeeded]:value:_gpurun_words jobs' \
+        '--after-any=[Start only after these jobs have ended, in any way]:value:_gpurun_words jobs' \
+        '--begin=[Do not start before WHEN]:value: ' \
+        '--rename=[Name the job in listings]:value: ' \
+        '-n+[Name the job in listings]:value: ' \
+        '--ids=[Name the GPUs to CUDA by index or by UUID]:value:(index uuid)' \
+        '--no-port[Do not choose a port for launchers such as torchrun]' \
+        '--bind-cpus[Pin the job to its share of the CPU cores near its GPUs]' \
+        '--kill-leftovers[When COMMAND exits, end any processes that it left]' \
+        '--retries=[Run a job or a line that fails again, up to N times]:value: ' \
+        '--max-parallel=[Run at most N jobs of the sweep at once]:value: ' \
+        '--max-failures=[Hold the rest of the sweep once N lines have failed]:value: ' \
+        '--hold[With -d, do not start the job until gpuctl release]' \
+        '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
+    retry) _arguments '--all[Select all your jobs]' \
+        '--name=[Select your jobs whose name, or else command, matches this pattern]:value: ' \
+        '--dependents[Whether to bring back the jobs that were cancelled for depending on these]' \
+        '--no-dependents[Whether to bring back the jobs that were cancelled for depending on these]' \
+        '--here[Run jobs here that were queued in another container or allocation]' \
+        '--gpus=[Number of GPUs, all granted together]:value: ' \
+        '-g+[Number of GPUs, all granted together]:value: ' \
+        '--devices=[Use exactly these GPUs]:value:_gpurun_words gpus' \
+        '--no-gpu[Run a step that needs no GPU]' \
+        '--exclusive[Let no other job use the same GPUs]' \
+        '-x[Let no other job use the same GPUs]' \
+        '--shared[Use the least busy GPU, and let other jobs share it]' \
+        '-s[Use the least busy GPU, and let other jobs share it]' \
+        '--fraction=[Share GPUs, and book this part of each]:value: ' \
+        '-f+[Share GPUs, and book this part of each]:value: ' \
+        '--gpu-memory=[Share GPUs, and book this much memory on each]:value: ' \
+        '-m+[Share GPUs, and book this much memory on each]:value: ' \
+        '--gpu-model=[Choose only GPUs of this model]:value: ' \
+        '--min-gpu-memory=[Choose only GPUs with at least this total memory]:value: ' \
+        '--among=[Choose only among these GPUs]:value:_gpurun_words gpus' \
+        '--prefer=[Choose these GPUs first, in this order]:value:_gpurun_words gpus' \
+        '--pool=[Choose only among the GPUs of this pool]:value:_gpurun_words pools' \
+        '--wait-timeout=[Wait in the queue for at most this long]:value: ' \
+        '--time=[Stop the job after this long]:value: ' \
+        '-t+[Stop the job after this long]:value: ' \
+        '--deadline=[Aim to finish by WHEN]:value: ' \
+        '--priority=[Priority in the queue]:value:(low normal high)' \
+        '--preemptible[Use idle GPUs, but be stopped when another job needs them]' \
+        '--after=[Start only after these jobs have succeeded]:value:_gpurun_words jobs' \
+        '--after-any=[Start only after these jobs have ended, in any way]:value:_gpurun_words jobs' \
+        '--begin=[Do not start before WHEN]:value: ' \
+        '--rename=[Name the job in listings]:value: ' \
+        '-n+[Name the job in listings]:value: ' \
+        '--ids=[Name the GPUs to CUDA by index or by UUID]:value:(index uuid)' \
+        '--no-port[Do not choose a port for launchers such as torchrun]' \
+        '--bind-cpus[Pin the job to its share of the CPU cores near its GPUs]' \
+        '--kill-leftovers[When COMMAND exits, end any processes that it left]' \
+        '--retries=[Run a job or a line that fails again, up to N times]:value: ' \
+        '--max-parallel=[Run at most N jobs of the sweep at once]:value: ' \
+        '--max-failures=[Hold the rest of the sweep once N lines have failed]:value: ' \
+        '--hold[With -d, do not start the job until gpuctl release]' \
+        '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     reserve) _arguments '--gpus=[How many GPUs to reserve]:value: ' \
         '-g+[How many GPUs to reserve]:value: ' \
         '--time=[How long to reserve them, such as 3h]:value: ' \
@@ -92,7 +205,6 @@ _gpuctl() {
         '--at=[Begin at a later time]:value: ' \
         '--for=[Reserve for another user or for a group]:value: ' \
         '--help[Show this message and exit]' ;;
-    release) _arguments '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     drain) _arguments '--reason=[Why the GPUs are out of service]:value: ' \
         '--help[Show this message and exit]' '*:value:_gpurun_words gpus' ;;
     resume) _arguments '--help[Show this message and exit]' '*:value:_gpurun_words gpus' ;;

@@ -3,7 +3,8 @@
 _NAMES_BY_MODULE = {
     "status": ("status", "top", "why", "metrics"),
     "jobs": ("cancel", "wait", "logs", "extend", "adopt"),
-    "reservations": ("reserve", "release", "drain", "resume"),
+    "queue": ("hold", "release", "promote", "edit", "retry"),
+    "reservations": ("reserve", "drain", "resume"),
     "history": ("history", "report"),
     "config": ("config",),
     "doctor": ("doctor",),

@@ -23,9 +23,12 @@ class CommandLine(NamedTuple):
     command: tuple[str, ...]
 
     @property
-    def values(self) -> dict[str, str | bool]:
-        """By each option's name, the last value that it was given."""
-        return {typed.option.name: typed.value for typed in self.options}
+    def values(self) -> dict[str, str | bool | tuple[str | bool, ...]]:
+        """By each option's name, the last value that it was given, or all of them if it is repeatable."""
+        values: dict[str, str | bool | tuple[str | bool, ...]] = {each.option.name: each.value for each in self.options}
+        for name in values.keys() & options.REPEATABLE:
+            values[name] = tuple(each.value for each in self.options if each.option.name == name)
+        return values
 
 
 def split(arguments: Sequence[str]) -> CommandLine | None:

@@ -1,7 +1,6 @@
 """What a client tells its user about a wait, a grant or a refusal."""
 
 import os
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
@@ -105,38 +104,13 @@ def queue_status(queued: Queued) -> str:
 
 def started(granted: Granted, waited: float | None) -> str:
     """The sentence that tells of a grant."""
-    text = f"job {granted.id} runs on GPU {','.join(granted.labels)}"
+    where = f"on GPU {','.join(granted.labels)}" if granted.labels else "without a GPU"
+    text = f"job {granted.id} runs {where}"
     if waited is not None:
         text += f" after waiting {format_duration(waited)}"
     if granted.time is not None:
         text += f", for at most {format_duration(granted.time)}"
     return f"{text}."
-
-
-def announce_detached(message: Granted | Queued, quiet: bool) -> None:
-    """Tell the user about a new detached job. Only its id goes to stdout."""
-    if not quiet and os.isatty(2):
-        if isinstance(message, Queued):
-            say(f"job {message.id} is queued, {queue_status(message)}.")
-        elif message.uuids:
-            say(started(message, None))
-        else:
-            say(f"job {message.id} has started.")
-        say(f"to follow it: gpuctl logs -f {message.id}")
-    print_job_id(str(message.id))
-
-
-def print_job_id(job_id: str) -> None:
-    """Write a submitted job's id to stdout. If that fails, raise an error that gives the id, so that it is not lost."""
-    if sys.stdout is None:  # The caller closed stdout, so descriptor 1 may now be some other file.
-        return
-    try:
-        write_all(1, f"{job_id}\n".encode())
-    except OSError as error:
-        raise GpurunError(
-            f"job {job_id} was submitted, but its id cannot be written to standard output: {error.strerror}.\n"
-            "The job is not affected, so do not submit it again."
-        ) from None
 
 
 class WaitLine:

@@ -17,7 +17,7 @@ def spawned() -> None:
 
 def _serve() -> None:
     channel, stderr = Channel(daemon.above_stdio(0)), daemon.above_stdio(2)
-    start.detach([channel.fileno(), stderr], context.variables(context.own()))
+    start.detach([channel.fileno(), stderr], context.variables(context.own()), "gpurun-agent")
     daemon.reap_children()
     loop = Loop()
     keeper = LocalKeeper(loop, None, resident=False)

@@ -4,13 +4,24 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from gpurun.agent import command, command_line, containers, environment, hints, options, redaction, requests
+from gpurun.agent import (
+    command,
+    command_line,
+    containers,
+    environment,
+    hints,
+    options,
+    redaction,
+    requests,
+    submissions,
+)
 from gpurun.agent.command import Command
 from gpurun.agent.display import Retype
 from gpurun.protocol.messages import LeaseRequest
+from gpurun.protocol.submission import Submission
 
-# With one of these the client does more than wait and execute. A deadline is in the client's own time zone.
-_FOR_THE_CLIENT = ("detach", "each_line", "slurm", "dry_run", "deadline")
+# With one of these the client does more than wait and execute. A time of day is in the client's own time zone.
+_FOR_THE_CLIENT = ("each_line", "grid", "slurm", "dry_run", "deadline", "begin")
 _READ_FILES = ("accelerate", "deepspeed")  # The launchers whose options gpurun also looks for in files.
 
 
@@ -33,7 +44,7 @@ class Foreground(NamedTuple):
     environment: Mapping[str, str]  # The client's own.
 
 
-def foreground(invocation: Invocation, arrived: float) -> Foreground | None:
+def job_of(invocation: Invocation, arrived: float) -> Foreground | Submission | None:
     """The job, or None if the client must interpret the line itself. The client also does that if this raises."""
     line = command_line.split(invocation.arguments)
     if line is None:
@@ -50,13 +61,17 @@ def foreground(invocation: Invocation, arrived: float) -> Foreground | None:
         return None
     asked = requests.lease_request(request, job.environment, arrived, invocation.pid)
     asked = asked._replace(quiet=bool(options.value(settings, "quiet")))
-    return resumed(
-        invocation, asked, command.locate(job, invocation.directory), bool(options.value(settings, "verbose"))
+    path = command.locate(job, invocation.directory)
+    if not options.value(settings, "detach"):
+        return resumed(invocation, asked, path, bool(options.value(settings, "verbose")))
+    new = submissions.submission(
+        asked, settings, line.before_command, line.command, invocation.environment, invocation.directory
     )
+    return None if new.sends_directory or new.sends_output else new
 
 
 def resumed(invocation: Invocation, asked: LeaseRequest, path: str, verbose: bool) -> Foreground | None:
-    """The job, from what `foreground` has worked out. This reads no file."""
+    """The job, from what `job_of` has worked out. This reads no file."""
     line = command_line.split(invocation.arguments)
     if line is None:
         return None

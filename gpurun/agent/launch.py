@@ -17,6 +17,7 @@ from gpurun.keeper.clients import Client, Receiver
 from gpurun.protocol import wire, words
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Granted, LeaseRequest, Notice, Queued, Refused, Unshared
+from gpurun.protocol.submission import Submission
 
 _RETRY_DELAY = 2.0
 
@@ -76,7 +77,7 @@ class Launch(Client):
         """This runs in a thread, because it reads the user's files, which may hang."""
         job = None
         with suppress(Exception):  # The client meets the same error when it interprets the line, and reports it.
-            job = interpret.foreground(invocation, arrived)
+            job = interpret.job_of(invocation, arrived)
         os.close(directory)
         self._loop.call_from_thread(partial(self._submit, job))
 
@@ -84,7 +85,11 @@ class Launch(Client):
         self._has_ticket = state.has_ticket
         self._submit(interpret.resumed(invocation, state.asked._replace(resumed=True), state.path, state.verbose))
 
-    def _submit(self, job: Foreground | None) -> None:
+    def _submit(self, job: Foreground | Submission | None) -> None:
+        if isinstance(job, Submission):
+            self._answer(words.encode(words.FORWARD, wire.encode(job._replace(announce=self.is_terminal()))))
+            self.close()
+            return
         if self._channel is None or job is None:
             self._answer(words.encode(words.INTERPRET))
             self.close()

@@ -84,6 +84,15 @@ def _deadline(text: str) -> float:
     return when - system.epoch()
 
 
+def _moment(text: str) -> float:
+    """A moment on the boot clock. One in the past is the same as now."""
+    return units.parse_when(text, time.time()) - system.epoch()
+
+
+def _count_from_zero(text: str) -> int:
+    return 0 if text == "0" else count(text)
+
+
 def _one_of(*choices: str) -> Callable[[str], str]:
     """A parser that accepts these words, in any case. Its error gives the first one as the example."""
 
@@ -141,6 +150,7 @@ SECTIONS = {
         Option("--pool", "NAME", label, "Choose only among the GPUs of this pool."),
         Option("--gpu-model", "TEXT", label, "Choose only GPUs of this model: A100, 1g.10gb."),
         Option("--min-gpu-memory", "SIZE", units.parse_size, "Choose only GPUs with at least this total memory."),
+        Option("--no-gpu", None, _switch, "Run a step that needs no GPU. It sees none."),
     ),
     "When": (
         Option("-w --wait/--no-wait", None, _switch, "Wait if no GPU is free. [default: exit 75 at once]"),
@@ -160,13 +170,25 @@ SECTIONS = {
         ),
         Option("--preemptible", None, _switch, "Use idle GPUs, but be stopped when another job needs them."),
         Option("--after", "ID,...", _job_ids, "Start only after these jobs have succeeded."),
+        Option("--after-any", "ID,...", _job_ids, "Start only after these jobs have ended, in any way."),
+        Option("--begin", "WHEN", _moment, "Do not start before WHEN: 2h, 22:00."),
+    ),
+    "In the background": (
+        Option("-d --detach", None, _switch, "Queue the job in the background, and print its id."),
+        Option("-o --output", "FILE", str, "With -d or a sweep, append the output to FILE."),
+        Option("--hold", None, _switch, "With -d, do not start the job until gpuctl release."),
+        Option("--retries", "N", _count_from_zero, "Run a job or a line that fails again, up to N times."),
+        Option("--no-store", None, _switch, "Keep the job and its environment in memory only."),
+    ),
+    "Sweeps": (
+        Option("--each-line", "FILE|-", str, "Run one job for each line of FILE. The line replaces {} in COMMAND."),
+        Option("--grid", "NAME=A,B", str, "Run one job for each value, in place of {NAME}. Repeat it to combine."),
+        Option("--columns", None, _switch, "Replace {1}, {2}, ... in COMMAND with the words of the line."),
+        Option("--max-parallel", "N", count, "Run at most N jobs of the sweep at once."),
+        Option("--max-failures", "N", count, "Hold the rest of the sweep once N lines have failed."),
     ),
     "How": (
         Option("-n --name", "TEXT", label, "Name the job in listings."),
-        Option("-d --detach", None, _switch, "Queue the job in the background, and print its id."),
-        Option("-o --output", "FILE", str, "With -d or --each-line, append the output to FILE."),
-        Option("--each-line", "FILE|-", str, "Run one job for each line of FILE. The line replaces {} in COMMAND."),
-        Option("--max-parallel", "N", count, "With --each-line, run at most N jobs at once."),
         Option("--kill-leftovers", None, _switch, "When COMMAND exits, end any processes that it left."),
         Option("--bind-cpus", None, _switch, "Pin the job to its share of the CPU cores near its GPUs."),
         Option("--slurm", None, _switch, "Run through Slurm: srun, or sbatch if -d is given."),
@@ -187,16 +209,34 @@ OPTIONS = {option.name: option for section in SECTIONS.values() for option in se
 _BY_FLAG = {flag: option for option in OPTIONS.values() for flag in option.spellings}
 
 # As a default, these would apply again to every gpurun that the job itself calls.
-_COMMAND_LINE_ONLY = ("each_line",)
+_COMMAND_LINE_ONLY = ("each_line", "grid", "columns")
+REPEATABLE = ("grid",)  # The value of such an option is a tuple of texts.
 # These mean nothing to a process that takes a lease for itself, through the Python API or the guard.
-_FOR_COMMANDS_ONLY = ("detach", "output", "max_parallel", "kill_leftovers", "bind_cpus", "slurm", "nodes")
-_IMPLY_WAIT = ("detach", "each_line", "after", "deadline", "wait_timeout")
+_FOR_COMMANDS_ONLY = ("detach", "output", "max_parallel", "kill_leftovers", "bind_cpus", "slurm", "nodes", "no_gpu")
+_ALWAYS_WAIT = ("each_line", "grid", "after", "after_any", "begin")
+_IMPLY_WAIT = ("detach", *_ALWAYS_WAIT, "deadline", "wait_timeout")
+_SWEEPS = ("each_line", "grid")
+# The option on the left needs one of those on the right. The text says what it is for, and what to do.
+_NEEDS = {
+    "max_parallel": (_SWEEPS, "sweeps. Add --each-line FILE, or leave it out"),
+    "max_failures": (_SWEEPS, "sweeps. Add --each-line FILE, or leave it out"),
+    "columns": (("each_line",), "the lines of a sweep. Add --each-line FILE, or leave it out"),
+    "output": (("detach", *_SWEEPS), "detached jobs and sweeps. Add -d, or redirect the output with >"),
+    "hold": (("detach",), "background jobs. Add -d"),
+    "retries": (("detach", *_SWEEPS), "background jobs and sweeps. Add -d"),
+    "no_store": (("detach", *_SWEEPS), "background jobs and sweeps, as no other job is stored. Leave it out"),
+}
 _SHARING_MODES = ("shared", "fraction", "gpu_memory")
 _MODES = ("exclusive", *_SHARING_MODES)
 # The options of a group set the same thing. The first layer that sets one of them hides all of them in later layers.
-_GROUPS = (_MODES, ("gpus", "devices"), ("quiet", "verbose"))
+_GROUPS = (_MODES, ("gpus", "devices", "no_gpu"), ("quiet", "verbose"))
 # The option on the left cannot go with any of those on the right.
-_CONTRADICTIONS = {"exclusive": _SHARING_MODES, "fraction": ("gpu_memory",), "quiet": ("verbose",)}
+_CONTRADICTIONS = {
+    "exclusive": _SHARING_MODES,
+    "fraction": ("gpu_memory",),
+    "quiet": ("verbose",),
+    "no_gpu": ("gpus", "devices"),
+}
 
 
 def option_for(flag: str) -> Option | None:
@@ -245,7 +285,8 @@ def from_command_line(given: Mapping[str, Any], retype: Callable[..., str]) -> L
     for name, text in given.items():
         option = OPTIONS[name]
         try:
-            layer[name] = Setting(option.parse(str(text)), str(text), option.long_flag, COMMAND_LINE)
+            parsed = tuple(text) if name in REPEATABLE else option.parse(str(text))
+            layer[name] = Setting(parsed, str(text), option.long_flag, COMMAND_LINE)
         except BadValue as error:
             bad_values[name] = error
     if bad_values:
@@ -360,11 +401,21 @@ def value(settings: Layer, name: str, default: Any = None) -> Any:
 
 def request_from(settings: Layer) -> Request:
     """The request that these settings make. Raises UsageError if they do not go together."""
-    _refuse_contradictions(settings)
     _refuse_incomplete(settings)
-    wait = _should_wait(settings)
+    return request_fields(settings)
+
+
+def is_sweep(settings: Layer) -> bool:
+    return bool(_enabled(settings, _SWEEPS))
+
+
+def request_fields(settings: Layer) -> Request:
+    """The same, for settings that change a stored job, and so need not be complete."""
+    _refuse_contradictions(settings)
+    wait, no_gpu = _should_wait(settings), value(settings, "no_gpu", False)
     return Request(
-        gpus=value(settings, "gpus", None if "devices" in settings else 1),
+        gpus=0 if no_gpu else value(settings, "gpus", None if "devices" in settings else 1),
+        no_gpu=no_gpu,
         mode=SHARED if _enabled(settings, _SHARING_MODES) else EXCLUSIVE,
         mode_chosen=any(settings[name].is_explicit for name in _enabled(settings, _MODES)),
         fraction=value(settings, "fraction"),
@@ -382,6 +433,8 @@ def request_from(settings: Layer) -> Request:
         priority=PRIORITIES[value(settings, "priority", "normal")],
         preemptible=value(settings, "preemptible", False),
         after=value(settings, "after", ()),
+        after_any=value(settings, "after_any", ()),
+        begin=value(settings, "begin"),
         name=value(settings, "name", ""),
         ids=value(settings, "ids"),
         no_port=value(settings, "no_port", False),
@@ -408,10 +461,9 @@ def _refuse_incomplete(settings: Layer) -> None:
     typed = {name for name, setting in settings.items() if setting.rank == COMMAND_LINE}
     if "deadline" in settings and "time" not in settings:
         raise UsageError("--deadline needs --time, to know when the job must start.\nFor example: --deadline 24h -t 2h")
-    if "max_parallel" in typed and "each_line" not in settings:
-        raise UsageError("--max-parallel is for sweeps. Add --each-line FILE, or leave it out.")
-    if "output" in typed and not _enabled(settings, ("detach", "each_line")):
-        raise UsageError("--output is for detached jobs and sweeps. Add -d, or redirect the output with >.")
+    for name, (needed, advice) in _NEEDS.items():
+        if name in typed and not _enabled(settings, needed):
+            raise UsageError(f"{OPTIONS[name].long_flag} is for {advice}.")
     if "nodes" in typed and not value(settings, "slurm"):
         raise UsageError("--nodes needs Slurm, because gpurun itself manages only one machine. Add --slurm.")
 
@@ -425,7 +477,7 @@ def _should_wait(settings: Layer) -> bool:
     if wait.value or any(settings[name].rank < wait.rank for name in implying):
         return True
     for name in implying:
-        if name in ("each_line", "after") or (name == "wait_timeout" and settings[name].rank == wait.rank):
+        if name in _ALWAYS_WAIT or (name == "wait_timeout" and settings[name].rank == wait.rank):
             raise UsageError(f"{_origin(settings, name)} means waiting, so it cannot go with --no-wait.")
     return False
 

@@ -16,8 +16,11 @@ from gpurun.units import whole
 def lease_request(request: Request, environment: Mapping[str, str], arrived: float, pid: int) -> LeaseRequest:
     """The message that asks for a lease for process `pid`. It names the job that the process is in, if any."""
     uuids = environment.get("GPURUN_UUIDS")
+    mask = environment.get(MASK)
+    if mask == uuids == "":  # That is the mask of a --no-gpu job, whose steps may ask for GPUs of their own.
+        mask = None
     return LeaseRequest(
-        request._replace(mask=environment.get(MASK), allocation=_allocation(environment)),
+        request._replace(mask=mask, allocation=_allocation(environment)),
         pid,
         processes.new_mark(),
         arrived,

@@ -6,15 +6,18 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from gpurun import log
 from gpurun.agent.agent_keeper import AgentKeeper
 from gpurun.agent.launch import Launch
+from gpurun.config import files
 from gpurun.errors import GpurunError
-from gpurun.host import daemon, limits, system, threads
+from gpurun.host import daemon, interpreter, limits, system, threads
 from gpurun.host.loop import Loop
 from gpurun.keeper.clients import ConnectedClient
+from gpurun.ledger import backlog
 from gpurun.ledger.sockets import peer_of
 from gpurun.protocol import context, words
 from gpurun.protocol.channel import Channel
@@ -59,7 +62,8 @@ class Agent:
         if self._listener:
             self._listener.setblocking(False)
             self._loop.watch(partial(self._accept, self._listener), [self._listener.fileno()])
-        self._loop.schedule(_import_the_rest, system.now() + _IMPORT_DELAY)
+        self._loop.schedule(import_the_rest, system.now() + _IMPORT_DELAY)
+        self._loop.schedule(_revive_queue, system.now() + _IMPORT_DELAY)
         self._loop.run_until(self._is_done)
         if self._listener:  # A client that has just connected finds that we have hung up, and starts another agent.
             self._listener.close()
@@ -129,7 +133,15 @@ class Agent:
             channel.close()
 
 
-def _import_the_rest() -> None:
+def _revive_queue() -> None:
+    """If this user has background jobs, their dispatcher may have died with the last agent."""
+    with suppress(OSError):  # There is no ledger.
+        if any(backlog.is_of(name, os.geteuid()) for name in os.listdir(files.ledger_path())):
+            command = interpreter.calling("gpurun.background.start", "revive")
+            threads.start(partial(os.posix_spawn, command[0], command, os.environ))
+
+
+def import_the_rest() -> None:
     """This is done just after the first launch, which need not wait for it."""
     for name in _LATER_IMPORTS:
         with log.on_failure(f"cannot import {name}", ImportError, MemoryError, OSError):

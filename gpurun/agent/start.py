@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,15 +18,20 @@ from gpurun.protocol import context, words
 if TYPE_CHECKING:
     from gpurun.agent.agent_keeper import AgentKeeper
 
-_BACKLOG = 4096
+BACKLOG = 4096
 _LEAVE_RETRY_INTERVAL = 1.0
 
 
-def by_fork(first: int, listener: int | None, own_context: bytes) -> None:
-    """Start an agent that serves the connection `first`, and any that come to `listener`. Both are closed here."""
+def by_fork(
+    first: int, listener: int | None, own_context: bytes, run: Callable[[list[int], bytes], None] | None = None
+) -> None:
+    """Start an agent that serves the connection `first`, and any that come to `listener`. Both are closed here.
+
+    With `run`, the new process calls that instead of becoming an agent.
+    """
     fds = _above_stdio(first, listener)
     try:
-        daemon.fork_detached(lambda: _run(fds, own_context))
+        daemon.fork_detached(lambda: (run or _run)(fds, own_context))
     finally:
         _close(fds)
 
@@ -52,7 +58,7 @@ def spawned() -> None:
     try:
         daemon.fork(lambda: _run(fds, bytes.fromhex(sys.argv[1])))
     except OSError as error:
-        _report(error, socket.socket(fileno=fds[0]))
+        report(error, socket.socket(fileno=fds[0]), "agent")
 
 
 def _above_stdio(first: int, listener: int | None) -> list[int]:
@@ -70,8 +76,8 @@ def _run(fds: list[int], own_context: bytes) -> None:
     listener = next(iter(others), None)
     try:
         if listener:
-            listener.listen(_BACKLOG)  # Clients learn our pid from this call.
-        detach(fds, context.variables(own_context))
+            listener.listen(BACKLOG)  # Clients learn our pid from this call.
+        detach(fds, context.variables(own_context), "gpurun-agent")
         limits.require_open_files()
         loop = Loop()
         if paths.is_enforced():
@@ -85,22 +91,22 @@ def _run(fds: list[int], own_context: bytes) -> None:
 
         agent = Agent(loop, keeper, own_context, listener)
     except Exception as error:
-        _report(error, first)
+        report(error, first, "agent")
     else:
         agent.serve(first, began)
 
 
-def _report(error: Exception, client: socket.socket) -> None:
-    """Tell the first client why the agent cannot start."""
+def report(error: Exception, client: socket.socket, role: str) -> None:
+    """Tell the first client why the agent or the dispatcher cannot start."""
     failure = error if isinstance(error, GpurunError) else limits.explain(error) or limits.low_memory()
     if failure is None:
-        log.error("the agent cannot start", error)
-    text = str(failure or f"the agent cannot start: {error!r}.\n{log.HINT}")
+        log.error(f"the {role} cannot start", error)
+    text = str(failure or f"the {role} cannot start: {error!r}.\n{log.HINT}")
     with suppress(ConnectionError):
         client.sendall(words.encode(words.FAIL, text.encode(errors="replace")))
 
 
-def detach(kept_fds: list[int], variables: dict[bytes, bytes]) -> None:
+def detach(kept_fds: list[int], variables: dict[bytes, bytes], title: str) -> None:
     """Keep nothing of the client's but these descriptors and variables, and leave the job that it may be in."""
     processes.set_mark(processes.NO_LEASE)
     limits.lift()
@@ -111,7 +117,7 @@ def detach(kept_fds: list[int], variables: dict[bytes, bytes]) -> None:
     with suppress(OSError):  # A sandbox may forbid it.
         os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
     daemon.replace_environment(variables)
-    daemon.set_title("gpurun-agent")
+    daemon.set_title(title)
 
 
 def _local_keeper(loop: Loop, *, resident: bool) -> "AgentKeeper":

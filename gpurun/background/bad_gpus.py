@@ -9,8 +9,7 @@ from collections.abc import Callable
 from itertools import chain
 from typing import NamedTuple
 
-from gpurun.background.lines import Line
-
+Line = int  # A line's number.
 Gpus = tuple[str, ...]  # UUIDs.
 EARLY_FAILURE_TIME = 60.0  # A failure within this time is early. It is long enough to import a framework and use a GPU.
 _FAILURES_BEFORE_PROBE = 3

@@ -1,161 +1,255 @@
-"""Running a job as our child, so that its exit status is always known. Detached jobs and sweeps both run this way."""
+"""The supervisor: the parent of one background job or line, which records the job's start and end in the spool.
+
+It needs neither the dispatcher nor the agent for that, so the exit status is kept whichever of those dies.
+"""
 
 import os
-import signal
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from gpurun import log
 from gpurun.agent import display
+from gpurun.background import job_process
+from gpurun.background.job_process import JobProcess
+from gpurun.background.tasks import Finished, Kill, Started, Task, Withdraw
 from gpurun.client.connection import KeeperConnection, KeeperMessage
-from gpurun.errors import GpurunError
-from gpurun.host import daemon, processes
-from gpurun.host.processes import ProcessHandle
+from gpurun.errors import GpurunError, LedgerError
+from gpurun.host import daemon, limits, system
 from gpurun.host.system import ready
-from gpurun.model.ticket import PREEMPTED
+from gpurun.ledger.backlog import Backlog
+from gpurun.model.ticket import EXITED, PREEMPTED
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Ending, Exited, Granted, LeaseRequest, Notice, Queued, Refused
+from gpurun.spool import transitions
+from gpurun.spool.database import Damaged, Spool, SpoolError
+from gpurun.spool.transitions import Result
 
-# What the child runs. It is given the grant, the job's locks and its mark, and either execs or returns an exit status.
-JobMain = Callable[[Granted, Sequence[int], int], int]
+TITLE = "gpurun-detached"
 _POLL_INTERVAL = 0.5
+_SPOOL_PATIENCE = 3.0  # A GPU is idle meanwhile, and a keeper waits only a little longer for the exit status.
+_RETRY_INTERVAL = 0.5
+_KEEPER_PATIENCE = 5.0
+_REVIVE_DELAY = 0.5  # A dispatcher that keeps dying must not be started without a pause.
+
+
+class Owner(NamedTuple):
+    """What all the supervisors of one dispatcher need of it."""
+
+    spool_path: str
+    lock: int
+    backlog: Backlog
+    revive: Callable[[], object] | None  # Starts another dispatcher. A sweep in the foreground has none.
+
+
+def main(task: Task, owner: Owner, log_fd: int, dispatcher: Channel) -> None:
+    """Run in a process that the dispatcher has just forked."""
+    os.setsid()
+    os.dup2(log_fd, 2)
+    daemon.close_all_except({2, dispatcher.fileno(), owner.backlog.fd, task.directory_fd or 2})
+    daemon.default_signals()
+    daemon.set_title(TITLE)
+    with suppress(OSError):  # The CPUs may be gone, and a process can only become nicer.
+        os.sched_setaffinity(0, task.environment.cpus)
+        os.setpriority(os.PRIO_PROCESS, 0, task.environment.niceness)
+    try:
+        Supervisor(task, owner, dispatcher).run()
+    except (GpurunError, OSError, MemoryError) as error:
+        # None of these is the job's fault, so the dispatcher offers it again later.
+        explained = error if isinstance(error, GpurunError) else limits.explain(error) or error
+        dispatcher.send(Refused.of(explained if isinstance(explained, GpurunError) else LedgerError(f"{error}.")))
 
 
 class Supervisor:
-    """Runs one job in a child process, and queues it again if it is preempted.
+    """Asks for the lease, starts the job, and queues it again if it is preempted."""
 
-    The child is forked at once, so that the ticket can name it. It then waits until the grant is passed on to it.
-    """
+    def __init__(self, task: Task, owner: Owner, dispatcher: Channel) -> None:
+        self._task = task
+        self._owner = owner
+        self._dispatcher: Channel | None = dispatcher
+        self._spool: Spool | None = None
+        self._run_lock: int | None = None  # Set while the spool says that the job runs.
+        self._is_leaving = False
+        self._has_waited = False
+        self._refused: Refused | None = None
+        self._cause: str | None = None  # Why gpurun ends the job.
+        self._child = JobProcess(task)
+        self._connection = KeeperConnection(self._with_child(task.asked))
 
-    def __init__(self, asked: LeaseRequest, main: JobMain, output: int) -> None:
-        self._main = main
-        self._output = output
-        self.id: int | None = None
-        self.queued: Queued | None = None  # The latest message about the wait.
-        self.granted: Granted | None = None
-        self.refused: Refused | None = None
-        self.cause: str | None = None  # Why gpurun ended the job.
-        self.status: int | None = None
-        self.withdrawn = False
-        self._notice: str | None = None
-        asked = self._fork_child(asked._replace(supervised=True))
-        self._connection = KeeperConnection(asked, output)
+    def _with_child(self, asked: LeaseRequest) -> LeaseRequest:
+        return asked._replace(pid=self._child.handle.pid, mark=self._child.mark, supervised=True)
 
-    @property
-    def done(self) -> bool:
-        return self.status is not None
+    def run(self) -> None:
+        while self._wait_for_start():
+            self._wait_for_end()
+            if not self._finish():
+                return
+        self._leave()
 
-    def fds(self) -> list[int]:
-        """The descriptors that become readable when `advance` has work: the keeper's and the child's, if they exist."""
-        fds = []
-        if not self.refused:
-            fds += self._connection.fds()
-        if self._child.fd is not None:
-            fds.append(self._child.fd)
-        return fds
+    # Before the start.
 
-    def wait(self) -> None:
-        """Wait until `advance` may have work. This polls while the keeper or the child has no descriptor."""
-        fds = self.fds()
-        ready(fds, None if len(fds) > 1 else _POLL_INTERVAL)
+    def _wait_for_start(self) -> bool:
+        while self._run_lock is None:
+            if self._is_leaving or self._refused or not self._advance():
+                return self._run_lock is not None
+        return True
 
-    def advance(self) -> None:
-        """Handle whatever has happened, without waiting for more."""
-        # The keeper sends the cause before it signals the job. So check the child first, and then read the messages.
-        alive = self._child.alive
-        while self.refused is None:
-            message = self._connection.receive(0, restart=alive)
-            if message is None:
-                break
-            self._handle(message)
-        if not alive or (self.refused and not self.granted):
-            self._reap()
-
-    def take_notice(self) -> str | None:
-        """What the keeper has said about a slow driver or a stuck ledger since the last call."""
-        notice, self._notice = self._notice, None
-        return notice
-
-    def withdraw(self) -> None:
-        """Leave the queue. Call this only before the grant."""
-        self.withdrawn = True
-        self._to_child.close()
-
-    def kill(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):  # The group is empty, or has changed its user.
-            os.killpg(self._child.pid, signal.SIGKILL)  # The child is not reaped yet, so its pid has not been reused.
-
-    def _fork_child(self, asked: LeaseRequest) -> LeaseRequest:
-        """Fork the child, and return the request with the child's pid and mark."""
-        mark = processes.new_mark()
-        self._to_child, to_parent = Channel.pair()
-        pid = daemon.fork(lambda: os._exit(self._run_child(to_parent, mark)))
-        to_parent.close()
-        self._child = ProcessHandle(pid)
-        return asked._replace(pid=pid, mark=mark)
-
-    def _run_child(self, parent: Channel, mark: int) -> int:
-        """In the child: wait for the grant, and run the job. Returns the exit status."""
-        os.setsid()
-        os.dup2(self._output, 1)
-        os.dup2(self._output, 2)
-        daemon.close_all_except({1, 2, parent.fileno()})
-        daemon.default_signals()
+    def _start(self, granted: Granted, locks: list[int]) -> None:
+        """The start is on disk before the job begins, so no crash can make it run twice."""
+        task, attempt = self._task, None
+        self._read_dispatcher()
         try:
-            granted = parent.receive(Granted)
-        except EOFError:  # The request was refused or withdrawn, or the supervisor has died.
-            return GpurunError.status
-        locks = parent.take_fds()
-        parent.close()
-        try:
-            return self._main(granted, locks, mark)
+            listing = self._owner.backlog.find(task.listed_id, os.geteuid())
+            if not self._is_leaving and not (listing and listing.order):
+                job_process.reopen_if_deleted(task, 2)
+                spool = self._open_spool()
+                lock = spool.take_lock()
+                attempt = transitions.start(spool, task.key, self._owner.lock, task.revision, granted.id, lock)
         except GpurunError as error:
-            display.say(str(error))
-            return error.status
+            self._tell(Refused.of(LedgerError(str(error)) if error.transient else error))
+        if attempt is None:
+            self._is_leaving = True
+            self._child.dismiss()
+            return
+        self._run_lock = lock
+        started = Started(granted, attempt, os.fstat(2).st_size)
+        self._child.start(started, locks)
+        self._tell(started)
+
+    def _leave(self) -> None:
+        """Give up the ticket. A grant that crosses with this is given back, and the job stays in the spool."""
+        if self._refused:
+            self._tell(self._refused)
+            if self._has_waited:  # Otherwise the submitter is told.
+                display.say(self._refused.message)
+        else:
+            self._connection.keeper.send(Exited(GpurunError.status, again=True))
+            self._await_keeper(_KEEPER_PATIENCE)
+        self._child.reap()
+        self._revive_dispatcher()
+
+    # After the start.
+
+    def _wait_for_end(self) -> None:
+        while self._advance():
+            if self._dispatcher is None:
+                self._revive_dispatcher()
+
+    def _finish(self) -> bool:
+        """Record the end. Returns whether the job has been queued again with the same ticket."""
+        status = self._child.reap()
+        result = Result(self._cause or EXITED, status)
+        again = self._record(result)
+        if again and self._cause == PREEMPTED and self._dispatcher and not self._refused and self._requeue(result):
+            return True
+        is_expected_again = self._cause == PREEMPTED or (result.may_be_retried and self._task.asked.request.will_retry)
+        self._connection.keeper.send(Exited(status, again=is_expected_again if again is None else again))
+        if self._cause == PREEMPTED:  # The keeper would wait for a new request.
+            self._connection.keeper.close()
+        while again is None:  # The GPU is free by now, so waiting for room on the disk costs nothing.
+            time.sleep(_RETRY_INTERVAL)
+            again = self._record(result)
+        self._tell(Finished(result, again))
+        if self._cause != PREEMPTED:
+            self._await_keeper(None if again else _KEEPER_PATIENCE)
+        self._revive_dispatcher()
+        return False
+
+    def _record(self, result: Result) -> bool | None:
+        """Returns whether the job waits again, or None if the spool cannot be written now."""
+        try:
+            return transitions.finish(self._open_spool(), self._task.key, self._run_lock or 0, result)
+        except SpoolError as error:
+            is_gone = self._dispatcher is None and not os.path.exists(self._owner.spool_path)
+            if isinstance(error, Damaged) or is_gone:  # Only the history can have the result.
+                return False
+            self._tell(Refused.of(LedgerError(str(error))), droppable=True)
+            return None
+
+    def _requeue(self, result: Result) -> bool:
+        status = result.status or 0
+        try:
+            self._child = JobProcess(self._task)
+        except OSError:  # The dispatcher offers the job again.
+            return False
+        log.debug(f"job {self._task.listed_id} was preempted, and queues again")
+        self._run_lock = self._cause = None
+        asked = self._connection.asked
+        self._connection.keeper.send(Exited(status))
+        self._connection.ask_again(self._with_child(asked._replace(request=asked.request.requeued())))
+        self._tell(Finished(result, again=True, requeued=True))
+        return True
+
+    # Events.
+
+    def _advance(self) -> bool:
+        """Wait for something to happen, and handle it. Returns whether the child is still alive."""
+        fds = [] if self._refused else self._connection.fds()
+        if self._child.handle.fd is not None:
+            fds.append(self._child.handle.fd)
+        timeout = None if len(fds) > 1 else _POLL_INTERVAL  # The keeper or the child has no descriptor.
+        ready([*fds, self._dispatcher.fileno()] if self._dispatcher else fds, timeout)
+        self._read_dispatcher()
+        # The keeper sends the cause before it signals the job. So check the child first, and then read the messages.
+        alive = self._child.handle.alive
+        self._is_leaving = self._is_leaving or (not alive and self._run_lock is None)
+        while self._refused is None and (message := self._connection.receive(0, restart=alive)):
+            self._handle(message)
+        return alive
 
     def _handle(self, message: KeeperMessage) -> None:
         if isinstance(message, Refused):
-            self.refused = message
+            self._refused = message
         elif isinstance(message, Ending):
-            self.cause = message.cause
-        elif isinstance(message, Notice):
-            self._notice = message.text
-        elif isinstance(message, Queued):
-            self.id = message.id
-            self.queued = message
+            self._cause = message.cause
+        elif isinstance(message, Notice | Queued):
+            self._has_waited = self._has_waited or isinstance(message, Queued)
+            self._tell(message, droppable=True)
+            with suppress(SpoolError):  # Opening it now only makes the start quicker.
+                self._open_spool()
         else:
-            self._start_child(message)
+            locks = self._connection.keeper.take_fds()
+            if self._run_lock is None:
+                self._start(message, locks)
+            for lock in locks:
+                os.close(lock)
 
-    def _start_child(self, granted: Granted) -> None:
-        locks = self._connection.keeper.take_fds()
-        if self.granted is None:  # A keeper of 0.1.0 that replaces a killed one announces the grant again.
-            self.id = granted.id
-            self.granted = granted
-            if self._to_child.fileno() >= 0:  # `withdraw` closes it.
-                with log.on_failure(f"cannot pass the grant on to job {granted.id}", OSError):
-                    self._to_child.send(granted, locks)
-        for lock in locks:
-            os.close(lock)
+    def _read_dispatcher(self) -> None:
+        try:
+            while self._dispatcher and (message := self._dispatcher.receive(Withdraw, Kill, timeout=0)) is not None:
+                self._is_leaving = self._is_leaving or self._run_lock is None
+                if isinstance(message, Kill):
+                    self._child.kill()
+        except EOFError:
+            self._dispatcher, self._is_leaving = None, True
 
-    def _reap(self) -> None:
-        """Collect the child's exit status and report it. Then either queue the job again, or finish."""
-        self._to_child.close()
-        _, wait_status = os.waitpid(self._child.pid, 0)
-        status = os.waitstatus_to_exitcode(wait_status)
-        self._child.close()
-        if self.granted:
-            self._connection.keeper.send(Exited(status))
-        if self.cause == PREEMPTED and self.refused is None:
-            self._requeue()
-            return
-        self._connection.keeper.close()
-        if self.refused and not self.granted:
-            status = self.refused.error().status
-        self.status = status
+    def _await_keeper(self, timeout: float | None) -> None:
+        """Wait until the keeper hangs up. The ticket is gone by then, so the same id can be offered again."""
+        keeper = self._connection.keeper
+        give_up_at = None if timeout is None else system.now() + timeout
+        with suppress(EOFError):
+            while keeper.read_line(None if give_up_at is None else give_up_at - system.now()) is not None:
+                for lock in keeper.take_fds():
+                    os.close(lock)
+                self._child.dismiss()
 
-    def _requeue(self) -> None:
-        log.debug(f"job {self.id} was preempted, and queues again")
-        self.granted = self.cause = self.queued = None
-        connection = self._connection
-        asked = connection.asked._replace(request=connection.asked.request.requeued())
-        connection.ask_again(self._fork_child(asked))
+    def _tell(self, message: object, *, droppable: bool = False) -> None:
+        if self._dispatcher:
+            self._dispatcher.send(message, droppable=droppable)
+
+    def _open_spool(self) -> Spool:
+        if self._spool and not self._spool.in_place:  # The dispatcher writes it again if it has been deleted.
+            self._spool.close()
+            self._spool = None
+        self._spool = self._spool or Spool(self._owner.spool_path, patience=_SPOOL_PATIENCE)
+        return self._spool
+
+    def _revive_dispatcher(self) -> None:
+        self._read_dispatcher()
+        revive = self._owner.revive
+        if self._dispatcher is None and revive:
+            self._owner = self._owner._replace(revive=None)
+            ready([] if self._child.handle.fd is None else [self._child.handle.fd], _REVIVE_DELAY)
+            with log.on_failure("cannot start another dispatcher", GpurunError, OSError, EOFError):
+                revive()

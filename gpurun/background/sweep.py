@@ -1,294 +1,258 @@
-"""A sweep: one job for each line, submitted to the queue a few at a time."""
+"""A sweep that a dispatcher is running: which of its lines are next, and what it does when they end."""
 
 import os
-import signal
-from collections import deque
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
-import gpurun.agent.start  # A sweep may need these two after an upgrade has moved them.
-import gpurun.client.root_queue  # noqa: F401
 from gpurun import log
-from gpurun.agent import command, redaction
-from gpurun.agent.command import Command
-from gpurun.background import job_logs, lines
-from gpurun.background.attempt import Attempt
-from gpurun.background.bad_gpus import EARLY_FAILURE_TIME, BadGpuDetector, Gpus
-from gpurun.background.lines import Line
-from gpurun.client import foreground
-from gpurun.client.mode import open_queue
-from gpurun.errors import Cancelled, GpurunError
+from gpurun.agent import command, containers
+from gpurun.background import conditions, job_logs, lines, sweep_report
+from gpurun.background.offers import Offer, Report
+from gpurun.background.sweep_health import SweepHealth
+from gpurun.background.sweep_lines import SweepLines, log_path
+from gpurun.background.sweep_output import Output
+from gpurun.background.tasks import Finished, Started, Task
+from gpurun.errors import GpurunError, Unavailable
 from gpurun.host import system
-from gpurun.host.system import ready
-from gpurun.protocol.messages import Granted, LeaseRequest
-from gpurun.state import explain
-from gpurun.text import counted
+from gpurun.model import listing as holds
+from gpurun.model import ticket as causes
+from gpurun.protocol.messages import LeaseRequest, Notice
+from gpurun.spool import selection, transitions
+from gpurun.spool.rows import RUNNING, WAITING, Row
+from gpurun.spool.selection import Counts
+from gpurun.spool.transitions import Result
+from gpurun.text import printable
+from gpurun.units import format_duration
 
-_MAX_WAITING = 3  # Enough to leave no GPU idle, and few enough to take turns with other users.
-_POLL_INTERVAL = 0.25
-_RETRY_DELAY = 5.0
-_MAX_FINAL_CHUNKS = 64  # How much of an ended job's log is read. A process that it left behind may write for ever.
+if TYPE_CHECKING:
+    from gpurun.background.dispatcher import Dispatcher
+
+_PUBLISH_INTERVAL = 2.0
+_FIRST_REPORT_DELAY = 5.0  # These two are for the plain progress lines, where no bar can be drawn.
+_REPORT_INTERVAL = 300.0
 
 
-class Observer(Protocol):
-    """Receives a sweep's output, its notable events and its progress."""
+class Foreground(NamedTuple):
+    """What a sweep has if it runs in the process that the user started."""
 
-    def output(self, line: Line, text: bytes) -> None: ...
-    def event(self, text: str) -> None: ...
-    def progress(self, sweep: "Sweep") -> None: ...
+    output: Output
+    asked: LeaseRequest  # This names the job that the sweep runs inside, if any.
+    retype: Callable[..., str]
+    is_watched: Callable[[], bool]  # Whether a progress bar can be seen.
 
 
-class Sweep:
-    """Runs a job for each line, and keeps the results."""
+class SweepRun:
+    """It exists while the sweep has lines that run or could start. The spool has all that must outlast it."""
 
-    def __init__(
-        self, all_lines: Sequence[Line], template: Command, asked: LeaseRequest, max_parallel: int | None, folder: str
-    ) -> None:
-        self.total = len(all_lines)
-        self.folder = folder
-        self.pending = deque(all_lines)  # Not submitted yet.
-        self.attempts: list[Attempt] = []  # Waiting or running.
-        self.succeeded = 0
-        self.failed: dict[Line, str] = {}  # How each line failed.
-        self.error: GpurunError | None = None  # The error that stopped the sweep.
-        self.signal: int | None = None  # The signal that stopped it.
-        self._template = template
-        self._asked = asked
-        self._max_parallel = max_parallel or len(all_lines)
-        self._time_spent = 0.0  # By the jobs that succeeded.
-        self._detector = BadGpuDetector()
-        self._labels: dict[Gpus, str] = {}  # Of each set of GPUs that has been granted.
-        self._unhandled_signals: list[int] = []
-        self._avoidable: dict[frozenset[str], bool] = {}
-        self._reported_error: str | None = None  # The transient error that the user was last told of.
-        self._resume_at = 0.0
+    def __init__(self, dispatcher: "Dispatcher", row: Row, foreground: Foreground | None) -> None:
+        self.row = row
+        self.refusal: GpurunError | None = None  # Why the keeper refuses its lines.
+        self.stop: Result | None = None  # Why it is to end early. The spool is told at the next update.
+        self.is_reporting = False  # It is over, and its last messages are being written.
+        self._dispatcher = dispatcher
+        self._spool = dispatcher.spool
+        self._foreground = foreground
+        self._payload = dispatcher.tasks.payload_of(row)
+        self._lines = SweepLines(self._spool, row.key, self._payload)
+        self._log_fd = None if foreground else self._open_log()
+        self._output = foreground.output if foreground else Output(self._log_fd or -1, self._log_fd or -1)
+        self.health = SweepHealth(self, self._spool, foreground.asked if foreground else None)
+        self._cancelled: set[int] = set()
+        self._durations = (0, 0.0)  # The number of lines that have succeeded, and their total time.
+        self._published: tuple[Counts | None, float] = (None, 0.0)
+        self._next_report = system.now() + _FIRST_REPORT_DELAY
 
-    @property
-    def running(self) -> list[Attempt]:
-        return [attempt for attempt in self.attempts if attempt.job.granted]
-
-    def run(self, observer: Observer) -> None:
-        """Run until every line has ended, or until an error or a signal has stopped the sweep."""
-        self._catch_signals()
-        while self.attempts or (self.pending and not self._stopping):
-            self._submit_pending()
-            ready([fd for attempt in self.attempts for fd in attempt.job.fds()], _POLL_INTERVAL)
-            while self._unhandled_signals:
-                self._interrupt(self._unhandled_signals.pop(0), observer)
-            for attempt in list(self.attempts):
-                self._advance(attempt, observer)
-            observer.progress(self)
-
-    def time_left(self) -> float | None:
-        """An estimate of the seconds until the end, or None while no job has succeeded or none is running."""
-        running = self.running
-        if not self.succeeded or not running:
-            return None
-        average = self._time_spent / self.succeeded
-        now = system.now()
-        elapsed = [now - (attempt.started or now) for attempt in running]
-        remaining = [max(average - seconds, 0) for seconds in elapsed]
-        not_started = len(self.pending) + len(self.attempts) - len(running)
-        evenly_spread = (sum(remaining) + not_started * average) / len(running)
-        longest_job = average if not_started else max(remaining)
-        return max(evenly_spread, longest_job)
-
-    def unfinished(self) -> list[Line]:
-        """The lines that failed or never ran."""
-        return sorted((*self.failed, *self.pending))
-
-    def save_unfinished(self) -> str:
-        """Write the lines that failed or never ran as a sweep file. Returns its path."""
-        path = os.path.join(self.folder, "failed.txt")
-        with open(job_logs.open_log(path), "wb") as file:
-            file.writelines(os.fsencode(line.text) + b"\n" for line in self.unfinished())
-        return path
+    def _open_log(self) -> int:
+        unstored = self._dispatcher.tasks.unstored.get(self.row.key)
+        if unstored and unstored.log_fd is not None:
+            return os.dup(unstored.log_fd)
+        return job_logs.open_log(self.row.request.log or os.devnull, named=self.row.handling.named_log)
 
     @property
-    def _stopping(self) -> bool:
-        return self.error is not None or self.signal is not None
+    def offers(self) -> list[Offer]:
+        return [offer for offer in self._dispatcher.offers.values() if offer.row.sweep == self.row.key]
 
-    @property
-    def _has_started(self) -> bool:
-        """Whether any line has had a grant."""
-        return bool(self._labels)
+    def say(self, text: str) -> None:
+        if not self.is_reporting:
+            self._output.say(text)
 
-    def _catch_signals(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda received, _: self._unhandled_signals.append(received))
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the caller ignores it, exit statuses would be lost.
+    # Which lines are next.
 
-    def _submit_pending(self) -> None:
-        """Submit lines until the sweep has filled its part of the queue."""
-        if system.now() < self._resume_at:
-            return
-        # The first line goes alone, to find out whether the request can be granted at all.
-        max_waiting = _MAX_WAITING if self._has_started else 1
-        max_attempts = min(self._max_parallel, len(self.running) + max_waiting)
-        while self.pending and not self._stopping and len(self.attempts) < max_attempts:
-            try:
-                self.attempts.append(self._submit(self.pending[0]))
-            except GpurunError as error:
-                self.error = error
-                return
-            self.pending.popleft()
+    def next_lines(self, limit: int) -> list[Row]:
+        row = self.row = self._spool.row(self.row.key) or self.row
+        if self.is_reporting or self.stop or row.cause or row.held or row.blockers or row.begins:
+            return []
+        waiting = self._lines.first_waiting(limit)
+        max_parallel = row.handling.max_parallel
+        if max_parallel is None:
+            return waiting
+        return waiting[: max(max_parallel - selection.running_lines(self._spool, row.key), 0)]
 
-    def _submit(self, line: Line) -> Attempt:
-        words = lines.words(line, self._template.words)
-        log_path = os.path.join(self.folder, f"{line.number}.log")
-        request = self._asked.request.requeued() if self._has_started else self._asked.request
+    def task_for(self, row: Row) -> Task:
+        sweep, template, line = self.row, self._lines.template, self._lines.line_of(row)
+        words, request, handling = lines.words(line, template), sweep.request, sweep.handling
         request = request._replace(
             name=f"{request.name} [{line.number}]" if request.name else "",
-            command=self._shown_command(line, words),
-            avoid=self._detector.gpus_to_avoid(line),
-            log=log_path,
+            command=lines.shown(line, template),
+            avoid=self.health.gpus_to_avoid(line.number),
+            log=log_path(handling.folder, line.number),
+            sweep=sweep.id,
+            will_retry=row.failures < handling.retries,
         )
-        asked = self._asked._replace(request=request, arrived=system.now())
-        return Attempt(line, command.split(words, self._template.environment), asked, log_path)
+        if containers.container_run(command.split(words, {}).words):
+            request = request._replace(container=True, kill_leftovers=False)
+        task = self._dispatcher.tasks.task(row, sweep, request, self._payload)
+        if self._foreground:
+            outer = self._foreground.asked
+            task = task._replace(asked=task.asked._replace(outer_mark=outer.outer_mark, outer_job=outer.outer_job))
+        return task._replace(words=words)
 
-    def _shown_command(self, line: Line, words: Sequence[str]) -> str:
-        """The command as other users see it. A line that a shell runs is shown without the `sh -c`."""
-        if self._template.words:
-            return redaction.shown(words)
-        return redaction.redacted(line.text)[: redaction.MAX_LENGTH]
+    # What happens to them.
 
-    def _advance(self, attempt: Attempt, observer: Observer) -> None:
-        """Handle whatever has happened to `attempt` since the last call."""
-        job = attempt.job
-        job.advance()
-        if notice := job.take_notice():
-            observer.event(notice)
-        if job.granted is None:  # It is waiting, perhaps for the second time after being preempted.
-            attempt.started = None
-        elif attempt.started is None:
-            attempt.started = system.now()
-            self._labels[job.granted.uuids] = ",".join(job.granted.labels)
-            self._reported_error = None
-        elif not attempt.past_early_failure and system.now() - attempt.started >= EARLY_FAILURE_TIME:
-            attempt.past_early_failure = True
-            self._record_working_gpus(attempt.line, job.granted.uuids, observer)
-        _forward_output(attempt, observer)
-        if job.done:
-            self.attempts.remove(attempt)
-            attempt.close()
-            self._record_result(attempt, observer)
-            self._probe_if_due(observer)
+    def take_report(self, offer: Offer, report: Report) -> None:
+        number = offer.row.line
+        if isinstance(report, Notice):
+            self.say(report.text)
+        elif isinstance(report, Started):
+            self._output.follow(number, offer.task.asked.request.log or "", report.log_offset)
+        elif isinstance(report, Finished):
+            self._output.finish(number)
+            self._note_end(offer, report)
 
-    def _record_result(self, attempt: Attempt, observer: Observer) -> None:
-        job, line = attempt.job, attempt.line
-        duration = system.now() - (attempt.started or 0)
-        if job.withdrawn:
-            self.pending.appendleft(line)
-        elif job.granted is None:
-            error = job.refused.error() if job.refused else Cancelled("killed")
-            self._record_refusal(line, error, observer)
-        elif job.status == 0 and job.cause is None:
-            self.succeeded += 1
-            self._time_spent += duration
-            self._record_working_gpus(line, job.granted.uuids, observer)
-        else:
-            self._record_failure(attempt, job.granted, duration, observer)
+    def _note_end(self, offer: Offer, report: Finished) -> None:
+        result, duration = report.result, system.now() - offer.started_at
+        if result.succeeded:
+            self._durations = self._durations[0] + 1, self._durations[1] + duration
+        elif offer.granted and result.cause != causes.PREEMPTED and not (self.stop or self.row.cause):
+            where = f" on GPU {','.join(offer.granted.labels)}" if offer.granted.labels else ""
+            again = " It will run again." if report.again else ""
+            self.say(f"line {offer.row.line} failed{where}: {sweep_report.failure(*result[:2])}.{again}")
+        self.health.note_end(offer, report)
 
-    def _record_failure(self, attempt: Attempt, granted: Granted, duration: float, observer: Observer) -> None:
-        job, line = attempt.job, attempt.line
-        self.failed[line] = job.cause.replace("-", " ") if job.cause else explain.status_words(job.status)
-        if self.signal is None:
-            observer.event(f"line {line.number} failed on GPU {','.join(granted.labels)}: {self.failed[line]}.")
-        if job.cause is None and duration < EARLY_FAILURE_TIME:
-            should_retry = self._detector.record_early_failure(line, granted.uuids)
-            if should_retry:
-                self._retry([line])
-        self._detector.end_probe(line)
+    def refuse(self, error: GpurunError) -> None:
+        """The keeper will not grant a line's request."""
+        row = self._spool.row(self.row.key) or self.row
+        if isinstance(error, Unavailable):
+            if row.state == WAITING:  # The timeout applies only to the first line.
+                self.refusal, self.stop = error, Result(causes.WAIT_TIMEOUT)
+        elif self._foreground:
+            self.refusal, self.stop = error, Result(causes.LEFT, detail=str(error).partition("\n")[0].rstrip("."))
+        elif not row.held:
+            self.refusal = error
+            transitions.hold(self._spool, row.key, holds.REFUSED)
 
-    def _record_refusal(self, line: Line, error: GpurunError, observer: Observer) -> None:
-        if isinstance(error, Cancelled):
-            self.failed[line] = "cancelled"
-            self._detector.end_probe(line)
+    def update(self) -> None:
+        """End the running lines if the sweep is being ended, show its progress, and conclude it once it is over."""
+        if self.is_reporting:
             return
-        self.pending.appendleft(line)
-        if self._has_started and error.transient:
-            # A long sweep must outlast a mistake in the policy file, or a disk that is full for a minute.
-            if self._reported_error != str(error):
-                observer.event(f"the sweep will go on when this is fixed: {error}")
-            self._reported_error = str(error)
-            self._resume_at = system.now() + _RETRY_DELAY
+        row = self.row = self._spool.row(self.row.key) or self.row
+        counts = selection.counts(self._spool, row.key)
+        if self.stop or row.cause:
+            self._end_lines()
+        if self.stop and not row.cause:
+            transitions.end(self._spool, row.key, self.stop)
+        self.health.update()
+        is_idle = not counts.running and not self.offers
+        if is_idle and (self.stop or row.cause or not counts.left):
+            self._conclude(counts)
+        elif is_idle and (row.held == holds.FAILURES or (not self._foreground and (row.held or row.blockers))):
+            self._set_aside(counts)
         else:
-            self.error = self.error or error
-            self._withdraw_waiting()
+            self._show_progress(counts)
 
-    def _record_working_gpus(self, line: Line, gpus: Gpus, observer: Observer) -> None:
-        """Note that `line` works on `gpus`. If it was a probe, drop the GPUs on which it had failed."""
-        if bad := self._detector.record_success(line, gpus):
-            observer.event(
-                f"GPU {self._labels[bad.gpus]} is dropped from the sweep: line {line.number} failed there at once, but "
-                f"works elsewhere. {counted(len(bad.retries), 'more line')} will run again."
-            )
-            self._withdraw_waiting()
-            self._retry(bad.retries)
+    def _end_lines(self) -> None:
+        for offer in self.offers:
+            if offer.is_waiting:
+                offer.withdraw()
+        for line in self._spool.rows("sweep = ? AND state = ?", self.row.key, RUNNING):
+            if line.id not in self._cancelled:
+                self._cancelled.add(line.id)
+                try:
+                    self._dispatcher.queue.cancel(line.id)
+                except GpurunError as error:
+                    log.warning(f"cannot cancel job {line.id}, so it is killed", error)
+                    if line.key in self._dispatcher.offers:
+                        self._dispatcher.offers[line.key].kill()
 
-    def _probe_if_due(self, observer: Observer) -> None:
-        if self._stopping:
+    # Its progress and its end.
+
+    def _show_progress(self, counts: Counts) -> None:
+        now, (published, published_at) = system.now(), self._published
+        is_first_start = published is None or published.left == published.total
+        if counts != published and (is_first_start or now >= published_at + _PUBLISH_INTERVAL):
+            self._published = counts, now
+            self._dispatcher.publish(self.row.key)
+        if self.row.handling.quiet:
             return
-        if probe := self._detector.start_probe(self._can_avoid):
-            labels = self._labels[probe.gpus]
-            observer.event(f"trying line {probe.line.number} elsewhere, in case GPU {labels} is at fault.")
-            self._withdraw_waiting()
-            self._retry([probe.line])
+        if self._foreground and self._foreground.is_watched():
+            self._output.show_bar(sweep_report.bar(counts, self._activity(counts)))
+        elif now >= self._next_report:
+            self._next_report = now + _REPORT_INTERVAL
+            self.say(f"{sweep_report.totals(counts)}, {self._activity(counts)}.")
 
-    def _can_avoid(self, gpus: Gpus) -> bool:
-        """Whether the request could ever be granted without these GPUs. A keeper is asked once for each set."""
-        key = frozenset(gpus)
-        if key not in self._avoidable:
-            request = self._asked.request.requeued()._replace(avoid=gpus)
-            try:
-                foreground.preview(self._asked._replace(request=request), lambda *_: "")
-                self._avoidable[key] = request.gpus is not None  # A request for all GPUs would only get fewer.
-            except GpurunError as error:
-                log.debug(f"the sweep cannot avoid {', '.join(gpus)}: {error}")
-                self._avoidable[key] = False
-        return self._avoidable[key]
+    def _activity(self, counts: Counts) -> str:
+        """What the sweep is doing now, such as `2 running, 5m left`, or why it waits."""
+        row, offers = self.row, self.offers
+        if row.held:
+            return f"{counts.running} running, held until: gpuctl release {row.id}"
+        if row.blockers or row.begins:
+            return "waiting for other jobs" if row.blockers else "waiting for its time to begin"
+        if not counts.running and (queued := next((offer.queued for offer in offers if offer.queued), None)):
+            return f"waiting: {queued.reason}"
+        text, (count, total) = f"{counts.running} running", self._durations
+        elapsed = [system.now() - offer.started_at for offer in offers if offer.is_running]
+        if count and elapsed:
+            text += f", {format_duration(round(sweep_report.time_left(counts, total / count, elapsed)))} left"
+        return text
 
-    def _retry(self, failed_lines: list[Line]) -> None:
-        """Put failed lines at the front of the pending ones."""
-        for line in reversed(failed_lines):
-            log.debug(f"line {line.number} of the sweep will run again")
-            del self.failed[line]
-            self.pending.appendleft(line)
+    def _conclude(self, counts: Counts) -> None:
+        row, has_succeeded = self.row, counts.done == counts.total
+        result = conditions.result_in(row) if row.cause else self.stop
+        result = Result(causes.EXITED, 0) if has_succeeded else result or Result(causes.EXITED, 1)
+        retype = self._foreground.retype if self._foreground else None
+        with self._spool.transaction():
+            if selection.counts(self._spool, row.key) != counts:  # Its failed lines have just been retried.
+                return
+            report = None if has_succeeded else sweep_report.ending(row, counts, self._lines, retype)
+            transitions.close(self._spool, row, result)
+        self.row = self._spool.row(row.key) or row
+        if self.refusal:
+            self.say(str(self.refusal))
+        elif result.cause != causes.EXITED and not self.stop:
+            self.say(f"sweep {row.id}: {conditions.outcome(result)}.")
+        if report:
+            self._output.say(report)
+        elif not row.handling.quiet:
+            self.say(f"{sweep_report.totals(counts)}. The logs are in {printable(row.handling.folder)}")
+        self._dispatcher.tasks.forget(row.key)
+        self._close()
 
-    def _withdraw_waiting(self) -> None:
-        """Take the waiting jobs out of the queue. Their lines become pending again."""
-        for attempt in self.attempts:
-            if attempt.job.granted is None:
-                attempt.job.withdraw()
+    def _set_aside(self, counts: Counts) -> None:
+        """The sweep is held. One in the foreground becomes a background sweep, so that its process can exit."""
+        row = self.row
+        if self._foreground:
+            with self._spool.transaction():
+                self._spool.update(row.key, foreground=False, owner=None)
+        if row.held in (holds.FAILURES, holds.REFUSED):
+            why = str(self.refusal) if self.refusal else f"{row.failures} of its lines have failed (--max-failures)."
+            advice = f"\nTo go on with the rest: gpuctl release {row.id}" if row.stored or not self._foreground else ""
+            self.say(f"sweep {row.id} is held: {why}{advice}")
+            retype = self._foreground.retype if self._foreground else None
+            self._output.say(sweep_report.ending(row, counts, self._lines, retype))
+        self._close()
 
-    def _interrupt(self, number: int, observer: Observer) -> None:
-        """Stop the sweep. The first signal cancels the running jobs, and a later one kills them."""
-        is_first = self.signal is None
-        self.signal = number
-        self._withdraw_waiting()
-        if self.running and is_first:
-            observer.event(f"ending {counted(len(self.running), 'running job')}. Interrupt again to kill them.")
-        for attempt in self.running:
-            if is_first:
-                _cancel(attempt)
-            else:
-                attempt.job.kill()
+    def _close(self) -> None:
+        self.is_reporting = True
+        self._dispatcher.publish(self.row.key)
+        if self._foreground:
+            self._output.close()
+            self._forget()
+        else:
+            self._output.close(partial(self._dispatcher.loop.call_from_thread, self._forget))
 
-
-def _forward_output(attempt: Attempt, observer: Observer) -> None:
-    """Pass on a chunk of a running job's output, or the rest of an ended job's."""
-    chunks = _MAX_FINAL_CHUNKS if attempt.job.done else 1
-    for _ in range(chunks):
-        for text in attempt.new_output():
-            observer.output(attempt.line, text)
-        if attempt.all_read:
-            break
-
-
-def _cancel(attempt: Attempt) -> None:
-    try:
-        open_queue(lenient=True).cancel(attempt.job.id or 0)
-    except GpurunError as error:
-        log.warning(f"cannot cancel job {attempt.job.id}, so it is killed", error)
-        attempt.job.kill()
+    def _forget(self) -> None:
+        if self._log_fd is not None:
+            os.close(self._log_fd)
+        del self._dispatcher.sweeps[self.row.key]
+        self._dispatcher.wake()

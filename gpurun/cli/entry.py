@@ -32,6 +32,10 @@ def _gpurun_main() -> int:
     from gpurun.client import thin
 
     status = thin.run(sys.argv[1:])
+    if isinstance(status, bytes):
+        from gpurun.background import submit
+
+        status = submit.send(status)
     if status is not None:
         return status
     from gpurun.cli import run

@@ -8,11 +8,13 @@ import click
 
 from gpurun import __version__
 from gpurun.cli import common
+from gpurun.errors import GpurunError
 from gpurun.gpuctl_commands import COMMANDS, HIDDEN_COMMANDS
 from gpurun.text import did_you_mean
 
 # What other tools call these commands. By spelling alone, `undrain` would get the suggestion `drain`.
 _OTHER_NAMES = {"undrain": "resume", "unreserve": "release", "kill": "cancel", "queue": "status", "list": "status"}
+_ABOUT_JOBS = ("status", "jobs", "queue", "history")  # Modules of commands.
 
 
 class _Gpuctl(click.Group):
@@ -40,11 +42,27 @@ class _Gpuctl(click.Group):
 
 @click.group(cls=_Gpuctl, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="%(prog)s %(version)s")
-def gpuctl() -> None:
+@click.pass_context
+def gpuctl(context: click.Context) -> None:
     """Show and manage gpurun's jobs and GPUs.
 
     With no command, gpuctl shows the status. For help with a command: gpuctl COMMAND --help
     """
+    if COMMANDS.get(context.invoked_subcommand or "") in _ABOUT_JOBS and context.invoked_subcommand != "metrics":
+        _revive_queue()
+
+
+def _revive_queue() -> None:
+    """Go on with this user's background jobs if their dispatcher has died. A failure must not stop the command."""
+    from gpurun.spool import location
+
+    if location.existing():
+        from gpurun.background import steering
+
+        try:
+            steering.revive(common.say)
+        except GpurunError as error:
+            common.say(f"warning: cannot check your background jobs: {error}")
 
 
 def main() -> int:

@@ -13,9 +13,8 @@ from gpurun import __version__
 from gpurun.agent import command, containers, display, environment, hints, launchers, options, redaction
 from gpurun.agent.command import Command
 from gpurun.agent.requests import lease_request
-from gpurun.cli import common
+from gpurun.cli import common, job_options
 from gpurun.client import foreground
-from gpurun.client.job_exec import exec_job
 from gpurun.driver.variables import MASK
 from gpurun.errors import NotFound, UsageError
 from gpurun.host import system
@@ -63,13 +62,9 @@ class _Gpurun(click.Command):
 
 
 def _parameters() -> list[click.Parameter]:
-    """The click parameters. Values stay text, as they must be parsed in the same way as variables and files."""
-    parameters: list[click.Parameter] = []
-    for option in options.OPTIONS.values():
-        is_flag = None if option.metavar else True
-        parameters.append(click.Option(option.flags.split(), help=option.help, metavar=option.metavar, is_flag=is_flag))
+    """The click parameters."""
     return [
-        *parameters,
+        *map(job_options.parameter, options.OPTIONS.values()),
         _printing_option("--version", "Show the version and exit.", lambda _: f"gpurun {__version__}"),
         _printing_option("-h --help", "Show this message and exit.", click.Context.get_help),
         click.Argument(["words"], nargs=-1, type=click.UNPROCESSED),
@@ -108,7 +103,7 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
         settings = slurm.honoured(settings)
     request = options.request_from(settings)
     job = command.split(words, environment.inherited())
-    is_sweep = options.value(settings, "each_line") is not None
+    is_sweep = options.is_sweep(settings)
     if not job.words and not is_sweep:
         raise UsageError("there is no command to run.\nFor example: gpurun python train.py   (more: gpurun --help)")
     request = redaction.for_listings(request, words)
@@ -119,21 +114,16 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
 
     job = _prepared(job, request, settings)
     asked = _lease_request(job, request, settings)
-    if is_sweep:
-        from gpurun.cli import sweep
+    if is_sweep or (options.value(settings, "detach") and not options.value(settings, "dry_run")):
+        from gpurun.cli import background
 
-        return sweep.main(job._replace(words=template), asked, settings, retype)
+        return background.main(before_command, template, asked, settings, retype)
     return _run_one(job, asked, settings, retype)
 
 
 def _settings(context: click.Context, values: dict[str, Any], retype: display.Retype) -> options.Layer:
     """The settings in force: the typed options over the environment and the files."""
-    typed = {
-        name: value
-        for name, value in values.items()
-        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
-    }
-    return options.merged([options.from_command_line(typed, retype), *options.below_command_line()])
+    return options.merged([job_options.typed(context, values, retype), *options.below_command_line()])
 
 
 def _goes_through_slurm(settings: options.Layer) -> bool:
@@ -146,16 +136,23 @@ def _goes_through_slurm(settings: options.Layer) -> bool:
 def _prepared(job: Command, request: Request, settings: options.Layer) -> Command:
     """`job` with its program located and its environment complete. Any warnings about it are shown."""
     setting = partial(options.value, settings)
-    if setting("detach") or setting("each_line") is not None:
+    if setting("detach") or options.is_sweep(settings):
         job = job._replace(environment=environment.for_background(job.environment))
     if not job.words:
         return job
-    program_varies = setting("each_line") and "{}" in job.words[0]
-    if not program_varies:
+    if not options.is_sweep(settings) or not _program_varies(job, settings):
         job = job._replace(path=_locate(job, quiet=bool(setting("quiet"))))
     for warning in command.warnings(job, request.gpus):
         display.say(warning)
     return job
+
+
+def _program_varies(job: Command, settings: options.Layer) -> bool:
+    from gpurun.background import lines
+
+    return lines.program_varies(
+        job.words, options.value(settings, "grid", ()), options.value(settings, "columns", False)
+    )
 
 
 def _lease_request(job: Command, request: Request, settings: options.Layer) -> LeaseRequest:
@@ -169,16 +166,10 @@ def _lease_request(job: Command, request: Request, settings: options.Layer) -> L
 
 
 def _run_one(job: Command, asked: LeaseRequest, settings: options.Layer, retype: display.Retype) -> int:
-    """Preview, detach or run a single job. Returns the exit status, unless this process becomes the job."""
+    """Preview or run a single job. Returns the exit status, unless this process becomes the job."""
     setting = partial(options.value, settings)
     if setting("dry_run"):
         return _dry_run(job, asked, retype)
-    if setting("detach"):
-        from gpurun.background.detach import detach
-
-        job_main = partial(exec_job, job, request=asked.request)
-        display.announce_detached(detach(asked, job_main, setting("output"), retype), asked.quiet)
-        return 0
     return foreground.run(job, asked, bool(setting("verbose")), retype)
 
 
@@ -218,7 +209,8 @@ def _dry_run(job: Command, asked: LeaseRequest, retype: display.Retype) -> int:
 def _show_start(job: Command, asked: LeaseRequest, granted: Granted) -> None:
     """Show the GPUs that the job would get, and its command line with the variables that matter."""
     limit = "" if granted.time is None else f", for at most {format_duration(granted.time)}"
-    click.echo(f"Would start now on GPU {','.join(granted.labels)}{limit}:")
+    where = f"on GPU {','.join(granted.labels)}" if granted.labels else "without a GPU"
+    click.echo(f"Would start now {where}{limit}:")
     words, variables = command.adapted(job, granted, asked.mark, asked.request)
     names = [MASK]
     if environment.TORCH_PORT in variables and launchers.find(job.words, variables):

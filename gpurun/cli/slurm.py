@@ -8,7 +8,7 @@ from functools import partial
 import click
 
 from gpurun.agent import display, environment, options
-from gpurun.background import lines
+from gpurun.background import lines, submit
 from gpurun.batch import slurm
 from gpurun.config import files
 from gpurun.errors import UsageError
@@ -44,7 +44,7 @@ def main(words: Sequence[str], request: Request, settings: options.Layer) -> int
         display.say(printable(shlex.join(command)))
     if not script:
         slurm.exec_srun(command, environment.inherited())
-    display.print_job_id(slurm.submit(command, script, environment.for_background(environment.inherited())))
+    submit.print_job_id(slurm.submit(command, script, environment.for_background(environment.inherited())))
     return 0
 
 
@@ -52,7 +52,7 @@ def _slurm_command(words: Sequence[str], request: Request, settings: options.Lay
     """The sbatch command with its script, or the srun command with an empty script."""
     setting = partial(options.value, settings)
     job = slurm.Job(request, setting("nodes"), files.machine().slurm_arguments)
-    is_sweep = setting("each_line") is not None or bool(setting("grid"))
+    is_sweep = options.is_sweep(settings)
     if setting("detach"):
         commands = _sweep_commands(words, settings) if is_sweep else [words]
         return job.sbatch(commands, array=is_sweep, max_parallel=setting("max_parallel"), log=setting("output"))

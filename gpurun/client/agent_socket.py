@@ -1,4 +1,4 @@
-"""Finding the agent of this process's context, or starting one.
+"""Finding the agent or the dispatcher of this process's context, or starting one.
 
 An agent listens on an abstract socket, which needs no file and disappears with the agent. The thin client imports this,
 so it imports nothing slow.
@@ -11,6 +11,14 @@ import time
 
 from gpurun.errors import GpurunError
 from gpurun.protocol import context, words
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    Starter = Callable[
+        [int, int | None, bytes], None
+    ]  # It is given the first connection, the listener and the context.
 
 _NAMES = 8  # If an agent is stopped or full, or somebody else has its name, the next name is tried.
 _ANSWER_WITHIN = 3.0
@@ -54,8 +62,18 @@ def connect(*, may_fork: bool) -> Connection:
 
     Unless it `may_fork`, this starts the agent in a fresh Python, which is safe in a process with threads.
     """
+
+    def start_agent(first: int, listener: int | None, own_context: bytes) -> None:
+        from gpurun.agent import start
+
+        (start.by_fork if may_fork else start.in_fresh_python)(first, listener, own_context)
+
+    return connect_to("agent", start_agent)
+
+
+def connect_to(kind: str, starter: "Starter") -> Connection:
     own_context = context.own()
-    for name in socket_names(own_context):
+    for name in socket_names(own_context, kind):
         give_up_at = time.monotonic() + _ANSWER_WITHIN
         while time.monotonic() < give_up_at:
             try:
@@ -65,14 +83,14 @@ def connect(*, may_fork: bool) -> Connection:
             except (ConnectionRefusedError, EOFError):  # There is no agent, or it is starting or exiting.
                 listener = _claim(name)
             if listener:
-                return _start(listener, own_context, may_fork)
+                return _start(listener, own_context, starter)
             time.sleep(_RETRY_DELAY)
-    return _start(None, own_context, may_fork)
+    return _start(None, own_context, starter)
 
 
-def socket_names(own_context: bytes) -> list[str]:
+def socket_names(own_context: bytes, kind: str = "agent") -> list[str]:
     digest = int.from_bytes(own_context, "little") % _MODULUS
-    return [f"\0gpurun-agent-{os.geteuid()}-{digest:x}-{number}" for number in range(_NAMES)]
+    return [f"\0gpurun-{kind}-{os.geteuid()}-{digest:x}-{number}" for number in range(_NAMES)]
 
 
 def _reach(name: str, own_context: bytes) -> Connection | None:
@@ -119,14 +137,11 @@ def _claim(name: str) -> _socket.socket | None:
     return listener
 
 
-def _start(listener: _socket.socket | None, own_context: bytes, may_fork: bool) -> Connection:
-    from gpurun.agent import start
-
+def _start(listener: _socket.socket | None, own_context: bytes, starter: "Starter") -> Connection:
     ours, theirs = _socket.socketpair()
     connection = Connection(ours)
     try:
-        begin = start.by_fork if may_fork else start.in_fresh_python
-        begin(theirs.detach(), listener.detach() if listener else None, own_context)
+        starter(theirs.detach(), listener.detach() if listener else None, own_context)
         verb, given = connection.receive()
         if verb == words.FAIL:
             raise GpurunError(given[0].decode())

@@ -44,6 +44,11 @@ def execute(
         from gpurun.text import printable
 
         shown = printable(os.fsdecode(path))
+        if isinstance(error, FileNotFoundError) and not os.path.exists(path):
+            raise NotFound(
+                f"{shown} was there when the job was queued, but is gone now.\n"
+                "If its folder has been replaced, enter it again with cd, and repeat the command."
+            ) from None
         if isinstance(error, FileNotFoundError):
             raise NotFound(
                 f"{shown} needs an interpreter that was not found.\nCheck its #! line, and its line endings."

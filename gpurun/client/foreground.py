@@ -42,13 +42,13 @@ def run(job: Command, asked: LeaseRequest, verbose: bool, retype: display.Retype
     exec_job(job, granted, connection.keeper.take_fds(), asked.mark, asked.request)
 
 
-def preview(asked: LeaseRequest, retype: display.Retype) -> Granted | Queued:
+def preview(asked: LeaseRequest, retype: display.Retype, say: Callable[[str], None] = display.say) -> Granted | Queued:
     """The answer that the request would get now. Raises the refusal if it could never be granted."""
     connection = KeeperConnection(asked._replace(dry_run=True))
     while True:
         message = connection.receive()
         if isinstance(message, Notice):
-            display.say(message.text)
+            say(message.text)
         elif isinstance(message, Granted | Queued | Refused):
             with closing(connection.keeper):
                 if isinstance(message, Refused):

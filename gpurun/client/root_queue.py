@@ -11,6 +11,7 @@ from gpurun.control.queue import Queue
 from gpurun.driver.reader import Reader
 from gpurun.enforced.confinement import CgroupConfinement
 from gpurun.host import users
+from gpurun.model.listing import Listing, Outcome
 from gpurun.model.request import Request
 from gpurun.model.ticket import Entry, Reservation
 from gpurun.protocol import root_calls
@@ -18,6 +19,8 @@ from gpurun.protocol.messages import Reply
 from gpurun.state.confinement import Joined
 from gpurun.state.machine import Machine
 from gpurun.state.snapshot import TicketScan
+
+_MAX_IDS_IN_A_CALL = 2000
 
 
 class RootQueue(Queue):
@@ -35,6 +38,16 @@ class RootQueue(Queue):
     def extend(self, job_id: int, seconds: float) -> str:
         jobs.require_extendable(self.machine, job_id)  # Root checks this too, but cannot see the cooperative ledger.
         return self._root.call(root_calls.Extend(job_id, seconds), Reply).text
+
+    def add_listing(self, listing: Listing, /) -> int:
+        return self._root.call(root_calls.AddListing(listing), root_calls.Ids).ids[0]
+
+    def update_listings(self, listings: Sequence[Listing], ended: Sequence[Outcome]) -> Sequence[int]:
+        return self._root.call(root_calls.UpdateListings(tuple(listings), tuple(ended)), root_calls.Ids).ids
+
+    def order(self, job_ids: Sequence[int], what: str | None) -> None:
+        for first in range(0, len(job_ids), _MAX_IDS_IN_A_CALL):
+            self._root.call(root_calls.Order(tuple(job_ids[first : first + _MAX_IDS_IN_A_CALL]), what), Reply)
 
     def join(self, job_id: int, pid: int) -> Joined | None:
         return Joined() if self._root.call(root_calls.Join(job_id, pid), Reply).text else None

@@ -17,8 +17,11 @@ _MAX_QUICK_RETRIES = 8
 _RETRY_DELAY = 2.0
 
 
-def run(arguments: list[str]) -> int | None:
-    """Become the job, or return an exit status. None means that the caller must interpret `arguments` itself."""
+def run(arguments: list[str]) -> int | bytes | None:
+    """Become the job, or return an exit status, or a background job's submission.
+
+    None means that the caller must interpret `arguments` itself.
+    """
     launch = _Launch(arguments)
     while True:
         try:
@@ -50,7 +53,7 @@ class _Launch:
         self._has_stderr = sys.stderr is not None
         self._has_reported = False
 
-    def ask_agent(self) -> int | None:
+    def ask_agent(self) -> int | bytes | None:
         # After a long wait, the files on disk may be of another version than the modules that a fork would inherit.
         connection = agent_socket.connect(may_fork=not self.state)
         try:
@@ -64,6 +67,8 @@ class _Launch:
                 elif verb == words.EXEC:
                     self.is_granted = True
                     self._execute(given, connection.fds)
+                elif verb == words.FORWARD:
+                    return given[0]
                 else:
                     return int(given[0]) if verb == words.EXIT else None
         finally:

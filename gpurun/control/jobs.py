@@ -3,7 +3,7 @@
 import time
 from contextlib import closing
 
-from gpurun.control.permissions import require_owner_or_operator
+from gpurun.control.permissions import AnyJob, require_owner_or_operator
 from gpurun.driver.timeouts import MAX_ANSWER_FACTOR
 from gpurun.errors import GpurunError, UsageError
 from gpurun.host import system, users
@@ -11,6 +11,7 @@ from gpurun.host.processes import ProcessHandle
 from gpurun.host.system import ready
 from gpurun.keeper.signals import Signaller
 from gpurun.ledger import history, locks, reservations, sockets
+from gpurun.model.listing import Listing
 from gpurun.model.ticket import CANCELLED, Record, Reservation, Ticket
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import CANCEL, EXTEND, Command, Refused, Reply
@@ -22,7 +23,7 @@ _ANSWER_TIMEOUT = 15.0
 _KILL_TIMEOUT = 5.0
 
 
-def find(machine: Machine, job_id: int) -> Ticket | Reservation | Record:
+def find(machine: Machine, job_id: int) -> AnyJob:
     """The job, reservation or line of history with this id. Raises UsageError if there is none."""
     if stored := reservations.load(machine.folder, [f"{job_id}.{reservations.SUFFIX}"]):
         return stored[0]
@@ -80,6 +81,7 @@ def _record_cancelled_orphan(machine: Machine, ticket: Ticket) -> None:
             record = accounting.record_of(ticket, CANCELLED, time.time(), system.epoch())
             history.append(machine.folder, record._replace(detail=f"cancelled by {users.name_of(machine.caller.uid)}"))
             accounting.charge_job(mutex, machine, record)
+            accounting.unlist(mutex, machine, ticket, record)
             accounting.reap(mutex, machine, scan)
 
 
@@ -88,6 +90,8 @@ def require_extendable(machine: Machine, job_id: int) -> None:
     require_owner_or_operator(machine, job, "extend")
     if isinstance(job, Record):
         raise UsageError(f"job {job_id} has already ended ({explain.outcome(job)}).")
+    if isinstance(job, Listing):
+        raise UsageError(f"job {job_id} is not running. To change its time limit: gpuctl edit {job_id} -t DURATION")
     if isinstance(job, Reservation):
         raise UsageError(f"{job_id} is a reservation. Release it, and reserve again for longer.")
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from gpurun.control import draining, jobs, reserving
+from gpurun.control import draining, jobs, listing, reserving
 from gpurun.control.queue import Queue
+from gpurun.model.listing import Listing, Outcome
 from gpurun.model.request import Request
 from gpurun.model.ticket import Reservation
 from gpurun.state.confinement import Joined
@@ -23,6 +24,15 @@ class LocalQueue(Queue):
 
     def extend(self, job_id: int, seconds: float) -> str:
         return jobs.extend(self.machine, job_id, seconds)
+
+    def add_listing(self, new: Listing, /) -> int:
+        return listing.add(self.machine, new)
+
+    def update_listings(self, listings: Sequence[Listing], ended: Sequence[Outcome]) -> Sequence[int]:
+        return listing.update(self.machine, listings, ended)
+
+    def order(self, job_ids: Sequence[int], what: str | None) -> None:
+        listing.order(self.machine, job_ids, what)
 
     def join(self, job_id: int, pid: int) -> Joined | None:
         return self.machine.confinement.join(self.machine, job_id, pid)

@@ -4,16 +4,19 @@ import os
 
 from gpurun.errors import UsageError
 from gpurun.host import users
+from gpurun.model.listing import Listing
 from gpurun.model.ticket import Record, Reservation, Ticket
 from gpurun.state.machine import Machine
 
+AnyJob = Ticket | Listing | Reservation | Record
 
-def require_owner(machine: Machine, job: Ticket | Reservation | Record, action: str) -> None:
+
+def require_owner(machine: Machine, job: AnyJob, action: str) -> None:
     if machine.caller.uid not in (0, job.uid):
         raise UsageError(f"job {job.id} belongs to {users.name_of(job.uid)}. Only its owner or root may {action} it.")
 
 
-def require_owner_or_operator(machine: Machine, job: Ticket | Reservation | Record, action: str) -> None:
+def require_owner_or_operator(machine: Machine, job: AnyJob, action: str) -> None:
     """Operators count only where the keepers are root's, since a user's own keeper obeys no other user."""
     if not (machine.folder.root_only and machine.policy.operators):
         require_owner(machine, job, action)

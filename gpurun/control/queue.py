@@ -6,6 +6,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from gpurun.model.listing import Listing, Outcome
 from gpurun.model.request import Request
 from gpurun.model.ticket import Reservation
 from gpurun.state.confinement import Joined
@@ -23,6 +24,15 @@ class Queue(Protocol):
 
     def extend(self, job_id: int, seconds: float) -> str:
         """Add to a job's time limit. Returns what happened, worded to follow "job 41"."""
+
+    def add_listing(self, listing: Listing, /) -> int:
+        """List a new background job or sweep of the caller's. Returns its id."""
+
+    def update_listings(self, listings: Sequence[Listing], ended: Sequence[Outcome]) -> Sequence[int]:
+        """Bring the caller's listings up to date. Returns the ids that have become other jobs'."""
+
+    def order(self, job_ids: Sequence[int], what: str | None) -> None:
+        """Order other users' listed jobs to be cancelled or held, or with None take a hold back."""
 
     def join(self, job_id: int, pid: int) -> Joined | None:
         """Add a process of the caller's to a running job of the caller's. None if the job has ended."""

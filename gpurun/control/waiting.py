@@ -13,15 +13,18 @@ from gpurun.errors import GpurunError, Unavailable, UsageError
 from gpurun.host import users
 from gpurun.host.system import ready
 from gpurun.ledger import sockets
+from gpurun.model.listing import Listing
 from gpurun.model.ticket import WAIT_TIMEOUT, Record, Reservation, Ticket
-from gpurun.state import accounting
+from gpurun.state import accounting, listings
 from gpurun.state.machine import Machine
 from gpurun.text import printable
 
 _RECHECK = 30.0
+_FIRST_PAUSE = 0.005
 
 
 def wait(queue: Queue, job_id: int) -> Record:
+    pause = _FIRST_PAUSE
     while True:
         # Connect first, or a job that ended between the check and the connection would be missed.
         connection = sockets.connect(queue.machine.folder, job_id)
@@ -30,11 +33,20 @@ def wait(queue: Queue, job_id: int) -> Record:
             return job
         if isinstance(job, Reservation):
             raise UsageError(f"{job_id} is a reservation, which has no command to wait for.")
+        if isinstance(job, Listing) and listings.hold_of(job) in listings.UNEXPECTED_HOLDS:
+            raise GpurunError(f"job {job_id} will not start, as {listings.reason(job)}.\n{_advice(queue.machine, job)}")
         if connection is None:
-            time.sleep(queue.poll_interval)
+            time.sleep(pause)
+            pause = min(pause * 2, queue.poll_interval)
         else:
             with connection:
                 ready([connection.fileno()], _RECHECK)
+
+
+def _advice(machine: Machine, job: Listing) -> str:
+    if job.uid != machine.caller.uid:
+        return f"{users.name_of(job.uid)} can release it."
+    return f"To let it go on: gpuctl release {job.id}   For all your jobs: gpuctl release --all"
 
 
 def exit_status(record: Record) -> int:
@@ -51,7 +63,7 @@ def read_log(queue: Queue, job_id: int, follow: bool) -> Iterator[bytes]:
     with open(_open_log(queue.machine, job_id), "rb", buffering=0) as file:
         while True:
             # Checked before the last read, so that nothing that the job wrote is missed.
-            ended = not follow or not isinstance(accounting.find_job(queue.machine, job_id), Ticket)
+            ended = not follow or not isinstance(accounting.find_job(queue.machine, job_id), Ticket | Listing)
             while chunk := file.read(1 << 16):
                 yield chunk
             if ended:
@@ -62,12 +74,12 @@ def read_log(queue: Queue, job_id: int, follow: bool) -> Iterator[bytes]:
 def _open_log(machine: Machine, job_id: int) -> int:
     job = jobs.find(machine, job_id)
     path = None
-    if isinstance(job, Ticket):
+    if isinstance(job, Ticket | Listing):
         path = job.request.log
     elif isinstance(job, Record):
         path = job.log
     if path is None:
-        raise UsageError(f"job {job_id} has no log: only background jobs (-d) and the jobs of a sweep have one.")
+        raise UsageError(f"job {job_id} has no log: only background jobs (-d) and the lines of a sweep have one.")
     require_owner(machine, job, "read the log of")
     try:
         # The job's owner chose the path, so root must not open anything through it that the owner could not.

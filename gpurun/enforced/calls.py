@@ -9,6 +9,7 @@ from gpurun.driver import nodes
 from gpurun.enforced import fence_rules, job_cgroups, validation
 from gpurun.errors import LedgerError, UsageError
 from gpurun.host import cgroups
+from gpurun.model.listing import CANCEL, HOLD
 from gpurun.protocol import root_calls
 from gpurun.protocol.messages import Reply
 from gpurun.state.machine import Machine
@@ -37,6 +38,26 @@ def _extend(machine: Machine, call: root_calls.Extend) -> Reply:
     if not validation.is_period(call.seconds):
         raise UsageError("a job can be extended only by a positive time, such as 1h.")
     return Reply(LocalQueue(machine).extend(call.id, call.seconds))
+
+
+def _add_listing(machine: Machine, call: root_calls.AddListing) -> root_calls.Ids:
+    validation.check_listing(call.listing)
+    return root_calls.Ids((LocalQueue(machine).add_listing(call.listing),))
+
+
+def _update_listings(machine: Machine, call: root_calls.UpdateListings) -> root_calls.Ids:
+    for listing in call.listings:
+        validation.check_listing(listing)
+    for outcome in call.ended:
+        validation.check_outcome(outcome)
+    return root_calls.Ids(tuple(LocalQueue(machine).update_listings(call.listings, call.ended)))
+
+
+def _order(machine: Machine, call: root_calls.Order) -> Reply:
+    if call.what not in (CANCEL, HOLD, None):
+        raise UsageError("a job can only be cancelled, held or released.")
+    LocalQueue(machine).order(call.ids, call.what)
+    return Reply("ordered")
 
 
 def _reserve(machine: Machine, call: root_calls.Reserve) -> root_calls.Reserved:
@@ -93,6 +114,9 @@ HANDLERS: dict[type, Callable[[Machine, Any], Any]] = {
     root_calls.Inspect: _inspect,
     root_calls.Cancel: _cancel,
     root_calls.Extend: _extend,
+    root_calls.AddListing: _add_listing,
+    root_calls.UpdateListings: _update_listings,
+    root_calls.Order: _order,
     root_calls.Reserve: _reserve,
     root_calls.Unreserve: _unreserve,
     root_calls.SetDrained: _set_drained,

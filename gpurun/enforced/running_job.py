@@ -16,7 +16,7 @@ from gpurun.state.machine import Machine
 
 
 class FencedJob(ConfinedJob):
-    """A job's cgroup and its rules in the fence. A job without GPUs, such as a detached sweep, has neither."""
+    """A job's cgroup and its rules in the fence. A detached sweep of 0.1.0 has neither."""
 
     descriptor = None
 

@@ -73,7 +73,7 @@ def _take_slot(machine: Machine, kind: int) -> int:
     if slot is None:
         raise LedgerError(
             f"you have {limit} requests open, which is the most that this machine allows (max_requests).\n"
-            "Cancel some. For many jobs, use --each-line, which keeps only a few in the queue."
+            "Cancel some. For many jobs, use -d or --each-line, which keep only a few requests open."
         )
     return slot
 

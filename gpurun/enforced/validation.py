@@ -5,12 +5,17 @@ from gpurun.errors import UsageError
 from gpurun.host import processes, system
 from gpurun.host.processes import ProcessHandle
 from gpurun.host.users import Caller
+from gpurun.model import ticket as causes
+from gpurun.model.listing import Listing, Outcome
 from gpurun.model.request import EXCLUSIVE, PRIORITIES, SHARED, Request
 from gpurun.protocol.messages import LeaseRequest
 
 _MAX_WORDS = 256
 _MAX_WORD_LENGTH = 256
 _MAX_STORED_SIZE = 16 << 10
+_MAX_TEXT_LENGTH = 1000
+_MAX_TIME = 2**33
+_CAUSES = ("", causes.EXITED, causes.LEFT, causes.WAIT_TIMEOUT, causes.DEPENDENCY, causes.CANCELLED, causes.LOST)
 _MAX_DURATION = 100 * 365 * 86400.0
 
 
@@ -35,6 +40,7 @@ def validated(asked: LeaseRequest, fenced: bool) -> LeaseRequest:
     """The request, with the present as its time of arrival, so that a client cannot claim an earlier place."""
     check_request(asked.request)
     _require(_are_words(asked.outer_uuids) and 0 <= asked.program < 2**31, "outer job")
+    _require(0 <= asked.dispatcher < 2**31, "dispatcher")
     return asked._replace(arrived=system.now(), fenced=fenced)
 
 
@@ -46,9 +52,22 @@ def check_request(request: Request) -> None:
     _require(request.ids in (None, "index", "uuid"), "form of mask")
 
 
+def check_listing(listing: Listing) -> None:
+    check_request(listing.request)
+    _require(0 <= listing.id < 10**9 and _are_words((listing.spool, listing.held or "")), "id")
+    _require(all(0 <= (time or 0) < _MAX_TIME for time in (listing.submitted, listing.begins, listing.started)), "time")
+    _require(len(listing.reason) <= _MAX_TEXT_LENGTH, "reason")
+
+
+def check_outcome(outcome: Outcome) -> None:
+    _require(outcome.cause in _CAUSES and abs(outcome.status or 0) < 256, "outcome")
+    _require(len(outcome.detail) <= _MAX_TEXT_LENGTH, "outcome")
+
+
 def _check_resources(request: Request) -> None:
     fraction, allocation = request.fraction, request.allocation
     _require(request.gpus is None or 0 <= request.gpus < 10**6, "number of GPUs")
+    _require(request.gpus == 0 or not request.no_gpu, "number of GPUs")
     # An exclusive job with a booking would be charged for only a part of a GPU that it has alone.
     _require(request.mode == SHARED or (request.mode == EXCLUSIVE and not request.booked), "mode")
     _require(fraction is None or (0 < fraction[0] <= fraction[1] and request.memory is None), "fraction")
@@ -62,7 +81,9 @@ def _check_timing(request: Request) -> None:
     _require(0 <= (request.wait_timeout or 0) <= _MAX_DURATION, "timeout")
     _require(request.deadline is None or (request.time is not None and abs(request.deadline) < 1e12), "deadline")
     _require(request.priority in PRIORITIES.values(), "priority")
-    _require(len(request.after) <= 1000 and all(0 <= job_id < 10**9 for job_id in request.after), "list of jobs")
+    _require(abs(request.begin or 0) < 1e12 and abs(request.submitted or 0) < 1e12, "time")
+    for job_ids in (request.after, request.after_any):
+        _require(len(job_ids) <= 1000 and all(0 <= job_id < 10**9 for job_id in job_ids), "list of jobs")
 
 
 def is_period(seconds: float) -> bool:

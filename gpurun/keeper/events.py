@@ -73,9 +73,10 @@ class Emptied(NamedTuple):
 
 
 class Reported(NamedTuple):
-    """The supervisor has sent the exit status."""
+    """The supervisor has sent the exit status. With `again`, the job goes back to its owner's spool."""
 
     status: int
+    again: bool = False
 
 
 class AskedAgain(NamedTuple):

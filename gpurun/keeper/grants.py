@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gpurun.errors import DriverError, LedgerError, UsageError
 from gpurun.keeper import events as on
-from gpurun.keeper import transitions
+from gpurun.keeper import spooled, transitions
 from gpurun.keeper.job import KeptJob
 from gpurun.keeper.refusals import as_refusal
 from gpurun.keeper.states import State
@@ -186,7 +186,7 @@ class Pass:
         if grant:
             self._grant(job, ticket, grant)
         elif not job.asked.dry_run and (job.asked.request.wait or plan.waits[ticket.id].cause == why.EVICTING):
-            self._commit(job, ticket._replace(id=self._machine.accounts.next_id(self._mutex)))
+            self._commit(job, ticket._replace(id=spooled.id_for(self._mutex, self._machine, ticket)))
             self.waiting[job.ticket.id] = job
         else:
             self.unanswered.append(Unanswered(job, ticket, plan))
@@ -201,9 +201,9 @@ class Pass:
             self.needs_reading = max(self.needs_reading or 0, needed)
             return
         if job.registration is None and not job.asked.dry_run:
-            ticket = ticket._replace(id=machine.accounts.next_id(self._mutex))
+            ticket = ticket._replace(id=spooled.id_for(self._mutex, machine, ticket))
         running = transitions.granted(machine, ticket, grant, snapshot)
-        if running.gpus:
+        if not running.request.is_old_sweep:
             running = machine.confinement.place(running, snapshot)
         granted = transitions.announcement(machine, running, job.asked, snapshot)
         if job.asked.dry_run:

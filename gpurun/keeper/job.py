@@ -90,8 +90,8 @@ class KeptJob:
             self.keeper.loop.schedule(self._tick, states.deadline(self.life))
 
     def _grace(self) -> float:
-        """A sweep has no GPUs. It ends its own jobs and then reports, which takes it longer."""
-        return self.keeper.machine.policy.grace + (0 if self.ticket.gpus else 2 * states.REPORT_WITHIN)
+        """A sweep of 0.1.0 ends its own jobs and then reports, which takes it longer."""
+        return self.keeper.machine.policy.grace + (2 * states.REPORT_WITHIN if self.ticket.request.is_old_sweep else 0)
 
     def _tick(self) -> None:
         self.handle(on.Tick())
@@ -116,7 +116,7 @@ class KeptJob:
         self.running = RunningJob(self, confined, since_grant=granted is not None and not self.asked.adopt)
         if granted:
             self.send_grant(granted, confined.descriptor)
-        self.handle(on.Started(ticket.started or system.now(), ticket.request.time if ticket.gpus else None))
+        self.handle(on.Started(ticket.started or system.now(), ticket.request.time))
         self.running.begin()
         log.debug(f"job {ticket.id} was granted GPUs {list(ticket.labels)}")
 
@@ -149,7 +149,7 @@ class KeptJob:
         if self.life.state in states.QUEUED:  # A waiting client sends something only to leave.
             self.handle(on.Disconnected())
         elif isinstance(message, Exited):
-            self.handle(on.Reported(message.status))
+            self.handle(on.Reported(message.status, message.again))
         elif isinstance(message, LeaseRequest):
             self._prepare_next_run(message)
         elif self.running and self.asked.in_process:
@@ -191,9 +191,9 @@ class KeptJob:
             self.hand_over()
             answer(call, "handed over")
         elif is_waiting:
-            answer(
-                call, GpurunError(f"job {self.ticket.id} has not started. Cancel it, and ask again with a longer -t.")
-            )
+            job_id = self.ticket.request.job_id
+            fix = f"Use: gpuctl edit {job_id} -t DURATION" if job_id else "Cancel it, and ask again with a longer -t."
+            answer(call, GpurunError(f"job {self.ticket.id} has not started. {fix}"))
         elif self.running:
             Extension(self, command.seconds, call).begin()
         else:
@@ -269,6 +269,11 @@ class KeptJob:
         registration, machine = self.registration, self.keeper.machine
         assert registration is not None
         registration.note_end()
+        if self.life.cause == causes.LEFT and not self.life.detail and accounting.has_only_left(self.ticket):
+            self.keeper.places.keep(self.ticket)
+            registration.remove()
+            self.handle(on.Recorded(requeued=False))
+            return
         if self.life.run and self.keeper.passes.expects_grant and system.now() < self._record_at(registration):
             self.handle(on.Postponed(self._record_at(registration)))
             return
@@ -280,11 +285,12 @@ class KeptJob:
                 if requeue:
                     self._requeue(mutex, registration)
                 else:
+                    accounting.unlist(mutex, machine, self.ticket, record)
                     registration.remove()
                 accounting.charge_job(mutex, machine, record, registration.released)
         except (Busy, LedgerError) as error:
             can_wait = isinstance(error, Busy) and not error.stuck and record.started is not None
-            if requeue or can_wait:
+            if requeue or can_wait or (self.ticket.request.job_id and os.path.isdir(machine.folder.path)):
                 if isinstance(error, Busy):
                     self.handle(on.Postponed(error.retry_at))
                 return

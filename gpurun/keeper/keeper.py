@@ -13,6 +13,7 @@ from gpurun.keeper.job import KeptJob
 from gpurun.keeper.mutex import Mutex
 from gpurun.keeper.passes import Passes
 from gpurun.keeper.refusals import as_refusal
+from gpurun.keeper.spooled import Places
 from gpurun.keeper.states import QUEUED
 from gpurun.keeper.takeover import Takeovers
 from gpurun.ledger import sockets
@@ -35,6 +36,7 @@ class Keeper(Receiver):
         self.gpus = Gpus(loop, poller, keep_reader=resident)
         self.files = OwnFiles(self)
         self.passes = Passes(self)
+        self.places = Places(machine)
         self.takeovers = Takeovers(self, repeat=resident)
 
     @property
@@ -98,14 +100,16 @@ class Keeper(Receiver):
 
     def enter(self, client: Client, asked: LeaseRequest, process: ProcessHandle) -> None:
         """Take a request that has no ticket yet."""
+        arrived = min(asked.arrived, system.now())
         try:
+            asked = self.places.checked(asked)
             job = KeptJob(self, client, asked, process, transitions.new_ticket(self.machine, asked, process.start))
         except Exception as error:
             process.close()
             refuse(client, error)
             return
         self.add(job)
-        self.passes.request(min(asked.arrived, system.now()), urgent=True)
+        self.passes.request(arrived, urgent=True)
 
     def add(self, job: KeptJob) -> None:
         self.jobs[job] = None

@@ -235,6 +235,7 @@ class Passes:
         self._loop.watch(self._on_wakeup, self._wakeups.fds())
         self._poll_age, now = poll.max_age, system.now()
         delays = [poll.interval + (self._back_off(now - began) if poll.may_be_later else 0)]
+        delays += [begin - now for job in waiting if (begin := job.asked.request.begin) and begin > began]
         if scheduling.has_errors:
             delays.append(RETRY_INTERVAL)
         if self._wakeups.is_front:

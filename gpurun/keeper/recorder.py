@@ -26,6 +26,8 @@ class Recorder:
 
     def write(self, requeue: bool) -> Record | None:
         """The job's record, or None if it cannot be written now, as when the disk is full."""
+        run = self._job.life.run
+        requeue = requeue or (run is not None and run.respooled)
         if self.written and self.written.requeued == requeue:
             return self.written
         record, folder = self._record(requeue), self._job.keeper.machine.folder

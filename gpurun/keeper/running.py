@@ -105,7 +105,9 @@ class RunningJob:
                 return True
             self._note_exit()
         self._close_leftovers()
-        members = self._signaller.members.scan() if job.ticket.gpus else []
+        if not job.ticket.gpus and not job.life.cause and not job.life.kill_leftovers:
+            return False  # Its leftovers keep nothing from others.
+        members = [] if job.ticket.request.is_old_sweep else self._signaller.members.scan()
         self._leftovers = [ProcessHandle(found.pid, found.start) for found, *_ in members[:_MAX_HANDLES]]
         if not members and not self._registration.lock.job_locked and not self.confined.is_populated():
             return False
@@ -175,11 +177,11 @@ class RunningJob:
         ticket = self._job.ticket
         with log.on_failure(f"cannot find the jobs nested in job {ticket.id}", GpurunError):
             self._signaller.follow(family(ticket, self._machine.scan().live.values()))
-        if ticket.gpus:
+        if ticket.request.is_old_sweep:  # It ends its own jobs, through their keepers, and then reports.
+            self._signaller.terminate(only=[ticket.job.pid])
+        else:
             self._signaller.terminate()
             self._want_reading(system.now())  # To find the processes that are known only by their use of the GPU.
-        else:  # A sweep ends its own jobs, through their keepers, and then reports.
-            self._signaller.terminate(only=[ticket.job.pid])
 
     def kill(self) -> None:
         self._signaller.kill()

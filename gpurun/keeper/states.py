@@ -61,6 +61,7 @@ class Run(NamedTuple):
     status: int | None = None
     reported: bool = False  # The status is the supervisor's.
     asked_again: bool = False
+    respooled: bool = False  # The supervisor has put the job back in its spool, to be run again.
 
 
 class Life(NamedTuple):
@@ -233,7 +234,7 @@ def _cancel(life: Life, event: on.Cancel, now: float) -> Step:
 
 
 def _reported(life: Life, event: on.Reported, now: float) -> Step:
-    return _record_if_ready(_with_run(life, status=event.status, reported=True), now)
+    return _record_if_ready(_with_run(life, status=event.status, reported=True, respooled=event.again), now)
 
 
 def _asked_again(life: Life, event: on.AskedAgain, now: float) -> Step:

@@ -128,7 +128,7 @@ def granted(machine: Machine, ticket: Ticket, grant: Grant, snapshot: Snapshot) 
     session = process.session if process else ticket.job.session  # A detached job starts its own while it waits.
     by_uuid = request.ids == "uuid" if request.ids else _index_risk(machine, ticket, snapshot) is not None
     ends = None
-    if request.time is not None and grant.gpus:
+    if request.time is not None:
         ends = snapshot.now + request.time + snapshot.policy.grace
     return ticket._replace(
         state=RUNNING,

@@ -30,7 +30,7 @@ class Waiter:
 
     def __init__(self, job: "KeptJob") -> None:
         self._job = job
-        self.after = set(job.asked.request.after)  # The jobs that have yet to succeed.
+        self.after = {*job.asked.request.after, *job.asked.request.after_any}  # The jobs that have yet to end.
         self.admitted_under: object = None  # The conditions under which the ticket's terms were last worked out.
         self.retry_at = 0.0  # After an error, it is passed over until then.
         self.report_at = 0.0
@@ -53,11 +53,14 @@ class Waiter:
         """Why the request must be passed over now, if it must."""
         if self.after:
             return causes.AFTER
-        process = processes.process(self._job.asked.pid)
-        return causes.STOPPED if process and process.stopped else None
+        asked = self._job.asked
+        if asked.request.begin is not None and system.now() < asked.request.begin:
+            return causes.BEGIN
+        found = (processes.process(pid) for pid in (asked.pid, asked.dispatcher) if pid)
+        return causes.STOPPED if any(process and process.stopped for process in found) else None
 
     def check_dependencies(self) -> None:
-        """Drop the jobs that have succeeded from `after`, and reject the request if one has failed."""
+        """Drop the jobs that have ended from `after`, and reject the request if one that had to succeed has not."""
         job, machine = self._job, self._job.keeper.machine
         for number in sorted(self.after - machine.scanner.own.keys()):
             fate = accounting.find_job(machine, number)
@@ -69,7 +72,7 @@ class Waiter:
                 raise UsageError(
                     f"--after {number}: there is no such job.\nTo see the ids: gpuctl status, gpuctl history"
                 )
-            if isinstance(fate, Record) and not fate.succeeded:
+            if isinstance(fate, Record) and not fate.succeeded and number in job.asked.request.after:
                 detail = f"job {number} did not succeed ({explain.outcome(fate)})"
                 job.handle(on.Rejected(causes.DEPENDENCY, detail, Refused.of(GpurunError(f"cancelled: {detail}."))))
                 return

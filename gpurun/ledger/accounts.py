@@ -56,9 +56,13 @@ class Accounts:
         job_id = self.last_id() + 1
         while any(self._folder.has(f"{job_id}.{kind}") for kind in _KINDS_WITH_ID):
             job_id += 1
+        self.skip_to(mutex, job_id)
+        return job_id
+
+    def skip_to(self, mutex: HeldMutex, job_id: int) -> None:
+        """Count the ids up to this one as issued."""
         self.save(mutex, self.own()._replace(last_id=job_id))
         self._backup.save_last_id(mutex, job_id)
-        return job_id
 
     def last_id(self) -> int:
         """The highest id that a file's name, an account or the backup file shows to have been issued."""

@@ -95,7 +95,7 @@ class Folder:
             raise FileNotFoundError(errno.ENOENT, f"{name} is not a plain file")
         return fd
 
-    def read(self, name: str) -> tuple[bytes, os.stat_result] | None:
+    def read(self, name: str, limit: int = _MAX_FILE_SIZE) -> tuple[bytes, os.stat_result] | None:
         """A file's contents, cut at the size limit, and its status. None if there is no regular file we may read."""
         try:
             fd = self.open(name)
@@ -106,7 +106,7 @@ class Folder:
             raise
         try:
             status = os.fstat(fd)
-            return os.read(fd, min(status.st_size, _MAX_FILE_SIZE)), status
+            return os.read(fd, min(status.st_size, limit)), status
         finally:
             os.close(fd)
 
@@ -117,9 +117,9 @@ class Folder:
         os.fchmod(fd, mode)
         return fd
 
-    def write(self, name: str, data: bytes, *, durable: bool = False) -> None:
-        """Replace a file of our own in one step, so that neither a reader nor a crash sees a part of it."""
-        with self._draft(name, data, 0o644, durable) as draft:
+    def write(self, name: str, data: bytes, *, durable: bool = False, owner: int | None = None) -> None:
+        """Replace a file in one step, so that no reader or crash sees a part of it. Only root can name an `owner`."""
+        with self._draft(name, data, 0o644, durable, owner) as draft:
             os.rename(draft, name, src_dir_fd=self.fd, dst_dir_fd=self.fd)
         if durable:
             os.fsync(self.fd)
@@ -134,12 +134,14 @@ class Folder:
             os.link(draft, name, src_dir_fd=self.fd, dst_dir_fd=self.fd)
 
     @contextmanager
-    def _draft(self, name: str, data: bytes, mode: int, durable: bool) -> Iterator[str]:
+    def _draft(self, name: str, data: bytes, mode: int, durable: bool, owner: int | None = None) -> Iterator[str]:
         """Write a temporary file, yield its name, and remove it afterwards."""
         draft = f"{_DRAFT_PREFIX}{name}.{os.urandom(6).hex()}"
         try:
             with open(self.create(draft, mode=mode), "wb") as file:
                 file.write(data)
+                if owner is not None:
+                    os.fchown(file.fileno(), owner, -1)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())

@@ -1,7 +1,8 @@
 """Ended jobs: one JSON line each, appended to a file of the job's owner."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -81,8 +82,8 @@ def files(*folders: Folder) -> list[File]:
     return sorted(history_files, key=lambda file: -file.written)
 
 
-def read(file: File, containing: bytes = b"") -> Iterator[Record]:
-    """The records whose lines have `containing` in them, the newest first. An invalid line is skipped."""
+def read(file: File, containing: bytes = b"", job_ids: Container[int] | None = None) -> Iterator[Record]:
+    """The records that have `containing` in their lines and one of these ids, the newest first. Junk is skipped."""
     try:
         fd = file.folder.open(file.name)
     except (FileNotFoundError, PermissionError, BlockingIOError):  # It has just been rotated, or its owner hides it.
@@ -98,9 +99,24 @@ def read(file: File, containing: bytes = b"") -> Iterator[Record]:
         return
     owner = {"uid": file.folder.owner(status, file.uid)}
     for line in reversed(data.splitlines()):
-        if containing in line:
+        if containing in line and (job_ids is None or _id_in(line) in job_ids):
             with suppress(ValueError):
                 yield codec.build(Record, codec.parse(line) | owner)
+
+
+def _id_in(line: bytes) -> int:
+    match = re.search(rb'"id":([0-9]{1,9}),', line)
+    return int(match[1]) if match else 0
+
+
+def find_all(folder: Folder, job_ids: Container[int], since: float = 0) -> dict[int, Record]:
+    """The last record of each of these jobs that has one."""
+    found: dict[int, Record] = {}
+    for file in files(folder):
+        if job_ids and file.written + 1 >= since:
+            for record in read(file, job_ids=job_ids):
+                found.setdefault(record.id, record)
+    return found
 
 
 def find(folder: Folder, job_id: int, uid: int | None = None, since: float = 0) -> Record | None:

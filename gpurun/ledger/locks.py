@@ -60,6 +60,15 @@ def take(fd: int, byte: int) -> None:
     fcntl.fcntl(fd, linux.F_OFD_SETLK, _one_byte(kind, byte))
 
 
+def try_set(fd: int, byte: int, kind: int) -> bool:
+    """Lock or unlock a byte. Returns False if another open file description has it."""
+    try:
+        fcntl.fcntl(fd, linux.F_OFD_SETLK, _one_byte(kind, byte))
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
 def is_held(fd: int, byte: int) -> bool:
     """Whether this byte is locked through an open file description other than `fd`'s."""
     answer = fcntl.fcntl(fd, linux.F_OFD_GETLK, _one_byte(fcntl.F_WRLCK, byte))

@@ -17,7 +17,7 @@ class Allocation(NamedTuple):
 class Request(NamedTuple):
     """What a job asks for. Durations are seconds, sizes are bytes, and times are on the boot clock."""
 
-    gpus: int | None = 1  # None is "all". 0 is a ticket for a detached sweep, which holds nothing itself.
+    gpus: int | None = 1  # None is "all". 0 is for --no-gpu, and for a detached sweep of 0.1.0.
     mode: str = EXCLUSIVE
     mode_chosen: bool = False  # False for a mere default, which gives way to a pool's mode.
     fraction: tuple[int, int] | None = None
@@ -40,16 +40,30 @@ class Request(NamedTuple):
     priority: int = 0
     preemptible: bool = False
     after: tuple[int, ...] = ()
+    after_any: tuple[int, ...] = ()
+    begin: float | None = None
 
     name: str = ""
     command: str = ""  # For showing only: shortened, and with secrets taken out.
     ids: str | None = None
+    no_gpu: bool = False
     no_port: bool = False
     kill_leftovers: bool = False
     bind_cpus: bool = False
     container: bool = False  # Its work descends from a container engine, and not from the command.
     log: str | None = None
-    sweep: int | None = None  # The detached sweep that this job is a line of.
+    sweep: int | None = None  # The sweep that this job is a line of.
+
+    spooled: bool = False  # Its owner's spool has it, so it does not end by leaving the queue.
+    job_id: int | None = None  # The id that it has in the backlog. Without one, it gets the next.
+    submitted: float | None = None  # When it got that id. A user's own jobs are served in this order.
+    promoted: int = 0  # It goes before those of its owner's jobs that have a lower number.
+    will_retry: bool = False  # It runs again if it is lost.
+
+    @property
+    def is_old_sweep(self) -> bool:
+        """Whether this is a detached sweep of 0.1.0, which has no time limit, and ends its own jobs."""
+        return self.gpus == 0 and not self.no_gpu
 
     @property
     def exclusive(self) -> bool:
@@ -62,7 +76,7 @@ class Request(NamedTuple):
 
     def requeued(self) -> "Request":
         """The request as it is queued again after a preemption. It has started once, so its dependencies are met."""
-        return self._replace(wait=True, wait_timeout=None, after=())
+        return self._replace(wait=True, wait_timeout=None, after=(), after_any=(), begin=None)
 
     def booking(self, capacity: int) -> int | None:
         """Bytes booked on a GPU of this size. Rounding down lets any fractions that sum to 1 fit together."""

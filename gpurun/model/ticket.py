@@ -27,6 +27,7 @@ RELEASED = "released"  # A reservation was ended early.
 # Why a waiter is passed over, keeping its place.
 STOPPED = "stopped"
 AFTER = "after"
+BEGIN = "begin"
 TROUBLE = "trouble"
 
 

@@ -21,7 +21,7 @@ class Channel:
     def __init__(self, fd: int) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fd)
         self._socket.setblocking(True)
-        self._buffer = b""
+        self._buffer = bytearray()
         self._fds: list[int] = []
         self.peer_version: int | None = None  # The protocol version of the last message that was received.
         self.call: int | None = None  # That message's `call` number.
@@ -80,7 +80,7 @@ class Channel:
         """The next line if it has arrived in full. It stays to be received."""
         line = self.read_line(0)
         if line is not None:
-            self._buffer = line + b"\n" + self._buffer
+            self._buffer[:0] = line + b"\n"
         return line
 
     def _receive(self, kinds: tuple[type, ...], timeout: float | None, *, strict: bool) -> Any:
@@ -94,7 +94,7 @@ class Channel:
 
     def read_line(self, timeout: float | None) -> bytes | None:
         end = None if timeout is None else now() + timeout
-        data = self._buffer
+        data: bytes | bytearray = self._buffer
         while b"\n" not in data:
             if not ready([self.fileno()], None if end is None else end - now()):
                 return None
@@ -106,7 +106,7 @@ class Channel:
             if not data or len(self._buffer) > self.line_limit:
                 raise EOFError
         line, _, self._buffer = self._buffer.partition(b"\n")
-        return line
+        return bytes(line)
 
     def _read(self) -> bytes:
         # socket.recv_fds ignores its flags, and the descriptor must be closed on exec from the start.

@@ -11,16 +11,29 @@ import sys
 from gpurun import __version__, paths
 
 _STATUS_FIELDS = (b"Uid:", b"Gid:", b"Groups:", b"Cap", b"NoNewPrivs:", b"Seccomp")
-_NAMESPACES = ("cgroup", "ipc", "mnt", "net", "pid", "time", "user", "uts")
+NAMESPACES = ("cgroup", "ipc", "mnt", "net", "pid", "time", "user", "uts")
 _HARD_LIMIT = slice(47, 68)  # The columns of /proc/PID/limits.
 _PATH_VARIABLES = (b"GPURUN_STATE_DIR", b"GPURUN_CONFIG", b"HOME", b"XDG_STATE_HOME")
+ALLOCATION_VARIABLES = (  # These name a batch job or a container's image.
+    *(b"SLURM_JOB_ID", b"SLURM_STEP_ID", b"PBS_JOBID", b"LSB_JOBID", b"JOB_ID", b"SGE_TASK_ID", b"_CONDOR_JOB_AD"),
+    *(b"APPTAINER_CONTAINER", b"SINGULARITY_CONTAINER"),
+)
 _OTHER_VARIABLES = (
     *(b"GPURUN_SANDBOX", b"GPURUN_DEBUG", b"LD_LIBRARY_PATH", b"LD_PRELOAD", b"PYTHONPATH"),
-    *(b"SLURM_JOB_ID", b"SLURM_STEP_ID", b"PBS_JOBID", b"LSB_JOBID", b"JOB_ID", b"SGE_TASK_ID", b"_CONDOR_JOB_AD"),
+    *ALLOCATION_VARIABLES,
 )
+_pinned: tuple[bytes, bool] | None = None  # With the mode for which it holds.
+
+
+def pin(context: bytes) -> None:
+    """Keep this as our context, so that we and our children find the same agent after an upgrade on disk."""
+    global _pinned
+    _pinned = context, paths.is_enforced()
 
 
 def own() -> bytes:
+    if _pinned and _pinned[1] == paths.is_enforced():
+        return _pinned[0]
     entries = [of_process(os.getpid()), _copy()]
     for name in _PATH_VARIABLES:
         if value := os.environb.get(name):
@@ -40,14 +53,20 @@ def variables(context: bytes) -> dict[bytes, bytes]:
 
 def of_process(pid: int) -> bytes:
     """What a process cannot undo or hide: its ids, privileges, hard limits, namespaces, root folder and cgroups."""
-    lines = [line for line in _read(pid, "status").split(b"\n") if line.startswith(_STATUS_FIELDS)]
-    lines.append(b"".join(line[_HARD_LIMIT] for line in _read(pid, "limits").split(b"\n")).replace(b"  ", b""))
-    lines.append(b"nice " + b"".join(_read(pid, "stat").rpartition(b")")[2].split()[16:17]))
-    lines.append(_read(pid, "attr/current").rstrip(b"\0"))
-    for line in _read(pid, "cgroup").split(b"\n"):  # A job's own cgroups are left out, since its agent leaves them.
+    lines = [*status_lines(pid), limits_and_niceness(pid), read(pid, "attr/current").rstrip(b"\0")]
+    for line in read(pid, "cgroup").split(b"\n"):  # A job's own cgroups are left out, since its agent leaves them.
         lines.append(line.partition(b"/" + paths.JOB_CGROUP.encode())[0].rstrip(b"/"))
-    lines += [_identity(f"/proc/{pid}/{name}") for name in ("root", *(f"ns/{kind}" for kind in _NAMESPACES))]
+    lines += [_identity(f"/proc/{pid}/{name}") for name in ("root", *(f"ns/{kind}" for kind in NAMESPACES))]
     return b"\n".join(lines)
+
+
+def status_lines(pid: int) -> list[bytes]:
+    return [line for line in read(pid, "status").split(b"\n") if line.startswith(_STATUS_FIELDS)]
+
+
+def limits_and_niceness(pid: int) -> bytes:
+    limits = b"".join(line[_HARD_LIMIT] for line in read(pid, "limits").split(b"\n")).replace(b"  ", b"")
+    return limits + b"\nnice " + b"".join(read(pid, "stat").rpartition(b")")[2].split()[16:17])
 
 
 def _copy() -> bytes:
@@ -57,7 +76,7 @@ def _copy() -> bytes:
     return b" ".join([os.fsencode(f"{__version__} {__file__} {sys.getfilesystemencoding()}"), *stamps])
 
 
-def _read(pid: int, name: str) -> bytes:
+def read(pid: int, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.readall()

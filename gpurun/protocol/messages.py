@@ -36,10 +36,18 @@ class LeaseRequest(NamedTuple):
     debug: bool = False  # The client has GPURUN_DEBUG set. Root's keeper does not see the client's environment.
     resumed: bool = False  # An earlier keeper has died. This one is to take over the ticket with this `mark`.
     granted: bool = False  # The client has had its grant from that keeper, so the request must not queue.
+    dispatcher: int = 0  # The pid that offers a spooled job. While that is stopped, the job is passed over.
 
     def newer_options(self) -> list[str]:
         """The options in use that a keeper of protocol version 1 would silently ignore."""
-        return ["--prefer"] if self.request.prefer else []
+        request = self.request
+        used = {
+            "--prefer": request.prefer,
+            "--after-any": request.after_any,
+            "--begin": request.begin is not None,
+            "--no-gpu": request.no_gpu,
+        }
+        return [flag for flag, value in used.items() if value]
 
 
 @message("Release")
@@ -145,6 +153,7 @@ class Exited(NamedTuple):
     """A supervisor's report of its job's exit status."""
 
     status: int
+    again: bool = False  # The job goes back to its spool, and will be offered again.
 
 
 @message("Command")

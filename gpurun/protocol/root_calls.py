@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gpurun.model.listing import Listing, Outcome
 from gpurun.model.request import Request
 from gpurun.model.ticket import Entry, Reservation, Ticket
 from gpurun.protocol.wire import message
@@ -67,6 +68,36 @@ class Extend(NamedTuple):
 
     id: int
     seconds: float
+
+
+@message("AddListing")
+class AddListing(NamedTuple):
+    """Lists a new background job. The answer has its id."""
+
+    listing: Listing
+
+
+@message("UpdateListings")
+class UpdateListings(NamedTuple):
+    """Brings listings up to date. The answer has the ids that have become other jobs'."""
+
+    listings: tuple[Listing, ...] = ()
+    ended: tuple[Outcome, ...] = ()
+
+
+@message("Ids")
+class Ids(NamedTuple):
+    """The answer to AddListing and UpdateListings."""
+
+    ids: tuple[int, ...]
+
+
+@message("Order")
+class Order(NamedTuple):
+    """Gives an operator's order for listed jobs."""
+
+    ids: tuple[int, ...]
+    what: str | None
 
 
 @message("Reserve")

@@ -19,6 +19,13 @@ INTERPRET = b"interpret"  # The client is to interpret the command line itself.
 # MARK CPUS PATH CHANGES ARGUMENT... It comes with the descriptors for the job to inherit. The changes to the
 # environment are separated by NUL: NAME=VALUE sets a variable, and NAME removes it.
 EXEC = b"exec"
+FORWARD = b"forward"  # SUBMISSION. The job is for the background. Give this to the dispatcher.
+
+# A client says one of these to a dispatcher, which greets it as an agent does.
+SUBMIT = b"submit"  # UMASK. The submission follows, as a line of JSON.
+RECOVER = b"recover"  # Take over the jobs of a dispatcher that has died.
+# The dispatcher answers with WRITE, EXIT and this. It says INTERPRET if root's copy is too old for it.
+QUEUED = b"queued"  # ID. Print this.
 
 
 def encode(verb: bytes, *words: bytes) -> bytes:

@@ -47,8 +47,8 @@ class JobStatus(TypedDict):
     user: str
     uid: int
     name: str  # The name that it was given, or else its command.
-    pid: int | None  # None if the job is in another pid namespace.
-    state: str  # waiting, running, lingering, orphaned or reserved.
+    pid: int | None  # None if the job has no process yet, or is in another pid namespace.
+    state: str  # waiting, held, running, lingering, orphaned or reserved.
     gpus: list[int | None]  # Indices. This list and the next two are in the same order.
     labels: list[str]
     uuids: list[str]

@@ -10,7 +10,7 @@ from gpurun.text import printable
 
 Labels = Mapping[str, object]
 _GPU_STATES = ("idle", "exclusive", "shared", "unmanaged", "reserved", "drained", "unavailable")
-_JOB_STATES = ("waiting", "running", "lingering", "orphaned", "reserved")
+_JOB_STATES = ("waiting", "running", "lingering", "orphaned", "reserved", "held")
 
 
 class _Gauge(NamedTuple):

@@ -1,17 +1,20 @@
 """Building the status document, from which `gpuctl status`, `top`, `why` and `metrics` are all drawn."""
 
+from collections.abc import Mapping
+
 from gpurun.driver import devices, wording
 from gpurun.host import system, users
 from gpurun.model.gpu import Gpu, GpuProcess
+from gpurun.model.listing import CANCEL, HELD, Listing
 from gpurun.model.plan import Plan, Wait
-from gpurun.model.request import PRIORITIES
-from gpurun.model.ticket import LINGERING, ORPHANED, RUNNING, WAITING, Reservation, Ticket
+from gpurun.model.request import EXCLUSIVE, PRIORITIES
+from gpurun.model.ticket import LINGERING, ORPHANED, RUNNING, WAITING, Job, Reservation, Ticket
 from gpurun.report import double_bookings
 from gpurun.report.documents import VERSION, GpuStatus, JobAhead, JobStatus, Status, UnmanagedProcess, Why
 from gpurun.report.observer import Observation, observe
 from gpurun.scheduler.gpu_state import GpuState, gpu_states_of_machine
 from gpurun.scheduler.job_use import Use, use_of
-from gpurun.state import explain
+from gpurun.state import explain, listings
 from gpurun.state.machine import Machine
 from gpurun.state.snapshot import Snapshot
 from gpurun.text import counted
@@ -33,7 +36,11 @@ def overview(machine: Machine, observation: Observation) -> Status:
         return ticket.state == WAITING, wait.place if wait else 0
 
     jobs = [_reservation(reservation, snapshot) for reservation in snapshot.reservations]
-    jobs += [_job(ticket, snapshot, plan) for ticket in sorted(tickets, key=listing_order)]
+    listed = {each.id: each for each in machine.backlog.all()}
+    ticketed = [_job(ticket, snapshot, plan) for ticket in sorted(tickets, key=listing_order)]
+    ticketed = [job for job in ticketed if job["state"] != WAITING or not _is_held(listed.get(job["id"]))]
+    unticketed = _unticketed(listed, {job["id"] for job in ticketed}, snapshot, first_place=len(plan.waits) + 1)
+    jobs += sorted((*ticketed, *unticketed), key=lambda job: {WAITING: 1, HELD: 2}.get(job["state"], 0))
     return {
         "version": VERSION,
         "driver": reading.driver,
@@ -54,7 +61,8 @@ def why(machine: Machine, job_id: int) -> Why | None:
         for reservation in snapshot.reservations:
             if reservation.id == job_id:
                 return {**_reservation(reservation, snapshot), "time": now, "holders": [], "ahead": []}
-        return None
+        listing = machine.backlog.find(job_id)
+        return {**_listed(listing, snapshot), "time": now, "holders": [], "ahead": []} if listing else None
     plan = snapshot.plan()
     answer: Why = {**_job(ticket, snapshot, plan), "time": now, "holders": [], "ahead": []}
     if job_id in plan.waits:
@@ -154,6 +162,41 @@ def _job(ticket: Ticket, snapshot: Snapshot, plan: Plan) -> JobStatus:
     return job
 
 
+def _is_held(listing: Listing | None) -> bool:
+    return listing is not None and listings.hold_of(listing) is not None
+
+
+def _unticketed(
+    listed: Mapping[int, Listing], shown: set[int], snapshot: Snapshot, first_place: int
+) -> list[JobStatus]:
+    """The background jobs and sweeps that have no live ticket, in the order in which their owners will offer them."""
+    ended = (*snapshot.scan.dead, *snapshot.scan.unrecorded)
+    over = {ticket.id for ticket in ended if ticket.started is not None and not ticket.request.will_retry}
+    left = [each for each in listed.values() if each.id not in shown and each.id not in over and each.order != CANCEL]
+    jobs = [_listed(each, snapshot) for each in sorted(left, key=lambda each: (-each.request.promoted, each.id))]
+    in_line = (job for job in jobs if job["state"] == WAITING and not listed[job["id"]].is_sweep)
+    for place, job in enumerate(in_line, first_place):
+        job["place"] = place
+    return jobs
+
+
+def _listed(listing: Listing, snapshot: Snapshot) -> JobStatus:
+    state = HELD if _is_held(listing) else RUNNING if listing.started else WAITING
+    request = listing.request._replace(gpus=0, mode=EXCLUSIVE, no_gpu=False) if listing.is_sweep else listing.request
+    job = _blank_job(listing.id, listing.uid, state, (), (), snapshot)
+    ticket = Ticket(listing.id, listing.uid, request, job=listing.process or Job())
+    _add_request(job, ticket)
+    _add_use(job, ticket, None)
+    job["submitted"], job["started"], job["reason"] = listing.submitted, listing.started, listings.reason(listing)
+    job["time_limit"], job["late"] = None if listing.is_sweep else request.time, False
+    if request.deadline is not None and listing.boot == system.boot_id():
+        job["deadline"], job["late"] = (
+            _unix_time(request.deadline),
+            snapshot.now + (request.time or 0) > request.deadline,
+        )
+    return job
+
+
 def _add_request(job: JobStatus, ticket: Ticket) -> None:
     """Fill in what the job is, and what it asks for."""
     request = ticket.request
@@ -247,7 +290,9 @@ def _use_notes(ticket: Ticket, use: Use | None, now: float) -> list[str]:
 
 def _wants(ticket: Ticket) -> str:
     request = ticket.request
-    count = request.gpus or 0
+    if request.no_gpu or request.gpus is None:
+        return "no GPU" if request.no_gpu else "all GPUs"
+    count = request.gpus
     if request.exclusive:
         return counted(count, "GPU") if count else "sweep"
     part = explain.booking(ticket) if request.booked else "shared"
@@ -271,7 +316,7 @@ def _blank_job(
     """An entry with every key in its printed order, and with only the values that jobs and reservations share."""
     # A GPU that cannot be seen from here keeps the label that it had when it was granted.
     label_of = dict(zip(uuids, stored_labels, strict=False))
-    label_of.update((gpu.uuid, gpu.label) for gpu in snapshot.gpus)
+    label_of.update((gpu.uuid, gpu.label) for gpu in snapshot.gpus if uuids)
     labels = [label_of.get(uuid, "?") for uuid in uuids]
     return {
         "id": job_id,

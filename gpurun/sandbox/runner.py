@@ -14,6 +14,8 @@ from gpurun.client.mode import open_ledger
 from gpurun.config import files
 from gpurun.driver import replay, standin, variables
 from gpurun.errors import GpurunError, NotFound, NotRunnable
+from gpurun.spool import location
+from gpurun.state import listings
 from gpurun.text import counted, printable
 
 # These describe the real machine's GPUs, or a job on them.
@@ -42,6 +44,7 @@ def run(gpu_count: int, report: str | None, command: Sequence[str], say: Callabl
     finally:
         if not keep_folder:
             shutil.rmtree(folder, ignore_errors=True)
+            _remove_spool(folder)
 
 
 def _create_hardware(folder: Path, gpu_count: int, report: str | None) -> standin.Hardware:
@@ -96,4 +99,11 @@ def _has_jobs() -> bool:
     deadline = time.monotonic() + 1
     while any(name.endswith(".lock") for name in machine.folder.names()) and time.monotonic() < deadline:
         time.sleep(0.01)
-    return bool(machine.scan().live)
+    return bool(machine.scan().live) or any(not listings.hold_of(each) for each in machine.backlog.all())
+
+
+def _remove_spool(folder: Path) -> None:
+    """The sandbox's ledger has a spool of its own, among the user's real files."""
+    if files.ledger_path() == str(folder / "ledger") and (spool := location.existing()):
+        for suffix in ("", "-journal", ".lock"):
+            Path(spool.path + suffix).unlink(missing_ok=True)

@@ -18,6 +18,9 @@ _WIDTH_AGEING = 1800.0
 # The tiers of the queue, from front to back.
 _ALLOCATED, _CLAIMING, _OVERDUE, _NORMAL, _PREEMPTIBLE = range(5)
 
+_Rank = tuple[int, int, float]
+_Ranked = tuple[_Rank, tuple[int, float], int, Ticket]
+
 
 def decayed(usage: float, age: float, policy: Policy) -> float:
     """What `usage` still counts for after `age` seconds."""
@@ -47,11 +50,13 @@ def in_order(
         usage_by_uid[ticket.uid] += accrued(ticket.weight, run_time, policy) + ticket.weight * _COMMITMENT
 
     typical_weight = _typical_weight(running)
-    ranked = [(_rank(ticket, policy, now, urgent), ticket.arrived, ticket.id, ticket) for ticket in waiting]
+    ranked = [(_rank(ticket, policy, now, urgent), _own_order(ticket), ticket.id, ticket) for ticket in waiting]
+    if any(ticket.request.promoted for *_, ticket in ranked):
+        ranked = _behind_promoted(ranked)
     scored = []
     # Each waiter adds to the usage that its user's later waiters are scored by, so they are scored in order of rank.
-    for rank, arrived, job_id, ticket in sorted(ranked):
-        ageing = 1.0
+    for rank, _, job_id, ticket in sorted(ranked):
+        arrived, ageing = ticket.arrived, 1.0
         if ticket.weight > typical_weight and now > arrived:
             ageing += (ticket.weight / typical_weight - 1) * (now - arrived) / _WIDTH_AGEING
         score = usage_by_uid[ticket.uid] / (ticket.share * ageing)
@@ -82,7 +87,25 @@ def at_risk(
     return urgent
 
 
-def _rank(ticket: Ticket, policy: Policy, now: float, urgent: Collection[int]) -> tuple[int, int, float]:
+def _own_order(ticket: Ticket) -> tuple[int, float]:
+    """The order among one user's waiters. It does not affect the places that this user has in the queue."""
+    request = ticket.request
+    return -request.promoted, ticket.arrived if request.submitted is None else request.submitted
+
+
+def _behind_promoted(ranked: Sequence[_Ranked]) -> list[_Ranked]:
+    """Give no waiter a better rank than a promoted job of its user has. So that job goes first, and passes nobody."""
+    floors: dict[int, _Rank] = {}  # By uid.
+    lowered = []
+    for rank, own_order, job_id, ticket in sorted(ranked, key=lambda entry: entry[1:3]):
+        rank = max(rank, floors.get(ticket.uid, rank))
+        if ticket.request.promoted and not ticket.paused and not ticket.request.preemptible:
+            floors[ticket.uid] = rank
+        lowered.append((rank, own_order, job_id, ticket))
+    return lowered
+
+
+def _rank(ticket: Ticket, policy: Policy, now: float, urgent: Collection[int]) -> _Rank:
     """The part of the sort key that comes before usage: a tier, the negated priority, and a time. Lower goes first."""
     request = ticket.request
     if request.preemptible:  # If it went before a normal request, it would start only to be evicted.

@@ -2,10 +2,13 @@
 
 import time
 
-from gpurun.host import system
+from gpurun import log
+from gpurun.errors import LedgerError
+from gpurun.host import system, users
 from gpurun.ledger import history, reservations, tickets
 from gpurun.ledger.locks import HeldMutex
-from gpurun.model.ticket import EXPIRED, LOST, RELEASED, Record, Reservation, Ticket
+from gpurun.model.listing import CANCEL, Listing, Outcome
+from gpurun.model.ticket import CANCELLED, EXPIRED, LOST, RELEASED, Record, Reservation, Ticket
 from gpurun.scheduler import order
 from gpurun.state.machine import Machine, reserved_usage
 from gpurun.state.snapshot import TicketScan
@@ -16,11 +19,12 @@ _RECENT = 86400  # How far back to look for the record of a reservation that was
 def record_of(ticket: Ticket, cause: str, ended: float, epoch: float) -> Record:
     """A job's line of history. `ended` is a time of day. Adding `epoch` converts a boot-clock time to one."""
     request = ticket.request
+    submitted = request.submitted if request.job_id and request.submitted is not None else ticket.arrived
     return Record(
         ticket.id,
         ticket.uid,
         cause,
-        submitted=round(ticket.arrived + epoch, 3),
+        submitted=round(submitted + epoch, 3),
         ended=round(ended, 3),
         started=None if ticket.started is None else round(ticket.started + epoch, 3),
         name=request.name,
@@ -45,7 +49,42 @@ def lost_record(machine: Machine, ticket: Ticket) -> Record:
         detail = "its keeper failed (see gpuctl doctor --log)"
     else:
         detail = "its keeper was killed"
-    return record_of(ticket, LOST, ended, ticket.epoch)._replace(detail=detail)
+    return record_of(ticket, LOST, ended, ticket.epoch)._replace(detail=detail, requeued=ticket.request.will_retry)
+
+
+def has_only_left(ticket: Ticket) -> bool:
+    """Whether a job whose ticket is given up still waits in its owner's spool, and so gets no record."""
+    return ticket.request.spooled and ticket.started is None
+
+
+def listing_record(listing: Listing, outcome: Outcome) -> Record:
+    """The record of a job that ends now, and has no ticket."""
+    request = listing.request
+    return Record(
+        listing.id,
+        listing.uid,
+        outcome.cause,
+        submitted=listing.submitted,
+        ended=round(time.time(), 3),
+        started=listing.started,
+        status=outcome.status,
+        detail=outcome.detail,
+        name=request.name,
+        command=request.command,
+        log=request.log,
+    )
+
+
+def cancelled_by_operator(listing: Listing) -> Outcome | None:
+    if listing.order != CANCEL:
+        return None
+    return Outcome(listing.id, CANCELLED, detail=f"cancelled by {users.name_of(listing.ordered_by)}")
+
+
+def unlist(mutex: HeldMutex, machine: Machine, ticket: Ticket, record: Record) -> None:
+    """Take a job out of the backlog if `record` is its last. Call this before its ticket is removed."""
+    if ticket.request.job_id and not record.requeued:
+        machine.backlog.change(mutex, ticket.uid, (), [ticket.request.job_id])
 
 
 def reservation_record(reservation: Reservation, end: float) -> Record:
@@ -70,11 +109,15 @@ def is_recorded(machine: Machine, job: Ticket | Reservation) -> bool:
     return record is not None and not record.requeued
 
 
-def find_job(machine: Machine, job_id: int) -> Ticket | Record | None:
-    """The ticket of a job that has not ended, or the record of one that has. None if there is no such job."""
+def find_job(machine: Machine, job_id: int) -> Ticket | Listing | Record | None:
+    """The ticket or else the listing of a job that has not ended, or the record of one that has. None for no job."""
     entry = machine.entry(job_id)
     if entry and (entry.kept or job_id in machine.scan().live):
         return entry.ticket
+    is_over = entry is not None and not has_only_left(entry.ticket) and not entry.ticket.request.will_retry
+    if not is_over and (listing := machine.backlog.find(job_id)):
+        outcome = cancelled_by_operator(listing)
+        return listing_record(listing, outcome) if outcome else listing
     record = history.find(machine.folder, job_id)
     if entry:
         return lost_record(machine, entry.ticket) if record is None or record.requeued else record
@@ -124,11 +167,13 @@ def _reap_tickets(mutex: HeldMutex, machine: Machine, dead: list[Ticket]) -> Non
         if not machine.folder.writes_for(ticket.uid):
             others.append(ticket.id)
             continue
-        if not ticket.opaque and not is_recorded(machine, ticket):
+        if not ticket.opaque and not has_only_left(ticket) and not is_recorded(machine, ticket):
             record = lost_record(machine, ticket)
             if not history.append(machine.folder, record):  # The ticket stands in for the record until there is room.
                 continue
             charge_job(mutex, machine, record)
+            with log.on_failure(f"cannot take job {ticket.id} out of the backlog", LedgerError):
+                unlist(mutex, machine, ticket, record)
         tickets.remove(machine.folder, ticket.id)
     if others:
         machine.scanner.skip(mutex, others)

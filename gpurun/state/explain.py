@@ -1,6 +1,7 @@
 """Sentences that say who holds a GPU, why a request waits, and how a job ended."""
 
 import signal
+import time
 from collections.abc import Sequence
 
 from gpurun.driver.variables import MASK
@@ -164,10 +165,24 @@ def why_not_started(ticket: Ticket) -> str:
 
 def _why_paused(ticket: Ticket) -> str:
     if ticket.paused == causes.AFTER:
-        return f"job {', '.join(map(str, ticket.request.after))} must succeed first"
+        return dependencies(ticket.request.after, ticket.request.after_any)
+    if ticket.paused == causes.BEGIN:
+        return not_before((ticket.request.begin or 0) + ticket.epoch)
     if ticket.paused == causes.STOPPED:
         return _STOPPED
     return "it cannot read the driver or write the ledger just now"
+
+
+def dependencies(after: Sequence[int], after_any: Sequence[int]) -> str:
+    """For example: `job 41 must succeed first`."""
+    kinds = (("succeed", after), ("end", after_any))
+    parts = [f"job {shorten(', '.join(map(str, ids)), 200)} must {verb}" for verb, ids in kinds if ids]
+    return f"{' and '.join(parts)} first"
+
+
+def not_before(begin: float) -> str:
+    """`begin` is in seconds since the epoch."""
+    return f"it may not begin for another {format_duration(max(begin - time.time(), 1))}"
 
 
 def _shortage(ticket: Ticket) -> str:
@@ -210,7 +225,7 @@ def booking(ticket: Ticket) -> str:
 def outcome(record: Record) -> str:
     """For example: `exit 0`, `killed by SIGKILL` or `ended by gpurun: time limit of 30m`."""
     if record.cause == causes.EXITED:
-        return status_words(record.status)
+        return status_words(record.status) + (", queued again" if record.requeued else "")
     text = _OUTCOMES.get(record.cause, "ended by gpurun")
     if record.detail:
         text += f": {printable(record.detail)}"

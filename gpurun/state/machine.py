@@ -15,6 +15,7 @@ from gpurun.host import system, users
 from gpurun.host.users import Caller
 from gpurun.ledger import drains, reservations
 from gpurun.ledger.accounts import Account, Accounts
+from gpurun.ledger.backlog import Backlog
 from gpurun.ledger.folder import Folder
 from gpurun.model.gpu import Gpu, GpuProcess, Reading
 from gpurun.model.settings import Policy, User
@@ -51,6 +52,7 @@ class Machine:
         self.confinement = confinement
         self.folder = _open_ledger(ledger)
         self.accounts = Accounts(self.folder)
+        self.backlog = Backlog(self.folder)
         self.scanner = Scanner(self.folder, self.accounts, confinement)
         self._other_ledger = other_ledger
         self._other_folder: Folder | None = None

@@ -11,7 +11,11 @@ from harness import BRIEF_AGENT, HOLD, OTHER_CONTEXT, is_alive, wait_until
 
 
 def own_processes(box):
-    return [each for title in ("agent", "reader", "keeper", "detached") for each in box.helpers(f"gpurun-{title}")]
+    return [
+        each
+        for title in ("agent", "reader", "keeper", "detached", "dispatch")
+        for each in box.helpers(f"gpurun-{title}")
+    ]
 
 
 def test_fifty_first_launches_at_once_end_with_one_agent(machine):

@@ -114,21 +114,6 @@ def test_a_preempted_detached_job_queues_again_under_its_id(one):
     assert attempts == [("preempted", True), ("exited", False)]
 
 
-def test_jobs_that_a_reboot_took_are_in_the_history_as_lost_with_their_commands(one):
-    job_ids = [one.detach("sleep", "600"), one.detach("echo", "queued")]
-    one.power_cut()
-    for _ in ("before anybody has tidied up", "and after"):
-        lost = [
-            (job["id"], job["outcome"], job["command"]) for job in one.json("history")["jobs"] if job["id"] in job_ids
-        ]
-        assert sorted(lost) == [
-            (1, "lost: the machine went down", "sleep 600"),
-            (2, "lost: the machine went down", "echo queued"),
-        ]
-        assert one.mask() == "0"
-    one.run("gpuctl", "wait", 1, status=125)
-
-
 def test_a_keeper_that_is_replaced_while_the_policy_is_broken_comes_back_when_it_is_fixed(one):
     running, waiter = one.detach("sleep", "600"), one.queue()
     one.configure("[")

@@ -6,9 +6,6 @@ from collections import Counter
 import pytest
 from harness import Terminal, is_alive
 
-from gpurun.background import lines
-from gpurun.errors import UsageError
-
 SHOW = ("sh", "-c", 'printf "<%s>" "$@"; echo', "-")
 CLEAN = 'a 1\n"b c" é\n'
 
@@ -38,35 +35,6 @@ def test_with_no_command_each_line_is_a_shell_command(one):
     assert done.stdout == "[1] x\n"
 
 
-@pytest.mark.parametrize(
-    "data",
-    [
-        CLEAN.encode("utf-8-sig"),
-        CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        CLEAN.encode("utf-16-le"),
-        CLEAN.encode("utf-16-be"),
-        CLEAN.replace("\n", "\r").encode(),
-        CLEAN.replace("\n", "  # don't\n").encode(),
-        ("\n  # it's a comment\n\t\n" + CLEAN.replace("\n", "  \n\n")).rstrip().encode(),
-    ],
-)
-def test_files_as_people_save_them_give_the_clean_files_jobs(tmp_path, data):
-    (tmp_path / "lines").write_bytes(data)
-    parsed = lines.read(str(tmp_path / "lines"), ["x"])
-    assert [lines.words(line, ["x"]) for line in parsed] == [("x", "a", "1"), ("x", "b c", "é")]
-
-
-@pytest.mark.parametrize(
-    ("data", "says"),
-    [(b"# none\n", "no lines"), (b"a\nbbbbb\0", "line 2 is not text"), (b"a" * 100_001, "limit")],
-    ids=range(3),
-)
-def test_files_that_are_no_sweep_are_refused(tmp_path, data, says):
-    (tmp_path / "lines").write_bytes(data)
-    with pytest.raises(UsageError, match=says):
-        lines.read(str(tmp_path / "lines"), ["x"])
-
-
 @pytest.mark.parametrize("words", [["touch", "{}"], []])
 def test_an_unbalanced_quote_is_refused_with_its_line_before_any_job_starts(one, words):
     assert "lines, line 3 has an unbalanced quote" in sweep(one, "touch ran\n\nit's\n", *words, status=125).stderr
@@ -90,7 +58,7 @@ def test_output_is_labelled_in_whole_lines_and_kept_in_a_log_for_each(four):
             f"[{n}] bar 100%",
             f"[{n}] end{n}",
         ]
-    assert four.run("gpuctl", "logs", 1).stdout.startswith("11\n")
+    assert four.run("gpuctl", "logs", 2).stdout.startswith("11\n")
 
 
 def test_failed_lines_can_be_fed_back(two):
@@ -99,8 +67,8 @@ def test_failed_lines_can_be_fed_back(two):
     assert "2 of 4 lines done, 2 failed" in stderr
     (two.work / "fixed").touch()
     assert sorted(two.shell(stderr.splitlines()[-1].partition(": ")[2]).stdout.splitlines()) == [
-        "[1] not ok",
-        "[2] bad",
+        "[2] not ok",
+        "[4] bad",
     ]
 
 
@@ -148,7 +116,7 @@ def test_a_long_sweep_keeps_few_requests_in_the_queue_and_one_cancel_ends_it(two
         return Counter(job["state"] for job in two.jobs().values() if job["sweep"] == job_id)
 
     two.until(lambda: lines_by_state() == {"running": 2, "waiting": 3}, "the sweep to fill its part of the queue")
-    pids = [job["pid"] for job in two.jobs().values()]
+    pids = [job["pid"] for job in two.jobs().values() if job["sweep"]]
     two.run("gpuctl", "cancel", job_id)
     assert "cancelled by" in two.run("gpuctl", "wait", job_id, status=128 + signal.SIGTERM).stderr
     two.until(lambda: not two.jobs(), "the queue to empty")

@@ -70,7 +70,7 @@ def test_a_dependent_job_outlasts_the_deletion_of_the_job_that_it_waits_for(two)
     first = two.detach("sh", "-c", UNTIL_GO)
     second = two.detach("--after", first, "true", **OTHER_CONTEXT)
     delete(two)
-    two.until(lambda: (two.ledger / f"{second}.json").exists(), "its ticket to be back")
+    two.until(lambda: {first, second} <= two.jobs().keys(), "both jobs to be back")
     (two.work / "go").touch()
     assert two.record(second)["outcome"] == "exit 0"
 

@@ -4,12 +4,13 @@ import fcntl
 import json
 import os
 import select
+import sqlite3
 import struct
 import subprocess
 import sys
 import termios
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -261,15 +262,26 @@ class Box:
         wait_until(lambda: not is_alive(pid), "the keeper to die")
 
     def power_cut(self):
-        """Every process dies with no chance to react, and what is on disk is from another boot."""
-        for child in psutil.Process().children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                child.suspend()
-        self.close()
+        """Every process dies, and what is on disk is from another boot."""
+        self.kill_all()
         boot = Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
         for path in filter(Path.is_file, self.ledger.iterdir()):
             if boot in (data := path.read_bytes()):
                 path.write_bytes(data.replace(boot, b"another boot"))
+        for path in self.work.glob("home*/.local/state/gpurun/spool/*.sqlite"):
+            with closing(sqlite3.connect(path)) as spool, spool:
+                spool.execute("UPDATE jobs SET boot = 'another boot'")
+
+    def kill_all(self):
+        """Every process dies with no chance to react."""
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                child.suspend()
+        self.close()
+
+    def spool(self, uid=None):
+        (path,) = self.home(uid).glob(".local/state/gpurun/spool/*.sqlite")
+        return path
 
     def close(self):
         """The test process is a subreaper, so whatever the test started is still among its descendants."""

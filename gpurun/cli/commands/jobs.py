@@ -1,18 +1,22 @@
 """Commands that control jobs."""
 
+import os
 import sys
 
 import click
 
 from gpurun.agent import display, redaction
 from gpurun.cli.commands import params
+from gpurun.cli.commands import selection as select
 from gpurun.cli.common import Parsed, say
 from gpurun.client.mode import open_machine, open_queue
-from gpurun.control import jobs, waiting
+from gpurun.control import selecting, waiting
 from gpurun.control.permissions import require_owner_or_operator
+from gpurun.control.selecting import Selection
 from gpurun.errors import BadValue
 from gpurun.host import processes
-from gpurun.model.ticket import Record, Reservation
+from gpurun.model.listing import Listing
+from gpurun.model.ticket import Record, Reservation, Ticket
 from gpurun.state import explain
 from gpurun.units import whole
 
@@ -24,42 +28,48 @@ def _parse_pid(text: str) -> int:
     return pid
 
 
-@click.command()
-@params.job_ids
-def cancel(job_ids: tuple[int, ...]) -> None:
+@click.command(epilog=select.HELP)
+@select.jobs()
+def cancel(selection: Selection) -> None:
     """Remove waiting jobs from the queue, and kill running ones.
 
     A running job gets SIGTERM, and then SIGKILL after the grace period. The job's owner and root may cancel it. In
     enforced mode, operators may too.
     """
+    from gpurun.background import cancelling
+
     queue = open_queue(lenient=True)
-    targets = [jobs.find(queue.machine, job_id) for job_id in dict.fromkeys(job_ids)]
+    targets = selecting.live(queue.machine, selection)
     for job in targets:
         require_owner_or_operator(queue.machine, job, "cancel")
-    # Waiters are cancelled first. Otherwise one could start on the GPU of a job that was cancelled just before.
-    for job in sorted(targets, key=lambda job: bool(job.gpus)):
+    if not targets:
+        say("no job matches.")
+    for job in targets:
         if isinstance(job, Record):
             say(f"job {job.id} had already ended ({explain.outcome(job)}).")
         elif isinstance(job, Reservation):
             queue.release([job.id])
             say(f"reservation {job.id} released.")
-        else:
-            say(f"job {job.id} {queue.cancel(job.id)}.")
+    answers = cancelling.cancel(queue, [job for job in targets if isinstance(job, Ticket | Listing)])
+    for answer in dict.fromkeys(answers.values()):
+        job_ids = [job_id for job_id, each in answers.items() if each == answer]
+        say(f"{select.described(job_ids)} {answer.replace('it started', 'they started') if job_ids[1:] else answer}.")
 
 
-@click.command()
-@params.job_ids
-def wait(job_ids: tuple[int, ...]) -> int:
+@click.command(epilog=select.HELP)
+@select.jobs()
+def wait(selection: Selection) -> int:
     """Wait until jobs have ended.
 
     The exit status is 0 if all of them succeeded. Otherwise the first failed job in the list decides: the status is
-    that job's own, or 128 + N if signal N killed it.
+    that job's own, or 128 + N if signal N killed it. It is 125 if gpurun has held a job, as it does after a reboot.
     """
     queue = open_queue(lenient=True)
-    for job_id in job_ids:  # An unknown id fails now, and not after a long wait for the other jobs.
-        jobs.find(queue.machine, job_id)
+    # An unknown id fails now, and not after a long wait for the other jobs. A job cannot wait for itself.
+    found = [*selecting.live(queue.machine, selection), *selecting.ended_in_ranges(queue.machine, selection)]
+    matching = {job.id for job in found} - {whole(os.environ.get("GPURUN_JOB", ""))}
     status = 0
-    for job_id in job_ids:
+    for job_id in dict.fromkeys((*selection.ids, *sorted(matching))):
         record = waiting.wait(queue, job_id)
         if not record.succeeded:
             say(f"job {job_id}: {explain.outcome(record)}.")
@@ -69,13 +79,15 @@ def wait(job_ids: tuple[int, ...]) -> int:
 
 @click.command()
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
-@params.job_id
-def logs(job_id: int, follow: bool) -> None:
+@params.job_id_or_latest
+def logs(job_id: int | None, follow: bool) -> None:
     """Print the output of a background job.
 
-    This works for a job that was started with gpurun -d, and for each job of a sweep.
+    This works for a job that was started with gpurun -d, and for each job of a sweep. With no ID, it is your latest.
     """
-    for chunk in waiting.read_log(open_queue(lenient=True), job_id, follow):
+    queue = open_queue(lenient=True)
+    job_id = selecting.latest(queue.machine, with_log=True) if job_id is None else job_id
+    for chunk in waiting.read_log(queue, job_id, follow):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
 

@@ -25,7 +25,7 @@ GPU_LIST = Parsed("list", options.gpu_list)
 PAST = Parsed("when", lambda text: units.parse_when(text, time.time(), past=True))
 
 job_id = click.argument("job_id", metavar="ID", type=JOB)
-job_ids = click.argument("job_ids", metavar="ID...", type=JOB, nargs=-1, required=True)
+job_id_or_latest = click.argument("job_id", metavar="[ID]", type=JOB, required=False)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 as_csv = click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 since = click.option("--since", type=PAST, help="Start from this time: 7d (ago), 09:00 or 2030-01-31.")

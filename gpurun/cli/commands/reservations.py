@@ -10,7 +10,7 @@ from gpurun.cli.commands import params
 from gpurun.cli.common import Parsed, say
 from gpurun.client.mode import open_queue
 from gpurun.control import reserving
-from gpurun.errors import BadValue, UsageError
+from gpurun.errors import BadValue
 from gpurun.state import explain
 
 _GPUS = click.argument("gpus", metavar="LIST|all", type=params.GPU_LIST)
@@ -80,23 +80,6 @@ def reserve(
     for warning in warnings:
         say(f"warning: {warning}")
     click.echo(reservation.id)
-
-
-@click.command()
-@click.argument("reservation_ids", metavar="[ID]...", type=params.JOB, nargs=-1)
-def release(reservation_ids: tuple[int, ...]) -> None:
-    """End reservations.
-
-    With no ID, this ends all the reservations that you have made for yourself.
-    """
-    queue = open_queue()
-    reservation_ids = reservation_ids or tuple(
-        reservation.id for reservation in reserving.own_reservations(queue.machine)
-    )
-    if not reservation_ids:
-        raise UsageError("you hold no reservation.\nTo see all of them: gpuctl status")
-    queue.release(reservation_ids)
-    say(f"reservation {', '.join(map(str, reservation_ids))} released.")
 
 
 @click.command()

@@ -115,8 +115,9 @@ def completion_words(kind: str) -> None:
 def _words_of_kind(machine: Machine, kind: str) -> list[str]:
     if kind == "jobs":
         snapshot = machine.snapshot(None)
+        listed = [listing.id for listing in machine.backlog.all(machine.caller.uid)]
         reservation_ids = [reservation.id for reservation in snapshot.reservations]
-        return [str(job_id) for job_id in [*snapshot.tickets, *reservation_ids]]
+        return [str(job_id) for job_id in sorted({*snapshot.tickets, *reservation_ids, *listed})]
     if kind == "pools":
         return [pool.name for pool in machine.policy.pools]
     return [gpu.label for gpu in read_once(machine).gpus]

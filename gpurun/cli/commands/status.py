@@ -8,7 +8,7 @@ import click
 from gpurun.cli.commands import params
 from gpurun.cli.common import print_json
 from gpurun.client.mode import open_machine
-from gpurun.control import jobs
+from gpurun.control import jobs, selecting
 from gpurun.host import users
 from gpurun.model.ticket import Record
 from gpurun.report import metrics, overview, records
@@ -52,16 +52,18 @@ def top(interval: float) -> None:
 
 
 @click.command()
-@params.job_id
+@params.job_id_or_latest
 @params.as_json
-def why(job_id: int, as_json: bool) -> None:
+def why(job_id: int | None, as_json: bool) -> None:
     """Explain why a job is waiting, and when it may start.
 
     It lists who holds the GPUs, and which jobs are ahead in the queue. For a finished job, it says how the job ended.
+    With no ID, it is about your latest job.
     """
     from gpurun.cli.views import why as sentences
 
     machine = open_machine()
+    job_id = selecting.latest(machine) if job_id is None else job_id
     job = jobs.find(machine, job_id)
     if not isinstance(job, Record):
         if answer := overview.why(machine, job_id):

@@ -1,5 +1,7 @@
 """The tables of `gpuctl status`, and the texts that `gpuctl top` shares with them."""
 
+import os
+from collections import Counter
 from collections.abc import Sequence
 
 from rich.console import Console
@@ -11,10 +13,13 @@ from gpurun.driver import wording
 from gpurun.report.documents import GpuStatus, JobStatus, Status, UnmanagedProcess
 from gpurun.text import gpu_range
 
+QUEUED = ("waiting", "held")
+_MAX_ROWS_FOR_EACH = 20
+
 
 def show(console: Console, status: Status) -> None:
-    started = [job for job in status["jobs"] if job["state"] != "waiting"]
-    waiting = [job for job in status["jobs"] if job["state"] == "waiting"]
+    started = [job for job in status["jobs"] if job["state"] not in QUEUED]
+    waiting = [job for job in status["jobs"] if job["state"] in QUEUED]
     console.print(cell(versions(status), "dim"))
     console.print(_gpu_table(status, console.width))
     for note in health_notes(status["gpus"]):
@@ -25,7 +30,24 @@ def show(console: Console, status: Status) -> None:
     if started:
         console.print("", _started_table(started, status["time"], console.width))
     if waiting:
-        console.print("", _queue_table(waiting, status["time"], console.width))
+        shown, left_out = _first_of_each_user(waiting)
+        console.print("", _queue_table(shown, status["time"], console.width))
+        for (user, state), count in left_out.items():
+            console.print(cell(f"and {count} more {state} for {user}", "dim"))
+    if any(job["state"] == "held" and job["uid"] == os.geteuid() for job in waiting):
+        console.print(cell("To let your held jobs start: gpuctl release --all"))
+
+
+def _first_of_each_user(jobs: list[JobStatus]) -> tuple[list[JobStatus], Counter[tuple[str, str]]]:
+    """The jobs to list, and how many are left out for each user and state. A job that has a process never is."""
+    shown, seen, left_out = [], Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for job in jobs:
+        seen[job["user"], job["state"]] += 1
+        if job["pid"] or seen[job["user"], job["state"]] <= _MAX_ROWS_FOR_EACH:
+            shown.append(job)
+        else:
+            left_out[job["user"], job["state"]] += 1
+    return shown, left_out
 
 
 def versions(status: Status) -> str:
@@ -78,6 +100,11 @@ def waited(job: JobStatus, now: float) -> str:
 def title(job: JobStatus) -> str:
     """The job's name, after the id of the job that it is nested in."""
     return f"(in {job['parent']}) {job['name']}" if job["parent"] else job["name"]
+
+
+def has_warning(job: JobStatus) -> bool:
+    """A reservation's note, and a sweep's progress, are no warnings."""
+    return not job["holder"] and job["wants"] != "sweep"
 
 
 def wait_reason(job: JobStatus, now: float) -> str:
@@ -162,7 +189,7 @@ def _name_and_notes(job: JobStatus, name_width: int) -> Text:
     name.truncate(name_width, overflow="ellipsis")
     if not job["reason"]:
         return name
-    notes = cell(job["reason"], "dim" if job["holder"] else "yellow")  # A reservation's note is not a warning.
+    notes = cell(job["reason"], "yellow" if has_warning(job) else "dim")
     return Text("\n").join(text for text in (name, notes) if text)
 
 

@@ -148,7 +148,7 @@ def _temperature_field(celsius: int | None) -> _Field:
 
 def _started_section(status: Status) -> list[Text]:
     """The list of reservations, jobs that have started, and unmanaged processes. It is empty if there are none."""
-    lines = [_started_line(job, status["time"]) for job in status["jobs"] if job["state"] != "waiting"]
+    lines = [_started_line(job, status["time"]) for job in status["jobs"] if job["state"] not in texts.QUEUED]
     for gpu in status["gpus"]:
         lines += [_unmanaged_line(process, gpu) for process in gpu["unmanaged"]]
     if not lines:
@@ -175,7 +175,7 @@ def _name_and_notes(job: JobStatus) -> _Field:
     if not job["reason"]:
         return _Field(name)
     text = f"{name[:20]}: {job['reason']}" if name else job["reason"]
-    return _Field(text, style="" if job["holder"] else "yellow")  # A reservation's note is not a warning.
+    return _Field(text, style="yellow" if texts.has_warning(job) else "")
 
 
 def _unmanaged_line(process: UnmanagedProcess, gpu: GpuStatus) -> Text:
@@ -192,7 +192,7 @@ def _unmanaged_line(process: UnmanagedProcess, gpu: GpuStatus) -> Text:
 
 def _queue_section(status: Status, width: int) -> list[Text]:
     """The list of waiting jobs. It is empty if there are none."""
-    jobs = [job for job in status["jobs"] if job["state"] == "waiting"]
+    jobs = [job for job in status["jobs"] if job["state"] in texts.QUEUED]
     if not jobs:
         return []
     name_width = max(width // 7, 8)

@@ -1,0 +1,149 @@
+"""Checking a submission, and storing it. Once this has returned, the job survives anything."""
+
+import base64
+import os
+import resource
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from gpurun.background import conditions, job_logs, publishing
+from gpurun.background.dispatcher import Dispatcher
+from gpurun.background.task_maker import Unstored
+from gpurun.client import foreground
+from gpurun.errors import GpurunError, LedgerError
+from gpurun.host import linux, processes, system
+from gpurun.model import listing as holds
+from gpurun.model.handling import Handling
+from gpurun.model.listing import Listing, Outcome
+from gpurun.model.request import Request
+from gpurun.protocol.messages import LeaseRequest
+from gpurun.protocol.submission import Submission
+from gpurun.spool import context, dependencies, payloads, transitions
+from gpurun.spool.rows import JOB, SWEEP, Environment, Payload, Program, Row
+
+_ADMITTED_FOR = 5.0  # For so long, a request like one that could be granted is not checked again.
+_LIMITS = [number for number in range(resource.RLIMIT_RTTIME + 1) if number != processes.RLIMIT_LOCKS]
+
+
+def environment_of(pid: int, variables: Sequence[str], umask: int) -> Environment:
+    """What the job is to inherit from the process that submits it."""
+    limits: list[tuple[int, int, int]] = []
+    with suppress(OSError):  # Some sandboxes refuse this. The job then has the dispatcher's limits.
+        limits = [(number, *linux.prlimit(pid, number)) for number in _LIMITS]
+    cpus = tuple(sorted(os.sched_getaffinity(pid)))
+    return Environment(tuple(variables), umask, tuple(limits), cpus, os.getpriority(os.PRIO_PROCESS, pid))
+
+
+def require_admissible(request: Request, handling: Handling, say: Callable[[str], None]) -> None:
+    """Raise the keeper's refusal if the request could never be granted."""
+    asked = LeaseRequest(request.requeued(), os.getpid(), processes.new_mark(), system.now(), quiet=handling.quiet)
+    foreground.preview(asked._replace(outer_uuids=handling.outer_uuids), lambda *_: "", say)
+
+
+class Intake:
+    """Adds rows for one dispatcher. With `may_store` false, no command or environment is written to disk."""
+
+    def __init__(self, dispatcher: Dispatcher, *, may_store: bool) -> None:
+        self.context = context.own()
+        self._dispatcher = dispatcher
+        self._spool = dispatcher.spool
+        self._may_store = may_store
+        self._admitted: dict[str, float] = {}  # When each shape was last checked.
+
+    def is_offered_at_once(self, submission: Submission) -> bool:
+        """Whether the keeper's first answer will tell if the job can be granted. One that will not wait is."""
+        request = submission.request
+        if submission.total or submission.hold or request.after or request.after_any or request.begin is not None:
+            return False
+        return not request.wait or self._dispatcher.would_offer(transitions.shape_of(request))
+
+    def check(self, submission: Submission, say: Callable[[str], None]) -> None:
+        """Raise an error for a job that could never start."""
+        machine, now = self._dispatcher.queue.machine, system.now()
+        machine.require_valid_policy()
+        self.require_dependencies(submission)
+        self._admitted = {shape: at for shape, at in self._admitted.items() if now - at < _ADMITTED_FOR}
+        shape = transitions.shape_of(submission.request)
+        if shape not in self._admitted:
+            require_admissible(submission.request, submission.handling, say)
+            self._admitted[shape] = now
+
+    def require_dependencies(self, submission: Submission) -> None:
+        conditions.require_possible(self._spool, self._dispatcher.queue.machine, submission.request)
+
+    def add(self, submission: Submission, environment: Environment, unstored: Unstored, *, foreground: bool) -> Row:
+        """Store a job or a sweep under a new id."""
+        name = job_logs.new_name()
+        log = submission.output or (None if foreground else f"{name}.log")
+        is_new_log = log is not None and unstored.log_fd is None and not os.path.lexists(log)
+        if log and unstored.log_fd is None:
+            job_logs.create(log, named=submission.handling.named_log)
+        handling = submission.handling._replace(folder=name if submission.total else "")
+        submission = submission._replace(request=submission.request._replace(log=log), handling=handling)
+        program = Program(submission.directory, submission.words, submission.template)
+        payload = Payload(program, environment, base64.b64decode(submission.lines))
+        is_stored = submission.store and self._may_store
+        try:
+            if submission.total:
+                job_logs.make_folder(name)
+            row = self._insert(submission, payload if is_stored else None, foreground)
+        except GpurunError:
+            if log and is_new_log:
+                job_logs.remove_if_empty(log)
+            raise
+        if not is_stored or unstored != Unstored():
+            self._dispatcher.tasks.unstored[row.key] = unstored._replace(payload=None if is_stored else payload)
+        return row
+
+    def _insert(self, submission: Submission, payload: Payload | None, foreground: bool) -> Row:
+        spool, queue, request = self._spool, self._dispatcher.queue, submission.request
+        held, begins = holds.BY_OWNER if submission.hold else None, transitions.begin_column(request)
+        shown = request._replace(command=submission.handling.summary or request.command)
+        listing = Listing(0, 0, shown, spool=publishing.token(spool), held=held, begins=begins)
+        listing = listing._replace(
+            is_sweep=bool(submission.total), process=publishing.own_process() if foreground else None
+        )
+        if not spool.in_place:
+            spool.restore()
+        with spool.publishing():  # Or another process could find the listing without its row, and end it.
+            job_id = queue.add_listing(listing)
+            try:
+                with spool.transaction():
+                    key = spool.insert(
+                        kind=SWEEP if submission.total else JOB,
+                        id=job_id,
+                        held=held,
+                        owner=self._dispatcher.lock,
+                        boot=system.boot_id(),
+                        stored=payload is not None,
+                        foreground=foreground,
+                        submitted=time.time(),
+                        begins=begins,
+                        expires=transitions.expiry_column(request),
+                        total=submission.total,
+                        **self.context._asdict(),
+                        **transitions.option_columns(request, submission.handling),
+                    )
+                    if payload:
+                        payloads.store(spool, key, payload)
+                    if request.after or request.after_any:
+                        dependencies.replace(spool, key, request.after_any, must_succeed=False)
+                        dependencies.replace(spool, key, request.after, must_succeed=True)
+                        self._dispatcher.publish(key)
+                    return spool.rows("key = ?", key)[0]
+            except GpurunError:
+                self._unlist(job_id)
+                raise
+
+    def discard(self, row: Row) -> None:
+        """Take back a job that the keeper has refused at once. Its id has not been printed."""
+        with self._spool.publishing():
+            with self._spool.transaction():
+                self._spool.execute("DELETE FROM jobs WHERE key = ?", row.key)
+            self._unlist(row.id)
+        self._dispatcher.tasks.forget(row.key)
+
+    def _unlist(self, job_id: int) -> None:
+        with suppress(LedgerError):  # The next dispatcher ends a listing that has no row.
+            self._dispatcher.queue.update_listings((), [Outcome(job_id, "")])

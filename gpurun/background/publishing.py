@@ -1,0 +1,147 @@
+"""Bringing the ledger's backlog into line with the spool. The spool decides, so this can be repeated at any time."""
+
+import hashlib
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from gpurun import codec
+from gpurun.control.queue import Queue
+from gpurun.host import processes, system
+from gpurun.model import listing as holds
+from gpurun.model.listing import Listing, Outcome, public
+from gpurun.model.ticket import LOST, Job
+from gpurun.spool import dependencies, selection, transitions
+from gpurun.spool.database import Spool
+from gpurun.spool.rows import ENDED, JOB, LINE, RUNNING, SWEEP, Row
+from gpurun.state import explain
+
+T = TypeVar("T", Listing, Outcome)
+_BATCH_SIZE = 32 << 10  # With one more listing, this still fits into a call to root.
+
+
+def token(spool: Spool) -> str:
+    """What a listing says of its spool."""
+    return hashlib.sha256(os.fsencode(spool.path)).hexdigest()[:8]
+
+
+def publish(spool: Spool, queue: Queue, keys: Iterable[int], notes: Mapping[int, str] | None = None) -> None:
+    """Publish these rows. `notes` gives some of them, by key, a reason to wait that the spool does not know."""
+    with spool.publishing():
+        queue.machine.folder.refresh()
+        rows = [row for key in keys if (row := spool.row(key)) and row.kind != LINE]
+        listed = queue.machine.backlog.find_all({row.id for row in rows}, os.geteuid())
+        _publish(spool, queue, rows, listed, notes or {})
+
+
+def publish_all(spool: Spool, queue: Queue) -> None:
+    """Publish every live row, and end the listings whose rows have ended or are gone."""
+    with spool.publishing():
+        queue.machine.folder.refresh()
+        own = token(spool)
+        listed = {each.id: each for each in queue.machine.backlog.all(os.geteuid()) if each.spool == own}
+        rows = spool.rows(selection.LIVE)
+        lost = []
+        for job_id in sorted(listed.keys() - {row.id for row in rows}):
+            if row := spool.find(job_id):
+                rows.append(row)
+            else:
+                lost.append(Outcome(job_id, LOST, detail="it is no longer in its owner's spool"))
+        _publish(spool, queue, rows, listed, {})
+        for outcomes in _batches(lost):
+            queue.update_listings((), outcomes)
+
+
+def _publish(
+    spool: Spool, queue: Queue, rows: Collection[Row], listed: Mapping[int, Listing], notes: Mapping[int, str]
+) -> None:
+    own, changed, ended = token(spool), [], []
+    for row in rows:
+        old = listed.get(row.id)
+        if row.state == ENDED:
+            if old and old.spool == own:
+                changed += [old._replace(started=row.started)] if row.kind == SWEEP and not old.started else []
+                ended.append(Outcome(row.id, row.cause or LOST, row.status, row.detail))
+        elif row.kind != JOB or row.state != RUNNING:  # Its keeper may have unlisted a running job a moment ago.
+            new = listing_of(spool, row, old, notes.get(row.key))
+            if old is None or _shown(new) != _shown(old):
+                changed.append(new)
+    taken = [job_id for listings in _batches(changed) for job_id in queue.update_listings(listings, ())]
+    for outcomes in _batches(ended):
+        queue.update_listings((), outcomes)
+    for job_id in taken:
+        if displaced := spool.find(job_id):
+            _renumber(spool, queue, displaced)
+
+
+def _renumber(spool: Spool, queue: Queue, row: Row) -> None:
+    """Scripts may wait for the old id, so the job is held until its owner has seen the new one."""
+    held = row.held if row.foreground else holds.RENUMBERED
+    job_id = queue.add_listing(listing_of(spool, row._replace(held=held)))
+    with spool.transaction():
+        transitions.renumber(spool, row, job_id)
+        spool.update(row.key, held=held)
+
+
+def listing_of(spool: Spool, row: Row, old: Listing | None = None, note: str | None = None) -> Listing:
+    request, process = public(row.request._replace(promoted=row.promoted)), None
+    if row.kind == SWEEP:
+        request = request._replace(command=row.handling.summary)
+    if row.foreground:
+        process = own_process() if spool.is_own(row.owner) else old.process if old else None
+    reason = note or _reason(spool, row)
+    return Listing(
+        row.id,
+        os.geteuid(),
+        request,
+        round(row.submitted, 3),
+        token(spool),
+        system.boot_id(),
+        held=None if row.held == holds.BY_OPERATOR else row.held,
+        reason=reason,
+        begins=row.begins,
+        is_sweep=row.kind == SWEEP,
+        started=row.started if row.kind == SWEEP else None,
+        process=process,
+    )
+
+
+def own_process() -> Job:
+    process = processes.process(os.getpid())
+    return Job(namespace=system.pid_namespace(), pid=os.getpid(), start=process.start if process else 0)
+
+
+def _reason(spool: Spool, row: Row) -> str:
+    if row.blockers:
+        waits = dependencies.of(spool, row.key)
+        after = [each.on_id for each in waits if each.must_succeed]
+        return explain.dependencies(after, [each.on_id for each in waits if not each.must_succeed])
+    if row.kind == SWEEP and row.attempts:
+        return progress(selection.counts(spool, row.key))
+    if row.kind == JOB and row.failures and row.begins:
+        return f"attempt {row.attempts} has failed"
+    return ""
+
+
+def progress(counts: selection.Counts) -> str:
+    return f"{counts.done} done, {counts.failed} failed, {counts.left + counts.running} left"
+
+
+def _shown(listing: Listing) -> Listing:
+    """The listing without the fields that the ledger sets, and that of the deadline, whose clock drifts."""
+    deadline = listing.request.deadline
+    request = listing.request._replace(deadline=None if deadline is None else round(deadline))
+    return listing._replace(request=request, submitted=0, order=None, ordered_by=0)
+
+
+def _batches(items: Sequence[T]) -> Iterator[list[T]]:
+    batch: list[T] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += len(codec.dumps(item))
+        if size > _BATCH_SIZE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

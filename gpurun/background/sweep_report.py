@@ -1,0 +1,95 @@
+"""What a sweep says about its progress and its end."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+
+from gpurun.background import job_logs, lines
+from gpurun.background.lines import Line, Template
+from gpurun.background.sweep_lines import SweepLines
+from gpurun.errors import GpurunError
+from gpurun.model.ticket import EXITED
+from gpurun.spool.rows import Row
+from gpurun.spool.selection import Counts
+from gpurun.state import explain
+from gpurun.text import counted, printable, shorten
+
+_MAX_FAILURES_SHOWN = 10
+_BAR_WIDTH = 20
+_TAIL_SIZE = 4096
+
+
+def totals(counts: Counts) -> str:
+    return f"{counts.done} of {counted(counts.total, 'line')} done, {counts.failed} failed"
+
+
+def bar(counts: Counts, activity: str) -> str:
+    done = _BAR_WIDTH * counts.done // counts.total
+    failed = math.ceil(_BAR_WIDTH * counts.failed / counts.total)  # Rounded up, so that even one failure shows.
+    drawn = ("#" * done + "x" * failed).ljust(_BAR_WIDTH, ".")[:_BAR_WIDTH]
+    return f"[{drawn}] {counts.done}/{counts.total} done, {counts.failed} failed, {activity}"
+
+
+def time_left(counts: Counts, average: float, elapsed: Sequence[float]) -> float:
+    """An estimate of the seconds until the end. `elapsed` has the time so far of each running line."""
+    remaining = [max(average - seconds, 0) for seconds in elapsed]
+    evenly_spread = (sum(remaining) + counts.left * average) / len(elapsed)
+    return max(evenly_spread, average if counts.left else max(remaining))
+
+
+def failure(cause: str | None, status: int | None) -> str:
+    """For example: `exit 1` or `time limit`."""
+    return explain.status_words(status) if cause == EXITED else (cause or "").replace("-", " ")
+
+
+def all_failing(count: int, labels: Sequence[str], log_path: str, how_to_stop: str) -> str:
+    """The warning that the first lines have all failed at once."""
+    last_line = ""
+    with suppress(OSError), open(log_path, "rb") as file:
+        file.seek(max(os.fstat(file.fileno()).st_size - _TAIL_SIZE, 0))
+        last_line = file.read(_TAIL_SIZE).decode(errors="replace").strip().rpartition("\n")[2]
+    where = f", on GPU {' and '.join(labels)}" if any(labels) else ""
+    text = [f"*** WARNING: the first {count} lines have all failed at once{where}. ***"]
+    text.append("  The command itself is probably wrong, as with an import error.")
+    if last_line:
+        text.append(f"  The last one ended with: {shorten(printable(last_line), 200)}")
+    text.append(f"  To stop the rest: {how_to_stop}")
+    return "\n".join(text)
+
+
+def ending(sweep: Row, counts: Counts, source: SweepLines, retype: Callable[..., str] | None) -> Callable[[], str]:
+    """A function that saves the lines which have not succeeded, and returns the report on them."""
+    not_run = f", {counts.left} not run" if counts.left else ""
+    report = [f"{totals(counts)}{not_run}."]
+    for line, row in source.failed(_MAX_FAILURES_SHOWN):
+        text = shorten(printable(lines.label(line, source.template)), 100)
+        report.append(f"  line {line.number} ({failure(row.cause, row.status)}): {text}")
+    if counts.failed > _MAX_FAILURES_SHOWN:
+        report.append(f"  and {counts.failed - _MAX_FAILURES_SHOWN} more")
+    folder, unfinished = sweep.handling.folder, source.unfinished()
+    report.append(f"Each line's log is in {printable(folder)}")
+    if sweep.stored:
+        report.append(f"To run what did not succeed, in the background: gpuctl retry {sweep.id}")
+
+    def finish() -> str:
+        path = _save(unfinished(), source.template, folder)
+        if path and retype:
+            return "\n".join([*report, f"To run what did not succeed: {retype('--each-line', path)}"])
+        return "\n".join([*report, f"Those lines are in {printable(path)}"] if path else report)
+
+    return finish
+
+
+def _save(unfinished: Iterable[Line], template: Template, folder: str) -> str | None:
+    """Write a sweep file with these lines, and return its path. None if that is not possible."""
+    path, contents = os.path.join(folder, "failed.txt"), lines.as_file(unfinished, template)
+    if contents is None:
+        return None
+    try:
+        with open(job_logs.open_log(path), "wb") as file:
+            file.truncate(0)
+            file.writelines(contents)
+    except (GpurunError, OSError):  # The spool has the same lines.
+        return None
+    return path

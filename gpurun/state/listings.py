@@ -1,0 +1,45 @@
+"""What a listing says of its job now, and the sentences that explain that."""
+
+from gpurun.host import processes, system, users
+from gpurun.model import listing as holds
+from gpurun.model.listing import Listing
+from gpurun.state import explain
+
+# Holds that nobody has asked for, and that `gpuctl wait` therefore does not outwait.
+UNEXPECTED_HOLDS = (holds.REBOOT, holds.FAILURES, holds.REFUSED, holds.RENUMBERED, holds.STRANDED)
+_HOLDS = {
+    holds.REBOOT: "the machine has been restarted",
+    holds.FAILURES: "it has reached --max-failures",
+    holds.REFUSED: "its request can no longer be granted",
+    holds.RENUMBERED: "it has a new id, as the ledger was deleted",
+    holds.STRANDED: "its dispatcher has died",
+}
+
+
+def hold_of(listing: Listing) -> str | None:
+    """Why the job is held, if it is. After a reboot that shows before its owner has run any command."""
+    if listing.order == holds.HOLD:
+        return holds.BY_OPERATOR
+    if listing.held:
+        return listing.held
+    if listing.boot != system.boot_id():
+        return holds.REBOOT
+    process = listing.process
+    is_visible = listing.uid == users.current().uid or not system.hides_other_users()
+    if process and is_visible and process.namespace == system.pid_namespace():
+        return None if 0 < process.pid < 2**31 and processes.process(process.pid, process.start) else holds.STRANDED
+    return None
+
+
+def reason(listing: Listing) -> str:
+    """Why a job that has no ticket waits, worded to follow "because". For a sweep that runs, its progress."""
+    hold = hold_of(listing)
+    if hold is None:
+        notes = [listing.reason] if listing.reason else []
+        if listing.begins:
+            notes.append(explain.not_before(listing.begins))
+        return "; ".join(notes) or ("its first line waits" if listing.is_sweep else "its owner's earlier jobs go first")
+    if hold == holds.BY_OPERATOR:
+        return f"{users.name_of(listing.ordered_by)} has held it"
+    text = f"it is held: {_HOLDS[hold]}" if hold in _HOLDS else "its owner has held it"
+    return f"{text}; {listing.reason}" if listing.is_sweep and listing.started else text
