@@ -29,6 +29,7 @@ from gpurun.spool import selection, transitions
 from gpurun.spool.database import Damaged, Spool
 from gpurun.spool.rows import ENDED, LINE, Row
 from gpurun.spool.transitions import Result
+from gpurun.text import counted
 
 TICKETS_FOR_EACH = 3  # For each shape and sweep: enough to leave no GPU idle.
 _MAX_TICKETS = 32
@@ -90,6 +91,7 @@ class Dispatcher:
     def update(self) -> None:
         """Do whatever is due."""
         self.loop.schedule(self.update, system.now() + _TICK)
+        self._attempt(self._restore_spool)
         if self._trouble is None or system.now() >= self._trouble.until:
             self._attempt(self._dispatch)
         for sweep in list(self.sweeps.values()):
@@ -113,12 +115,14 @@ class Dispatcher:
         except (OSError, MemoryError, RuntimeError) as error:  # The last is for a thread that cannot start.
             self._pause(limits.explain(error) or LedgerError(f"{error}."))
 
+    def _restore_spool(self) -> None:
+        if not self.spool.in_place and (self.offers or selection.has_work(self.spool, self.lock)):
+            self.spool.restore()
+
     def _dispatch(self) -> None:
         spool, machine = self.spool, self.queue.machine
         if not spool.in_place:
-            if not self.offers and not selection.has_work(spool, self.lock):
-                return
-            spool.restore()
+            return
         if self._trouble:
             spool.require_writable()
         if system.now() >= self._next_check:
@@ -183,10 +187,13 @@ class Dispatcher:
                 offer.withdraw()
         # One at a time, or they would race each other to the keeper, and start out of order.
         for row in sorted(candidates, key=self._position):
-            if len(self.offers) >= self._max_offers or not self._is_settled:
-                break
-            if row.key not in self.offers:
+            if row.key in self.offers or not self._is_settled:
+                continue
+            if len(self.offers) < self._max_offers:
                 self.offer(row)
+            elif row.sweep and all(offer.is_running for offer in self.offers.values()):
+                limit, count = resource.getrlimit(resource.RLIMIT_NPROC)[0], counted(self._max_offers, "line")
+                self.sweeps[row.sweep].say_once(f"only {count} can run at once within your ulimit -u {limit}.")
         if self._trouble and system.now() >= self._trouble.until + _PAUSE:
             self._resume()
 

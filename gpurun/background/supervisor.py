@@ -72,6 +72,7 @@ class Supervisor:
         self._run_lock: int | None = None  # Set while the spool says that the job runs.
         self._is_leaving = False
         self._has_waited = False
+        self._has_complained = False
         self._refused: Refused | None = None
         self._cause: str | None = None  # Why gpurun ends the job.
         self._child = JobProcess(task)
@@ -164,7 +165,9 @@ class Supervisor:
             is_gone = self._dispatcher is None and not os.path.exists(self._owner.spool_path)
             if isinstance(error, Damaged) or is_gone:  # Only the history can have the result.
                 return False
-            self._tell(Refused.of(LedgerError(str(error))), droppable=True)
+            if not self._has_complained:
+                self._has_complained = True
+                self._tell(Refused.of(LedgerError(str(error))))
             return None
 
     def _requeue(self, result: Result) -> bool:

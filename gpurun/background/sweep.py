@@ -59,6 +59,7 @@ class SweepRun:
         self._output = foreground.output if foreground else Output(self._log_fd or -1, self._log_fd or -1)
         self.health = SweepHealth(self, self._spool, foreground.asked if foreground else None)
         self._cancelled: set[int] = set()
+        self._said: set[str] = set()
         self._durations = (0, 0.0)  # The number of lines that have succeeded, and their total time.
         self._published: tuple[Counts | None, float] = (None, 0.0)
         self._next_report = system.now() + _FIRST_REPORT_DELAY
@@ -76,6 +77,11 @@ class SweepRun:
     def say(self, text: str) -> None:
         if not self.is_reporting:
             self._output.say(text)
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.say(text)
 
     # Which lines are next.
 

@@ -279,6 +279,12 @@ class Box:
                 child.suspend()
         self.close()
 
+    def kill_all_but(self, pid):
+        for child in psutil.Process().children(recursive=True):
+            if child.pid != pid:
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
+
     def spool(self, uid=None):
         (path,) = self.home(uid).glob(".local/state/gpurun/spool/*.sqlite")
         return path
