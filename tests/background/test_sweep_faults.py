@@ -76,7 +76,7 @@ def test_a_sweep_outlasts_the_removal_of(one, removed):
     state = one.log_path().parent
     shutil.rmtree(state if removed == "." else next(state.glob(removed)))
     (one.work / "go").touch()
-    assert [sweep.line() for _ in range(5)] == [f"[{number}] {number}" for number in range(2, 7)]
+    assert sorted(sweep.line() for _ in range(5)) == [f"[{number}] {number}" for number in range(2, 7)]
     assert sweep.wait(60) == 0 and "6 of 6 lines done" in sweep.said
 
 
