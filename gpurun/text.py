@@ -27,6 +27,11 @@ def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: max(length - 3, 0)] + "..."
 
 
+def first_sentence(error: Exception) -> str:
+    """The line of an error that names its cause, without the full stop."""
+    return str(error).partition("\n")[0].rstrip(".")
+
+
 def counted(number: int, noun: str) -> str:
     """`1 job` or `2 jobs`, for example."""
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

@@ -18,8 +18,10 @@ from gpurun.protocol import wire, words
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Granted, LeaseRequest, Notice, Queued, Refused, Unshared
 from gpurun.protocol.submission import Submission
+from gpurun.spool import wakeups
 
 _RETRY_DELAY = 2.0
+_TICKET_WITHIN = 2.0
 
 
 class _State(NamedTuple):
@@ -35,9 +37,13 @@ class Launch(Client):
     """Asks the keeper for a lease on a thin client's behalf, and shows the wait on that client's stderr."""
 
     version = wire.VERSION
+    last_submission = 0.0  # When this agent last passed a background job on.
 
-    def __init__(self, loop: Loop, keeper: Receiver, channel: Channel, on_close: Callable[["Launch"], None]) -> None:
+    def __init__(
+        self, loop: Loop, keeper: Receiver, channel: Channel, context: bytes, on_close: Callable[["Launch"], None]
+    ) -> None:
         self._loop = loop
+        self._context = context
         self._keeper = keeper
         self._channel: Channel | None = channel
         self._on_close = on_close
@@ -78,6 +84,10 @@ class Launch(Client):
         job = None
         with suppress(Exception):  # The client meets the same error when it interprets the line, and reports it.
             job = interpret.job_of(invocation, arrived)
+            if isinstance(job, Submission):
+                Launch.last_submission = system.now()
+            elif arrived - Launch.last_submission < _TICKET_WITHIN:  # That job must get its GPU before this one.
+                wakeups.await_submissions(self._context)
         os.close(directory)
         self._loop.call_from_thread(partial(self._submit, job))
 

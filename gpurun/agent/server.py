@@ -6,18 +6,16 @@ import os
 import socket
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 from gpurun import log
 from gpurun.agent.agent_keeper import AgentKeeper
 from gpurun.agent.launch import Launch
-from gpurun.config import files
+from gpurun.agent.reviver import Reviver
 from gpurun.errors import GpurunError
-from gpurun.host import daemon, interpreter, limits, system, threads
+from gpurun.host import daemon, limits, system, threads
 from gpurun.host.loop import Loop
 from gpurun.keeper.clients import ConnectedClient
-from gpurun.ledger import backlog
 from gpurun.ledger.sockets import peer_of
 from gpurun.protocol import context, words
 from gpurun.protocol.channel import Channel
@@ -51,6 +49,7 @@ class Agent:
         self._launches: set[Launch] = set()
         self._idle_since: float | None = None
         self._keeper = keeper
+        self._reviver = Reviver(loop, own_context)
 
     def serve(self, first: socket.socket, began: float) -> None:
         """Serve `first`, which has waited since `began`, and whoever else connects."""
@@ -63,7 +62,6 @@ class Agent:
             self._listener.setblocking(False)
             self._loop.watch(partial(self._accept, self._listener), [self._listener.fileno()])
         self._loop.schedule(import_the_rest, system.now() + _IMPORT_DELAY)
-        self._loop.schedule(_revive_queue, system.now() + _IMPORT_DELAY)
         self._loop.run_until(self._is_done)
         if self._listener:  # A client that has just connected finds that we have hung up, and starts another agent.
             self._listener.close()
@@ -108,6 +106,7 @@ class Agent:
 
         self._loop.watch(read, [channel.fileno()])
         self._keeper.expect_request(arrived)
+        self._reviver.check_soon()
 
     def _read_request(self, channel: Channel, pid: int, arrived: float, stop_reading: Callable[[], None]) -> None:
         """A thin client sends a launch. Any other sends a LeaseRequest, as it would to root's keeper."""
@@ -119,7 +118,7 @@ class Agent:
             self._greeted.remove(channel)
             if line.startswith(words.LAUNCH):
                 _, given = words.decode(channel.read_line(0) or b"")
-                launch = Launch(self._loop, self._keeper, channel, self._launches.discard)
+                launch = Launch(self._loop, self._keeper, channel, self._context, self._launches.discard)
                 self._launches.add(launch)
                 launch.begin(pid, arrived, given)
             else:
@@ -131,14 +130,6 @@ class Agent:
             stop_reading()
             self._greeted.discard(channel)
             channel.close()
-
-
-def _revive_queue() -> None:
-    """If this user has background jobs, their dispatcher may have died with the last agent."""
-    with suppress(OSError):  # There is no ledger.
-        if any(backlog.is_of(name, os.geteuid()) for name in os.listdir(files.ledger_path())):
-            command = interpreter.calling("gpurun.background.start", "revive")
-            threads.start(partial(os.posix_spawn, command[0], command, os.environ))
 
 
 def import_the_rest() -> None:

@@ -1,7 +1,6 @@
 """Making the submission of a background job. The agent does that for a thin client, and a full client for itself."""
 
 import os
-import stat
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -10,6 +9,8 @@ from gpurun.agent import environment, options
 from gpurun.model.handling import Handling
 from gpurun.protocol.messages import LeaseRequest
 from gpurun.protocol.submission import Submission
+
+_DESCRIPTOR_NAMES = ("/dev/fd/", "/dev/stdin", "/dev/stdout", "/dev/stderr", "/proc/")
 
 
 def submission(
@@ -23,6 +24,8 @@ def submission(
     """`directory` leads to the caller's working directory through /proc."""
     setting = partial(options.value, settings)
     path, output = os.readlink(directory), setting("output")
+    # In any other process, such a name would mean one of that process's own files.
+    is_descriptor = bool(output) and os.path.abspath(os.path.join(path, output)).startswith(_DESCRIPTOR_NAMES)
     handling = Handling(
         retries=setting("retries", 0),
         max_parallel=setting("max_parallel"),
@@ -30,7 +33,7 @@ def submission(
         quiet=asked.quiet,
         debug=log.is_debugging(),
         outer_uuids=asked.outer_uuids,
-        named_log=bool(output),
+        named_log=bool(output) and not is_descriptor,
     )
     sends_directory = not _leads_to(path, directory)
     return Submission(
@@ -39,12 +42,12 @@ def submission(
         tuple(words),
         tuple(f"{name}={value}" for name, value in environment.for_background(caller).items()),
         path,
-        output=os.path.abspath(os.path.join(path, output)) if output else None,
+        output=os.path.abspath(os.path.join(path, output)) if handling.named_log else None,
         hold=setting("hold", False),
         store=not setting("no_store"),
         typed=tuple(typed),
         sends_directory=sends_directory,
-        sends_output=bool(output) and (sends_directory or _is_stream(os.path.join(path, output))),
+        sends_output=bool(output) and (sends_directory or is_descriptor or _is_stream(os.path.join(path, output))),
     )
 
 
@@ -57,7 +60,5 @@ def _leads_to(path: str, directory: str) -> bool:
 
 
 def _is_stream(path: str) -> bool:
-    """Whether opening it again later would give something else, as with a FIFO or /dev/stdout."""
-    if os.path.abspath(path).startswith(("/dev/", "/proc/")) and not path.startswith("/dev/shm/"):
-        return path != os.devnull
-    return os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode)
+    """Whether opening it again later would give something else, as with a FIFO or a terminal."""
+    return path != os.devnull and os.path.exists(path) and not os.path.isfile(path)

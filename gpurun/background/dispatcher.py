@@ -1,12 +1,11 @@
-"""The dispatcher: it owns rows of the spool, and offers the scheduler the first few of each kind.
+"""The dispatcher: it owns rows of the spool, and offers the first few to the scheduler.
 
 One process for each context does that for background jobs and sweeps. A sweep in the foreground is its own dispatcher.
 """
 
 import os
-import resource
-from collections.abc import Callable, Iterator
-from itertools import chain, islice, zip_longest
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from gpurun import log, paths
@@ -17,7 +16,7 @@ from gpurun.background.supervisor import Owner
 from gpurun.background.sweep import Foreground, SweepRun
 from gpurun.background.task_maker import TaskMaker
 from gpurun.background.tasks import Started
-from gpurun.background.wakeups import Wakeups
+from gpurun.background.window import MAX_TICKETS, Window
 from gpurun.client.mode import open_queue
 from gpurun.control.queue import Queue
 from gpurun.errors import Cancelled, GpurunError, LedgerError, Unavailable, UsageError
@@ -29,19 +28,16 @@ from gpurun.spool import selection, transitions
 from gpurun.spool.database import Damaged, Spool
 from gpurun.spool.rows import ENDED, LINE, Row
 from gpurun.spool.transitions import Result
-from gpurun.text import counted
+from gpurun.spool.wakeups import Wakeups
+from gpurun.text import first_sentence
 
-TICKETS_FOR_EACH = 3  # For each shape and sweep: enough to leave no GPU idle.
-_MAX_TICKETS = 32
-_MAX_RUNNING_WITHOUT_GPU = 32
 _TICK = 1.0
 _PAUSE = 2.0
-_SPARE_PROCESSES = 12  # Under a limit on processes: for the user's shell and for gpurun's other processes.
-_PROCESSES_FOR_EACH = 4  # A supervisor, a command, and two that the command may start.
+_MAX_NOTE_LENGTH = 500
 
 
-class Trouble(NamedTuple):
-    """Why no job is offered, and until when."""
+class _Pause(NamedTuple):
+    """A fault that may pass, such as a full disk. No job is offered before `until`."""
 
     error: GpurunError
     until: float
@@ -51,25 +47,27 @@ class Dispatcher:
     """Keeps the tickets in line with the rows, whoever has changed those."""
 
     def __init__(self, loop: Loop, spool: Spool, revive: Callable[[], object] | None) -> None:
+        """A supervisor calls `revive` if this process dies."""
         self.loop = loop
         self.spool = spool
         self.lock = spool.take_lock()
         self.tasks = TaskMaker(spool)
-        self.offers: dict[int, Offer] = {}  # These two are by the row's key.
+        self.offers: dict[int, Offer] = {}  # These three are by the row's key.
         self.sweeps: dict[int, SweepRun] = {}
-        self.listeners: dict[int, Callable[[Report | None], None]] = {}  # Each hears of one row's next offer first.
+        self.listeners: dict[int, Callable[[Report | None], None]] = {}  # Each takes a new job's first reports.
+        self.after_update: Callable[[], object] = lambda: None
         self.damaged: Damaged | None = None
         self._revive = revive
         self._is_enforced = paths.is_enforced()
         self._queue = open_queue(lenient=True)
+        self._window = Window(spool, self.lock, self.offers, self.sweeps)
         self._conditions = Conditions(spool, self.lock)
         self._wakeups = Wakeups(loop, self.lock, self.wake)
-        self._trouble: Trouble | None = None
-        self._noted: dict[int, str] = {}  # The rows whose listings tell of the trouble.
+        self._pause: _Pause | None = None
+        self._notes: dict[int, str] = {}  # For the listings of the rows that the pause holds up.
         self._unpublished: set[int] = set()
         self._backlog_stamp: object = None
-        self._next_check = 0.0
-        self._max_offers = _max_offers()
+        self._next_ledger_check = 0.0
 
     @property
     def queue(self) -> Queue:
@@ -80,6 +78,15 @@ class Dispatcher:
     @property
     def is_busy(self) -> bool:
         return bool(self.offers or self.sweeps or self._unpublished)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether no ticket is on its way into or out of the ledger."""
+        return all(offer.has_reported and not offer.is_leaving for offer in self.offers.values())
+
+    def would_offer(self, shape: str) -> bool:
+        """Whether a job of this shape that is submitted now would get a ticket at once."""
+        return self._pause is None and self._window.has_room_for(shape)
 
     def wake(self) -> None:
         self.loop.soon(self.update)
@@ -92,48 +99,33 @@ class Dispatcher:
         """Do whatever is due."""
         self.loop.schedule(self.update, system.now() + _TICK)
         self._attempt(self._restore_spool)
-        if self._trouble is None or system.now() >= self._trouble.until:
+        if self.spool.in_place and (self._pause is None or system.now() >= self._pause.until):
             self._attempt(self._dispatch)
         for sweep in list(self.sweeps.values()):
             self._attempt(sweep.update)
         self._attempt(self._publish)
-        if self._is_settled:
+        if self.is_settled:
             self._wakeups.answer()
-
-    @property
-    def _is_settled(self) -> bool:
-        """Whether no ticket is on its way into or out of the ledger."""
-        return all(offer.has_reported and not offer.is_leaving for offer in self.offers.values())
-
-    def _attempt(self, step: Callable[[], object]) -> None:
-        try:
-            step()
-        except Damaged as error:
-            self.damaged = error
-        except GpurunError as error:
-            self._pause(error)
-        except (OSError, MemoryError, RuntimeError) as error:  # The last is for a thread that cannot start.
-            self._pause(limits.explain(error) or LedgerError(f"{error}."))
+        self.after_update()
 
     def _restore_spool(self) -> None:
         if not self.spool.in_place and (self.offers or selection.has_work(self.spool, self.lock)):
             self.spool.restore()
 
     def _dispatch(self) -> None:
-        spool, machine = self.spool, self.queue.machine
-        if not spool.in_place:
-            return
-        if self._trouble:
-            spool.require_writable()
-        if system.now() >= self._next_check:
-            self._next_check = system.now() + _TICK / 2
+        if self._pause:
+            self.spool.require_writable()
+        if system.now() >= self._next_ledger_check:
+            self._next_ledger_check = system.now() + _TICK / 2
             self._check_ledger()
         offered = {offer.row.sweep or key for key, offer in self.offers.items()}
-        self.publish(*self._conditions.check_dependencies(machine), *self._conditions.check_times(offered))
-        for row in selection.active_sweeps(spool, self.lock, _MAX_TICKETS):
+        self.publish(*self._conditions.check_dependencies(self.queue.machine), *self._conditions.check_times(offered))
+        for row in selection.active_sweeps(self.spool, self.lock, MAX_TICKETS):
             if row.key not in self.sweeps:
                 self._begin_sweep(row)
-        self._offer(list(islice(self._candidates(), _MAX_TICKETS)))
+        self._adjust_offers(self._window.rows())
+        if self._pause and system.now() >= self._pause.until + _PAUSE:  # The fault has not come back.
+            self._resume()
 
     def _check_ledger(self) -> None:
         """Look for ended jobs that have no supervisor, for operators' orders, and for listings that were deleted."""
@@ -143,130 +135,15 @@ class Dispatcher:
         self.publish(*recovery.finish_unsupervised(spool, machine))
         stamp = machine.backlog.stamp(os.geteuid())
         if stamp != self._backlog_stamp:
-            self.publish(*conditions.obey_orders(spool, machine))
-            for first, last in machine.backlog.gaps(os.geteuid()):
-                self.publish(*selection.live_between(spool, first, last))
+            self.publish(*conditions.obey_orders(spool, machine), *publishing.unlisted(spool, machine))
             self._backlog_stamp = stamp
 
-    # Offers.
-
-    def _candidates(self) -> Iterator[Row]:
-        """The rows that should have waiting tickets: the first of each shape and sweep, then the second, and so on."""
-        groups = []
-        for shape in selection.first_shapes(self.spool, self.lock, _MAX_TICKETS):
-            if rows := selection.first_jobs(self.spool, self.lock, shape, TICKETS_FOR_EACH):
-                groups.append(rows[: self._room_for(rows[0])])
-        for sweep in self.sweeps.values():
-            groups.append(sweep.next_lines(TICKETS_FOR_EACH)[: self._room_for(sweep.row)])
-        in_order = sorted(filter(None, groups), key=lambda rows: self._position(rows[0]))
-        return filter(None, chain(*zip_longest(*in_order)))
-
-    def _position(self, row: Row) -> tuple[int, int, int]:
-        top = self.sweeps[row.sweep].row if row.sweep else row
-        return -top.promoted, top.id, row.line
-
-    def _room_for(self, row: Row) -> int:
-        """No scheduler limits the jobs that need no GPU, so the dispatcher does."""
-        if '"no_gpu":true' not in row.request_json:
-            return TICKETS_FOR_EACH
-        running = sum(offer.is_running and offer.task.asked.request.no_gpu for offer in self.offers.values())
-        return max(_MAX_RUNNING_WITHOUT_GPU - running, 0)
-
-    def would_offer(self, shape: str) -> bool:
-        """Whether a job of this shape that is submitted now would get a ticket at once."""
-        waiting = sum(offer.is_waiting for offer in self.offers.values())
-        ahead = selection.first_jobs(self.spool, self.lock, shape, TICKETS_FOR_EACH)
-        has_room = not ahead or len(ahead) < min(TICKETS_FOR_EACH, self._room_for(ahead[0]))
-        return has_room and waiting < _MAX_TICKETS and len(self.offers) < self._max_offers and self._trouble is None
-
-    def _offer(self, candidates: list[Row]) -> None:
-        wanted = {row.key: row for row in candidates}
-        for key, offer in self.offers.items():
-            is_current = key in wanted and self._is_current(offer, wanted[key])
-            if offer.is_waiting and key not in self.listeners and not is_current and not self._has_started(offer):
-                offer.withdraw()
-        # One at a time, or they would race each other to the keeper, and start out of order.
-        for row in sorted(candidates, key=self._position):
-            if row.key in self.offers or not self._is_settled:
-                continue
-            if len(self.offers) < self._max_offers:
-                self.offer(row)
-            elif row.sweep and all(offer.is_running for offer in self.offers.values()):
-                limit, count = resource.getrlimit(resource.RLIMIT_NPROC)[0], counted(self._max_offers, "line")
-                self.sweeps[row.sweep].say_once(f"only {count} can run at once within your ulimit -u {limit}.")
-        if self._trouble and system.now() >= self._trouble.until + _PAUSE:
-            self._resume()
-
-    def _has_started(self, offer: Offer) -> bool:
-        row = self.spool.row(offer.row.key)
-        return row is not None and row.run is not None
-
-    def _is_current(self, offer: Offer, row: Row) -> bool:
-        sweep = self.sweeps.get(row.sweep or 0)
-        top, request = sweep.row if sweep else row, offer.task.asked.request
-        is_same = (offer.task.revision, request.promoted) == (top.revision, top.promoted)
-        return is_same and (sweep is None or request.avoid == sweep.health.gpus_to_avoid(row.line))
-
-    def offer(self, row: Row, *, wait: bool = True) -> None:
-        owner = Owner(self.spool.path, self.lock, self.queue.machine.backlog, self._revive)
-        try:
-            task = self.sweeps[row.sweep or 0].task_for(row) if row.kind == LINE else self.tasks.for_job(row)
-            task = task._replace(asked=task.asked._replace(request=task.asked.request._replace(wait=wait)))
-            self.offers[row.key] = Offer(self.loop, row, task, owner, self._take_report)
-        except UsageError as error:
-            if row.kind == LINE or row.key in self.listeners:
-                raise
-            self._refuse(row, error)
-
-    def _take_report(self, offer: Offer, report: Report | None) -> None:
-        key = offer.row.key
-        sweep = self.sweeps.get(offer.row.sweep or 0)
-        if report is None:
-            del self.offers[key]
-        if listener := self.listeners.get(key):
-            listener(report)
-        elif isinstance(report, Refused):
-            self._attempt(lambda: self._refuse(offer.row, report.error()))
-        if sweep and report is not None:
-            self._attempt(lambda: sweep.take_report(offer, report))
-        if isinstance(report, Started):
-            self._resume()
-        if report is None:
-            self._note_exit(offer)
-        if not isinstance(report, Notice):
-            self.wake()
-
-    def _note_exit(self, offer: Offer) -> None:
-        if offer.row.kind != LINE:
-            self.publish(offer.row.key)
-        if offer.has_finished:
-            self._attempt(lambda: self._forget_if_ended(offer.row.key))
-        elif offer.granted:
-            self._next_check = 0.0
-        elif not offer.is_leaving and self._trouble is None and not offer.has_reported:
-            self._pause(LedgerError("a supervisor has died."))
-
-    def _forget_if_ended(self, key: int) -> None:
-        row = self.spool.row(key)
-        if row is None or row.state == ENDED:
-            self.tasks.forget(key)
-
-    def _refuse(self, row: Row, error: GpurunError) -> None:
-        """The keeper has refused the row, or it cannot be offered."""
-        first_line = _first_sentence(error)
-        if isinstance(error, Cancelled):
-            transitions.end(self.spool, row.key, Result(causes.CANCELLED, detail=first_line.partition(" was ")[2]))
-        elif error.transient or type(error) is GpurunError:
-            self.publish(row.sweep or row.key)
-            self._pause(error)
-        elif sweep := self.sweeps.get(row.sweep or 0):
-            sweep.refuse(error)
-        elif isinstance(error, Unavailable):
-            transitions.end(self.spool, row.key, Result(causes.WAIT_TIMEOUT))
-        else:
-            transitions.end(self.spool, row.key, Result(causes.LEFT, detail=first_line))
-        self.publish(row.key)
-        self.wake()
+    def _publish(self) -> None:
+        # A sweep's record comes after its report, which is in its log.
+        keys = {key for key in self._unpublished if key not in self.sweeps or not self.sweeps[key].is_reporting}
+        if keys:
+            publishing.publish(self.spool, self.queue, sorted(keys), self._notes)
+        self._unpublished -= keys
 
     # Sweeps.
 
@@ -278,43 +155,110 @@ class Dispatcher:
         try:
             self.run_sweep(row, None)
         except UsageError as error:  # Its log cannot be opened.
-            transitions.close(self.spool, row, Result(causes.LEFT, detail=_first_sentence(error)))
+            transitions.close(self.spool, row, Result(causes.LEFT, detail=first_sentence(error)))
             self.publish(row.key)
 
-    # Faults that may pass, such as a full disk.
+    # Offers.
 
-    def _pause(self, error: GpurunError) -> None:
-        is_new = self._trouble is None or str(self._trouble.error) != str(error)
-        if self._trouble is None or system.now() >= self._trouble.until:
-            self._trouble = Trouble(error, system.now() + _PAUSE)
-        if not is_new or self._trouble.error is not error:
+    def _adjust_offers(self, rows: list[Row]) -> None:
+        wanted = {row.key: row for row in rows}
+        for key, offer in self.offers.items():
+            is_current = key in wanted and self._window.is_current(offer, wanted[key])
+            if offer.is_waiting and not is_current and key not in self.listeners and not self._has_started(key):
+                offer.withdraw()
+        for row in rows:  # One at a time, or they would race each other to the keeper, and start out of order.
+            if row.key in self.offers or not self.is_settled:
+                continue
+            if self._window.may_fork:
+                self.offer(row)
+            elif row.sweep and all(offer.is_running for offer in self.offers.values()):
+                self.sweeps[row.sweep].say_once(self._window.limit_notice)
+
+    def _has_started(self, key: int) -> bool:
+        """The spool knows that before the supervisor has reported it."""
+        row = self.spool.row(key)
+        return row is not None and row.run is not None
+
+    def offer(self, row: Row, *, wait: bool = True) -> None:
+        owner = Owner(self.spool.path, self.lock, self.queue.machine.backlog, self._revive)
+        try:
+            task = self.sweeps[row.sweep or 0].task_for(row) if row.kind == LINE else self.tasks.for_job(row, wait)
+            self.offers[row.key] = Offer(self.loop, row, task, owner, self._take_report)
+        except UsageError as error:
+            if row.kind == LINE or row.key in self.listeners:
+                raise
+            self._refuse(row, error)
+            self.wake()
+
+    def _take_report(self, offer: Offer, report: Report | None) -> None:
+        key, sweep = offer.row.key, self.sweeps.get(offer.row.sweep or 0)
+        if report is None:
+            del self.offers[key]
+            self._attempt(partial(self._note_exit, offer))
+        elif sweep:
+            self._attempt(partial(sweep.take_report, offer, report))
+        if key in self.listeners:
+            self.listeners[key](report)
+        elif isinstance(report, Refused):
+            self._attempt(partial(self._refuse, offer.row, report.error()))
+        if isinstance(report, Started):
+            self._resume()
+        if not isinstance(report, Notice):
+            self.wake()
+
+    def _note_exit(self, offer: Offer) -> None:
+        if not offer.has_finished and not offer.is_leaving:  # It was killed, or has seen an operator's order.
+            self._next_ledger_check, self._backlog_stamp = 0.0, None
+        if offer.row.kind != LINE:
+            self.publish(offer.row.key)
+            row = self.spool.row(offer.row.key)
+            if row is None or row.state == ENDED:
+                self.tasks.forget(offer.row.key)
+        if not offer.has_reported and not offer.is_leaving:
+            raise LedgerError("a supervisor has died.")
+
+    def _refuse(self, row: Row, error: GpurunError) -> None:
+        """The keeper has refused the row, or it cannot be offered."""
+        reason = first_sentence(error)
+        self.publish(row.sweep or row.key)
+        if isinstance(error, Cancelled):
+            transitions.end(self.spool, row.key, Result(causes.CANCELLED, detail=reason.partition(" was ")[2]))
+        elif not isinstance(error, UsageError | Unavailable):  # The fault is the machine's, and not the request's.
+            self._begin_pause(error)
+        elif row.sweep:
+            self.sweeps[row.sweep].refuse(error)
+        elif isinstance(error, Unavailable):
+            transitions.end(self.spool, row.key, Result(causes.WAIT_TIMEOUT))
+        else:
+            transitions.end(self.spool, row.key, Result(causes.LEFT, detail=reason))
+
+    # Faults that may pass.
+
+    def _attempt(self, step: Callable[[], object]) -> None:
+        try:
+            step()
+        except Damaged as error:
+            self.damaged = error
+        except GpurunError as error:
+            self._begin_pause(error)
+        except (OSError, MemoryError, RuntimeError) as error:  # The last is for a thread that cannot start.
+            self._begin_pause(limits.explain(error) or LedgerError(f"{error}."))
+
+    def _begin_pause(self, error: GpurunError) -> None:
+        """Say why, unless that has been said. A pause is never prolonged, so that there is always another try."""
+        last = self._pause
+        if last and system.now() < last.until:
+            return
+        self._pause = _Pause(error, system.now() + _PAUSE)
+        if last and str(last.error) == str(error):
             return
         log.warning("background jobs are paused", error)
         for sweep in self.sweeps.values():
             sweep.say(f"the sweep will go on when this is fixed: {error}")
-        note = f"it is paused: {_first_sentence(error)}"[:500]
-        self._noted = dict.fromkeys((*self._noted, *self.sweeps, *self.offers), note)
-        self.publish(*self._noted)
+        note = f"it is paused: {first_sentence(error)}"[:_MAX_NOTE_LENGTH]
+        self._notes = dict.fromkeys((*self._notes, *self.sweeps, *self.offers), note)
+        self.publish(*self._notes)
 
     def _resume(self) -> None:
-        self.publish(*self._noted)
-        self._trouble, self._noted = None, {}
-
-    def _publish(self) -> None:
-        # A sweep's record comes after its report, which is in its log.
-        keys = {key for key in self._unpublished if key not in self.sweeps or not self.sweeps[key].is_reporting}
-        if keys:
-            publishing.publish(self.spool, self.queue, sorted(keys), self._noted)
-        self._unpublished -= keys
-
-
-def _first_sentence(error: GpurunError) -> str:
-    return str(error).partition("\n")[0].rstrip(".")
-
-
-def _max_offers() -> int:
-    """Under a low limit on processes, more supervisors would leave the jobs none to start."""
-    limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
-    if limit == resource.RLIM_INFINITY:
-        return 1 << 30
-    return max((limit - _SPARE_PROCESSES) // _PROCESSES_FOR_EACH, 1)
+        self.publish(*self._notes)
+        self._pause, self._notes = None, {}

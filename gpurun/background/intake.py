@@ -17,12 +17,13 @@ from gpurun.model import listing as holds
 from gpurun.model.handling import Handling
 from gpurun.model.listing import Listing, Outcome
 from gpurun.model.request import Request
+from gpurun.model.settings import Policy
 from gpurun.protocol.messages import LeaseRequest
 from gpurun.protocol.submission import Submission
 from gpurun.spool import context, dependencies, payloads, transitions
 from gpurun.spool.rows import JOB, SWEEP, Environment, Payload, Program, Row
 
-_ADMITTED_FOR = 5.0  # For so long, a request like one that could be granted is not checked again.
+_ADMITTED_FOR = 30.0  # For so long, a request like one that could be granted is not checked again.
 _LIMITS = [number for number in range(resource.RLIMIT_RTTIME + 1) if number != processes.RLIMIT_LOCKS]
 
 
@@ -49,7 +50,9 @@ class Intake:
         self._dispatcher = dispatcher
         self._spool = dispatcher.spool
         self._may_store = may_store
-        self._admitted: dict[str, float] = {}  # When each shape was last checked.
+        self._admitted: set[str] = set()  # Shapes.
+        self._admitted_under: Policy | None = None
+        self._admitted_until = 0.0
 
     def is_offered_at_once(self, submission: Submission) -> bool:
         """Whether the keeper's first answer will tell if the job can be granted. One that will not wait is."""
@@ -60,14 +63,22 @@ class Intake:
 
     def check(self, submission: Submission, say: Callable[[str], None]) -> None:
         """Raise an error for a job that could never start."""
-        machine, now = self._dispatcher.queue.machine, system.now()
-        machine.require_valid_policy()
         self.require_dependencies(submission)
-        self._admitted = {shape: at for shape, at in self._admitted.items() if now - at < _ADMITTED_FOR}
-        shape = transitions.shape_of(submission.request)
-        if shape not in self._admitted:
+        if not self.is_admitted(submission.request):
             require_admissible(submission.request, submission.handling, say)
-            self._admitted[shape] = now
+            self.note_admitted(submission.request)
+
+    def is_admitted(self, request: Request) -> bool:
+        """Whether a keeper has just accepted a request like this one, under the same policy."""
+        machine = self._dispatcher.queue.machine
+        machine.require_valid_policy()
+        if self._admitted_under != machine.policy or system.now() > self._admitted_until:
+            self._admitted, self._admitted_under = set(), machine.policy
+            self._admitted_until = system.now() + _ADMITTED_FOR
+        return transitions.shape_of(request) in self._admitted
+
+    def note_admitted(self, request: Request) -> None:
+        self._admitted.add(transitions.shape_of(request))
 
     def require_dependencies(self, submission: Submission) -> None:
         conditions.require_possible(self._spool, self._dispatcher.queue.machine, submission.request)
@@ -77,7 +88,7 @@ class Intake:
         name = job_logs.new_name()
         log = submission.output or (None if foreground else f"{name}.log")
         is_new_log = log is not None and unstored.log_fd is None and not os.path.lexists(log)
-        if log and unstored.log_fd is None:
+        if log and (unstored.log_fd is None or not submission.handling.named_log):
             job_logs.create(log, named=submission.handling.named_log)
         handling = submission.handling._replace(folder=name if submission.total else "")
         submission = submission._replace(request=submission.request._replace(log=log), handling=handling)

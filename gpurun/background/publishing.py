@@ -15,6 +15,7 @@ from gpurun.spool import dependencies, selection, transitions
 from gpurun.spool.database import Spool
 from gpurun.spool.rows import ENDED, JOB, LINE, RUNNING, SWEEP, Row
 from gpurun.state import explain
+from gpurun.state.machine import Machine
 
 T = TypeVar("T", Listing, Outcome)
 _BATCH_SIZE = 32 << 10  # With one more listing, this still fits into a call to root.
@@ -50,6 +51,13 @@ def publish_all(spool: Spool, queue: Queue) -> None:
         _publish(spool, queue, rows, listed, {})
         for outcomes in _batches(lost):
             queue.update_listings((), outcomes)
+
+
+def unlisted(spool: Spool, machine: Machine) -> list[int]:
+    """The keys of the live rows whose backlog file is missing, as after the ledger has been deleted."""
+    return [
+        key for first, last in machine.backlog.gaps(os.geteuid()) for key in selection.live_between(spool, first, last)
+    ]
 
 
 def _publish(

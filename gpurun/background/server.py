@@ -14,7 +14,7 @@ from gpurun.agent.server import import_the_rest
 from gpurun.background import publishing, recovery, submit
 from gpurun.background.dispatcher import Dispatcher
 from gpurun.background.intake import Intake
-from gpurun.background.submitter import Submitter
+from gpurun.background.submitter import Submitter, Unseen
 from gpurun.errors import GpurunError
 from gpurun.host import system
 from gpurun.host.loop import Loop
@@ -45,6 +45,7 @@ class Server:
         spool = database.open_checked(self._location.path, self._notices.append)
         self._dispatcher = Dispatcher(self._loop, spool, _revive)
         self._intake = Intake(self._dispatcher, may_store=not self._location.is_temporary)
+        self._unseen = Unseen(self._dispatcher, own_context)
 
     def serve(self, first: socket.socket) -> None:
         if paths.is_enforced() and root_connection.protocol_version() < wire.SPOOL_VERSION:
@@ -150,7 +151,9 @@ class Server:
         while self._notices:
             channel.send_part(words.encode(words.WRITE, f"gpurun: {self._notices.pop(0)}\n".encode(errors="replace")))
         if submission:
-            Submitter(self._dispatcher, self._intake, channel, submission, close).submit(pid, int(given[0]))
+            Submitter(self._dispatcher, self._intake, self._unseen, channel, submission, close).submit(
+                pid, int(given[0])
+            )
         else:
             self._recover(thorough=False)
             channel.send_part(words.encode(words.EXIT, b"0"))

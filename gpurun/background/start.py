@@ -39,7 +39,7 @@ def _run(fds: list[int], own_context: bytes) -> None:
 
 
 def revive() -> None:
-    """Go on with this user's queue if its dispatcher has died. A new agent runs this in a fresh Python."""
+    """Go on with this user's queue if its dispatcher has died. An agent runs this in a fresh Python."""
     from gpurun.background import steering
 
     with log.on_failure("cannot go on with the background queue", GpurunError), suppress(EOFError):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 
 from gpurun import log
-from gpurun.background import conditions, publishing, recovery, submit, wakeups
+from gpurun.background import conditions, publishing, recovery, submit
 from gpurun.client.mode import open_queue
 from gpurun.control.queue import Queue
 from gpurun.errors import GpurunError, UsageError
@@ -14,7 +14,8 @@ from gpurun.host import users
 from gpurun.model import listing as holds
 from gpurun.model.ticket import CANCELLED
 from gpurun.protocol import words
-from gpurun.spool import context, database, location, payloads, selection, transitions
+from gpurun.protocol.context import own as own_context
+from gpurun.spool import context, database, location, payloads, selection, transitions, wakeups
 from gpurun.spool.database import Damaged, Spool
 from gpurun.spool.rows import ENDED, JOB, RUNNING, SWEEP, Row
 from gpurun.spool.transitions import Result
@@ -23,6 +24,7 @@ from gpurun.spool.transitions import Result
 def revive(say: Callable[[str], None]) -> None:
     """If this user has a spool, see to the rows whose dispatcher has died."""
     if where := location.existing():
+        wakeups.await_submissions(own_context())
         queue = open_queue(lenient=True)
         try:
             with closing(Spool(where.path)) as spool:
@@ -51,9 +53,7 @@ class Steering:
         payloads.forget_old_jobs(spool)
         changed = recovery.recover(spool, self.queue, self.context)
         if recovery.has_ownerless(spool):
-            changed += conditions.obey_orders(spool, machine)
-            for first, last in machine.backlog.gaps(os.geteuid()):
-                changed += selection.live_between(spool, first, last)
+            changed += conditions.obey_orders(spool, machine) + publishing.unlisted(spool, machine)
         if changed:
             publishing.publish_all(spool, self.queue)
         if recovery.has_adoptable(spool, self.context):

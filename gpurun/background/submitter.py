@@ -14,14 +14,39 @@ from gpurun.background.tasks import Started
 from gpurun.errors import GpurunError, LedgerError
 from gpurun.host import system
 from gpurun.keeper.refusals import as_refusal
-from gpurun.protocol import words
+from gpurun.protocol import context, words
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import LeaseRequest, Notice, Queued, Refused
 from gpurun.protocol.submission import Submission
 from gpurun.spool.rows import SWEEP, Environment, Row
+from gpurun.spool.wakeups import Wakeups
 from gpurun.text import counted
 
 _MAX_TRIES = 3
+_EXIT_WITHIN = 0.003  # The forks for a job would compete with its submitter, which is exiting.
+
+
+class Unseen:
+    """The jobs whose ids have been given out just before they get tickets. A user's next command waits for those."""
+
+    def __init__(self, dispatcher: Dispatcher, own_context: bytes) -> None:
+        self._dispatcher = dispatcher
+        self._keys: set[int] = set()
+        self._callers = Wakeups(dispatcher.loop, context.number(own_context), self._answer_if_none)
+        dispatcher.after_update = self._drop_seen
+
+    def add(self, row: Row) -> None:
+        self._keys.add(row.key)
+        self._dispatcher.loop.schedule(self._dispatcher.update, system.now() + _EXIT_WITHIN)
+
+    def _drop_seen(self) -> None:
+        offers, is_settled = self._dispatcher.offers, self._dispatcher.is_settled
+        self._keys = {key for key in self._keys if not is_settled and not (key in offers and offers[key].has_reported)}
+        self._answer_if_none()
+
+    def _answer_if_none(self) -> None:
+        if not self._keys:
+            self._callers.answer()
 
 
 class Submitter:
@@ -31,29 +56,35 @@ class Submitter:
         self,
         dispatcher: Dispatcher,
         adder: Intake,
+        unseen: Unseen,
         channel: Channel,
         submission: Submission,
         on_close: Callable[[], None],
     ) -> None:
         self._dispatcher = dispatcher
         self._intake = adder
+        self._unseen = unseen
         self._channel = channel
         self._submission = submission
         self._on_close = on_close
         self._had_log = bool(submission.output and os.path.lexists(submission.output))
 
     def submit(self, pid: int, umask: int) -> None:
-        """A job that can have a ticket at once is answered when it has, so the client's next command sees it."""
+        """The answer waits for the job's ticket only if the keeper may refuse it, or a person is to hear of it."""
         submission, fds = self._submission, self._channel.take_fds()
         directory_fd = fds.pop(0) if submission.sends_directory else None
         unstored = Unstored(None, directory_fd, fds.pop(0) if submission.sends_output else None)
         row = None
         try:
             is_offered = self._intake.is_offered_at_once(submission)
+            is_certain = self._intake.is_admitted(submission.request) and submission.request.wait
             if not is_offered:
                 self._intake.check(submission, self.say)
             row = self._add(pid, umask, unstored)
-            if is_offered:
+            if is_offered and is_certain and not submission.announce:
+                self._accept(row, "")
+                self._unseen.add(row)
+            elif is_offered:
                 self._dispatcher.listeners[row.key] = partial(self._take_report, row)
                 self._dispatcher.offer(row, wait=submission.request.wait)
             else:
@@ -84,6 +115,8 @@ class Submitter:
         return self._intake.add(self._submission, environment, unstored, foreground=False)
 
     def _take_report(self, row: Row, report: Report | None) -> None:
+        if isinstance(report, Started | Queued):
+            self._intake.note_admitted(self._submission.request)
         if isinstance(report, Notice):
             self.say(report.text)
         elif isinstance(report, Refused):

@@ -22,7 +22,7 @@ from gpurun.spool import selection, transitions
 from gpurun.spool.rows import RUNNING, WAITING, Row
 from gpurun.spool.selection import Counts
 from gpurun.spool.transitions import Result
-from gpurun.text import printable
+from gpurun.text import first_sentence, printable
 from gpurun.units import format_duration
 
 if TYPE_CHECKING:
@@ -143,7 +143,7 @@ class SweepRun:
             if row.state == WAITING:  # The timeout applies only to the first line.
                 self.refusal, self.stop = error, Result(causes.WAIT_TIMEOUT)
         elif self._foreground:
-            self.refusal, self.stop = error, Result(causes.LEFT, detail=str(error).partition("\n")[0].rstrip("."))
+            self.refusal, self.stop = error, Result(causes.LEFT, detail=first_sentence(error))
         elif not row.held:
             self.refusal = error
             transitions.hold(self._spool, row.key, holds.REFUSED)

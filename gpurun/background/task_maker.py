@@ -43,8 +43,8 @@ class TaskMaker:
             raise UsageError("its command is no longer in the spool.")
         return payload
 
-    def for_job(self, row: Row) -> Task:
-        request = row.request._replace(job_id=row.id, will_retry=row.failures < row.handling.retries)
+    def for_job(self, row: Row, wait: bool) -> Task:
+        request = row.request._replace(job_id=row.id, wait=wait, will_retry=row.failures < row.handling.retries)
         return self.task(row, row, request, self.payload_of(row))
 
     def task(self, row: Row, top: Row, request: Request, payload: Payload) -> Task:

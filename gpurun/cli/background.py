@@ -52,7 +52,7 @@ def main(
         if not setting("detach"):
             from gpurun.background import foreground_sweep
 
-            output_fd = job_logs.open_log(setting("output"), named=True) if new.output else 1
+            output_fd = job_logs.open_log(setting("output"), named=True) if setting("output") else 1
             return foreground_sweep.run(new._replace(hold=False), asked, output_fd, retype)
     fds = [os.open("/proc/self/cwd", linux.O_PATH)] if new.sends_directory else []
     if new.sends_output:

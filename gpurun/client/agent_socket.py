@@ -25,7 +25,6 @@ _ANSWER_WITHIN = 3.0
 _BUSY_ANSWER_WITHIN = 30.0  # For an agent that is short of CPU time, which another agent would not help.
 _CHECK_INTERVAL = 0.25
 _RETRY_DELAY = 0.005
-_MODULUS = 2**127 - 25  # A prime. The remainder serves as a hash, for which a module would have to be loaded.
 
 
 class Connection:
@@ -89,7 +88,7 @@ def connect_to(kind: str, starter: "Starter") -> Connection:
 
 
 def socket_names(own_context: bytes, kind: str = "agent") -> list[str]:
-    digest = int.from_bytes(own_context, "little") % _MODULUS
+    digest = context.number(own_context)
     return [f"\0gpurun-{kind}-{os.geteuid()}-{digest:x}-{number}" for number in range(_NAMES)]
 
 

@@ -50,7 +50,7 @@ class Extension:
 
     def _current_limit(self) -> float:
         ticket = self._job.ticket
-        if ticket.request.time is None or not ticket.gpus:
+        if ticket.request.time is None:
             raise UsageError(f"job {ticket.id} has no time limit, so there is nothing to extend.")
         if self._job.life.cause or self._job.life.state not in HOLDING:
             raise UsageError(f"job {ticket.id} is already being ended.")

@@ -16,6 +16,7 @@ from gpurun.model.ticket import Record
 from gpurun.protocol import wire
 from gpurun.protocol.messages import Notice, Queued, Refused
 from gpurun.state import accounting, explain
+from gpurun.text import first_sentence
 
 if TYPE_CHECKING:
     from gpurun.keeper.job import KeptJob
@@ -117,10 +118,10 @@ class Waiter:
             log.warning(f"job {job.ticket.id} is passed over until this error clears", error)
         self.admitted_under, self.retry_at = None, system.now() + RETRY_INTERVAL
         job.registration.update(job.ticket._replace(paused=causes.TROUBLE))
-        self._tell_reason(_first_sentence(error))
+        self._tell_reason(first_sentence(error))
 
     def report_stuck_mutex(self, error: GpurunError) -> None:
-        job, reason = self._job, _first_sentence(error)
+        job, reason = self._job, first_sentence(error)
         if not job.asked.request.wait:
             job.reject(error)
         elif job.registration:
@@ -150,7 +151,3 @@ class Waiter:
             client.send(Notice(text), droppable=True)
         else:
             client.notify(text)
-
-
-def _first_sentence(error: GpurunError) -> str:
-    return str(error).partition("\n")[0].rstrip(".")

@@ -22,6 +22,7 @@ _OTHER_VARIABLES = (
     *(b"GPURUN_SANDBOX", b"GPURUN_DEBUG", b"LD_LIBRARY_PATH", b"LD_PRELOAD", b"PYTHONPATH"),
     *ALLOCATION_VARIABLES,
 )
+_MODULUS = 2**127 - 25  # A prime.
 _pinned: tuple[bytes, bool] | None = None  # With the mode for which it holds.
 
 
@@ -40,6 +41,11 @@ def own() -> bytes:
             entries.append(name + b"=" + os.path.abspath(value))
     entries += [name + b"=" + os.environb[name] for name in _OTHER_VARIABLES if name in os.environb]
     return b"\0".join(entries)
+
+
+def number(context: bytes) -> int:
+    """A hash, for which no module has to be loaded."""
+    return int.from_bytes(context, "little") % _MODULUS
 
 
 def admits(context: bytes, pid: int) -> bool:

@@ -1,5 +1,6 @@
-"""Telling a dispatcher that its rows have changed. It also looks every second, so nothing depends on this."""
+"""Waiting briefly for a dispatcher to catch up with its rows. It also looks at them every second by itself."""
 
+import errno
 import os
 import socket
 from collections.abc import Callable, Iterable
@@ -9,15 +10,28 @@ from gpurun.host import system
 from gpurun.host.daemon import above_stdio
 from gpurun.host.loop import Loop
 from gpurun.ledger.sockets import peer_of
+from gpurun.protocol import context
 
 _PATIENCE = 3.0
+_SUBMISSION_PATIENCE = 1.0
 
 
 def _address(owner: int) -> str:
     return f"\0gpurun-wake-{os.geteuid()}-{owner:x}"
 
 
-def wake(owners: Iterable[int | None]) -> None:
+def await_submissions(own_context: bytes) -> None:
+    """Wait until the jobs whose ids this context's dispatcher has just given out have their tickets."""
+    wake([context.number(own_context)], _SUBMISSION_PATIENCE)
+
+
+def is_running(own_context: bytes) -> bool:
+    """Whether this context has a dispatcher."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as connection:
+        return connection.connect_ex(_address(context.number(own_context))) != errno.ECONNREFUSED
+
+
+def wake(owners: Iterable[int | None], patience: float = _PATIENCE) -> None:
     """Wake these dispatchers, and wait briefly until the tickets agree with their rows."""
     with ExitStack() as stack:
         connections = []
@@ -25,7 +39,7 @@ def wake(owners: Iterable[int | None]) -> None:
             connection = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
             if connection.connect_ex(_address(owner or 0)) == 0:
                 connections.append(connection)
-        give_up_at = system.now() + _PATIENCE
+        give_up_at = system.now() + patience
         for connection in connections:
             system.ready([connection.fileno()], give_up_at - system.now())
 
