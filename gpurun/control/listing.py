@@ -29,13 +29,17 @@ def update(machine: Machine, listings: Sequence[Listing], ended: Sequence[Outcom
     """
     uid, backlog = machine.caller.uid, machine.backlog
     job_ids = {job.id for job in listings} | {job.id for job in ended}
+    last_id, listed = machine.accounts.last_id(), backlog.find_all(job_ids, uid)
+    unlisted = {each.id: _own(machine, each) for each in listings if each.id not in listed}
+    taken = _taken(machine, list(unlisted.values()), last_id)
     with locks.mutex(machine.folder) as mutex:
+        taken |= _restore_ids(mutex, machine, unlisted.keys() - taken, last_id)
         scan = machine.scan()
         if scan.dead:  # This records and unlists the jobs that were running.
             accounting.reap(mutex, machine, scan)
         listed = backlog.find_all(job_ids, uid)
-        taken = _taken(mutex, machine, [_own(machine, each) for each in listings if each.id not in listed])
         current = [_own(machine, each, listed.get(each.id)) for each in listings if each.id not in taken]
+        current = [each for each in current if each.id in listed or each.id in unlisted]  # Another has just ended.
         unticketed = [each for each in ended if each.id in listed and not _has_ticket(machine, listed[each.id])]
         with machine.folder.explained("write to"):
             for outcome in unticketed:
@@ -72,25 +76,33 @@ def _has_ticket(machine: Machine, listing: Listing) -> bool:
     return entry is not None and _is_same(listing, entry.ticket)
 
 
-def _taken(mutex: HeldMutex, machine: Machine, unlisted: Sequence[Listing]) -> set[int]:
-    """Those of these jobs' ids that are another job's by now. The others will not be issued again."""
+def _taken(machine: Machine, unlisted: Sequence[Listing], last_id: int) -> set[int]:
+    """Those of these jobs' ids that are another job's by now.
+
+    A job goes from the backlog to a ticket to the history, so a search in that order needs no mutex.
+    """
     if not unlisted:
         return set()
-    job_ids, last_id = {each.id for each in unlisted}, machine.accounts.last_id()
-    if max(job_ids) > last_id and not machine.folder.root_only:  # Root takes no user's word for what it has issued.
-        machine.accounts.skip_to(mutex, max(job_ids))
-        taken = set()
-    else:
-        taken = {job_id for job_id in job_ids if job_id > last_id}
+    job_ids, root_only = {each.id for each in unlisted}, machine.folder.root_only
     issued = {job_id for job_id in job_ids if job_id <= last_id}
+    # Root takes no user's word for which ids it has issued, or when.
+    taken = job_ids - issued if root_only else set()
+    since = 0 if root_only else min(each.submitted for each in unlisted)
     taken |= machine.backlog.find_all(issued).keys()
-    records = history.find_all(machine.folder, issued, since=min(each.submitted for each in unlisted))
-    for listing in unlisted:
-        entry = machine.entry(listing.id)
-        other = entry.ticket if entry else records.get(listing.id)
-        if (other and not _is_same(listing, other)) or machine.folder.has(f"{listing.id}.{reservations.SUFFIX}"):
-            taken.add(listing.id)
-    return taken
+    taken |= {job_id for job_id in issued if machine.folder.has(f"{job_id}.{reservations.SUFFIX}")}
+    others: dict[int, Ticket | Record] = {job_id: entry.ticket for job_id in issued if (entry := machine.entry(job_id))}
+    others = history.find_all(machine.folder, issued - taken, since) | others
+    return taken | {each.id for each in unlisted if each.id in others and not _is_same(each, others[each.id])}
+
+
+def _restore_ids(mutex: HeldMutex, machine: Machine, job_ids: set[int], last_id: int) -> set[int]:
+    """Keep these ids from being issued again. Returns those that others have got since `last_id` was the last."""
+    if not job_ids:
+        return set()
+    issued_now = machine.accounts.last_id()
+    if max(job_ids) > issued_now:
+        machine.accounts.skip_to(mutex, max(job_ids))
+    return {job_id for job_id in job_ids if last_id < job_id <= issued_now} | machine.backlog.find_all(job_ids).keys()
 
 
 def _is_same(listing: Listing, job: Ticket | Record) -> bool:

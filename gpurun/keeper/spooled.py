@@ -26,6 +26,9 @@ class Places:
     def checked(self, asked: LeaseRequest) -> LeaseRequest:
         """The request with its times. Raises LedgerError if it names an id that is not listed as the caller's."""
         job_id, now = asked.request.job_id, system.now()
+        sweep = self._machine.backlog.find(asked.request.sweep) if asked.request.sweep else None
+        if sweep and sweep.uid != self._machine.caller.uid:
+            raise LedgerError(f"job {sweep.id} is not yours.")
         if job_id is None:
             return asked
         listing = self._machine.backlog.find(job_id, self._machine.caller.uid)

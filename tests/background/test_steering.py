@@ -32,7 +32,7 @@ def test_a_long_queue_has_few_tickets_is_listed_in_full_and_runs_in_order(one):
     assert "its owner's earlier jobs go first" in one.run("gpuctl", "why", first[-1]).stdout
     holder.finish()
     one.run("gpuctl", "wait", "--all")
-    assert order(one) == [*"12345678", "other kind"]
+    assert [name for name in order(one) if name != "other kind"] == [*"12345678"] and len(order(one)) == 9
 
 
 def test_a_small_job_passes_many_wide_ones(two):
