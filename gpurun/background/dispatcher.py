@@ -4,9 +4,8 @@ One process for each context does that for background jobs and sweeps. A sweep i
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple
 
 from gpurun import log, paths
 from gpurun.background import conditions, publishing, recovery
@@ -15,7 +14,7 @@ from gpurun.background.offers import Offer, Report
 from gpurun.background.supervisor import Owner
 from gpurun.background.sweep import Foreground, SweepRun
 from gpurun.background.task_maker import TaskMaker
-from gpurun.background.tasks import Started
+from gpurun.background.tasks import Fault, Started
 from gpurun.background.window import MAX_TICKETS, Window
 from gpurun.client.mode import open_queue
 from gpurun.control.queue import Queue
@@ -23,7 +22,7 @@ from gpurun.errors import Cancelled, GpurunError, LedgerError, Unavailable, Usag
 from gpurun.host import limits, system
 from gpurun.host.loop import Loop
 from gpurun.model import ticket as causes
-from gpurun.protocol.messages import Notice, Refused
+from gpurun.protocol.messages import Notice, Queued, Refused
 from gpurun.spool import selection, transitions
 from gpurun.spool.database import Damaged, Spool
 from gpurun.spool.rows import ENDED, LINE, Row
@@ -33,14 +32,8 @@ from gpurun.text import first_sentence
 
 _TICK = 1.0
 _PAUSE = 2.0
+_DEFERRAL = 3.0
 _MAX_NOTE_LENGTH = 500
-
-
-class _Pause(NamedTuple):
-    """A fault that may pass, such as a full disk. No job is offered before `until`."""
-
-    error: GpurunError
-    until: float
 
 
 class Dispatcher:
@@ -63,8 +56,10 @@ class Dispatcher:
         self._window = Window(spool, self.lock, self.offers, self.sweeps)
         self._conditions = Conditions(spool, self.lock)
         self._wakeups = Wakeups(loop, self.lock, self.wake)
-        self._pause: _Pause | None = None
-        self._notes: dict[int, str] = {}  # For the listings of the rows that the pause holds up.
+        self._pause: float | None = None  # After a fault such as a full disk, no job is offered until then.
+        self._logged = ""
+        self._deferred: dict[int | str, float] = {}  # Until when, by the shape or sweep that a keeper has just refused.
+        self._notes: dict[int, str] = {}  # By key, for the listings of the rows that a fault holds up.
         self._unpublished: set[int] = set()
         self._backlog_stamp: object = None
         self._next_ledger_check = 0.0
@@ -86,7 +81,7 @@ class Dispatcher:
 
     def would_offer(self, shape: str) -> bool:
         """Whether a job of this shape that is submitted now would get a ticket at once."""
-        return self._pause is None and self._window.has_room_for(shape)
+        return self._pause is None and shape not in self._deferred and self._window.has_room_for(shape)
 
     def wake(self) -> None:
         self.loop.soon(self.update)
@@ -99,7 +94,7 @@ class Dispatcher:
         """Do whatever is due."""
         self.loop.schedule(self.update, system.now() + _TICK)
         self._attempt(self._restore_spool)
-        if self.spool.in_place and (self._pause is None or system.now() >= self._pause.until):
+        if self.spool.in_place and (self._pause is None or system.now() >= self._pause):
             self._attempt(self._dispatch)
         for sweep in list(self.sweeps.values()):
             self._attempt(sweep.update)
@@ -124,8 +119,9 @@ class Dispatcher:
             if row.key not in self.sweeps:
                 self._begin_sweep(row)
         self._adjust_offers(self._window.rows())
-        if self._pause and system.now() >= self._pause.until + _PAUSE:  # The fault has not come back.
-            self._resume()
+        if self._pause and system.now() >= self._pause + _PAUSE:  # The fault has not come back.
+            self._pause = None
+            self._clear_note(*self._notes)
 
     def _check_ledger(self) -> None:
         """Look for ended jobs that have no supervisor, for operators' orders, and for listings that were deleted."""
@@ -162,12 +158,13 @@ class Dispatcher:
 
     def _adjust_offers(self, rows: list[Row]) -> None:
         wanted = {row.key: row for row in rows}
+        self._deferred = {group: until for group, until in self._deferred.items() if until > system.now()}
         for key, offer in self.offers.items():
             is_current = key in wanted and self._window.is_current(offer, wanted[key])
             if offer.is_waiting and not is_current and key not in self.listeners and not self._has_started(key):
                 offer.withdraw()
         for row in rows:  # One at a time, or they would race each other to the keeper, and start out of order.
-            if row.key in self.offers or not self.is_settled:
+            if row.key in self.offers or not self.is_settled or (row.sweep or row.shape) in self._deferred:
                 continue
             if self._window.may_fork:
                 self.offer(row)
@@ -201,8 +198,10 @@ class Dispatcher:
             self.listeners[key](report)
         elif isinstance(report, Refused):
             self._attempt(partial(self._refuse, offer.row, report.error()))
-        if isinstance(report, Started):
-            self._resume()
+        elif isinstance(report, Fault):
+            self._begin_pause(LedgerError(report.text))
+        if isinstance(report, Started | Queued) and self._pause is None:
+            self._clear_note(offer.row.sweep or key)
         if not isinstance(report, Notice):
             self.wake()
 
@@ -214,6 +213,7 @@ class Dispatcher:
             row = self.spool.row(offer.row.key)
             if row is None or row.state == ENDED:
                 self.tasks.forget(offer.row.key)
+                self._clear_note(offer.row.key)
         if not offer.has_reported and not offer.is_leaving:
             raise LedgerError("a supervisor has died.")
 
@@ -223,8 +223,9 @@ class Dispatcher:
         self.publish(row.sweep or row.key)
         if isinstance(error, Cancelled):
             transitions.end(self.spool, row.key, Result(causes.CANCELLED, detail=reason.partition(" was ")[2]))
-        elif not isinstance(error, UsageError | Unavailable):  # The fault is the machine's, and not the request's.
-            self._begin_pause(error)
+        elif not isinstance(error, UsageError | Unavailable):  # The fault is the machine's, and may pass.
+            self._deferred[row.sweep or row.shape] = system.now() + _DEFERRAL
+            self._explain_pause(error, [row.sweep or row.key])
         elif row.sweep:
             self.sweeps[row.sweep].refuse(error)
         elif isinstance(error, Unavailable):
@@ -245,20 +246,23 @@ class Dispatcher:
             self._begin_pause(limits.explain(error) or LedgerError(f"{error}."))
 
     def _begin_pause(self, error: GpurunError) -> None:
-        """Say why, unless that has been said. A pause is never prolonged, so that there is always another try."""
-        last = self._pause
-        if last and system.now() < last.until:
-            return
-        self._pause = _Pause(error, system.now() + _PAUSE)
-        if last and str(last.error) == str(error):
-            return
-        log.warning("background jobs are paused", error)
-        for sweep in self.sweeps.values():
-            sweep.say(f"the sweep will go on when this is fixed: {error}")
-        note = f"it is paused: {first_sentence(error)}"[:_MAX_NOTE_LENGTH]
-        self._notes = dict.fromkeys((*self._notes, *self.sweeps, *self.offers), note)
-        self.publish(*self._notes)
+        """A pause is never prolonged, so that there is always another try."""
+        if self._pause is None or system.now() >= self._pause:
+            self._pause = system.now() + _PAUSE
+            self._explain_pause(error, {*self.sweeps, *(offer.row.sweep or key for key, offer in self.offers.items())})
 
-    def _resume(self) -> None:
-        self.publish(*self._notes)
-        self._pause, self._notes = None, {}
+    def _explain_pause(self, error: GpurunError, keys: Iterable[int]) -> None:
+        """Say why these jobs and sweeps do not go on, unless that has been said."""
+        note = f"it is paused: {first_sentence(error)}"[:_MAX_NOTE_LENGTH]
+        if note != self._logged:
+            self._logged = note
+            log.warning("background jobs are paused", error)
+        for key in keys:
+            if self._notes.get(key) != note:
+                self._notes[key] = note
+                self.publish(key)
+                if key in self.sweeps:
+                    self.sweeps[key].say(f"the sweep will go on when this is fixed: {error}")
+
+    def _clear_note(self, *keys: int) -> None:
+        self.publish(*(key for key in keys if self._notes.pop(key, None)))

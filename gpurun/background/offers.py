@@ -7,14 +7,14 @@ from functools import partial
 
 from gpurun.background import job_logs, supervisor
 from gpurun.background.supervisor import Owner
-from gpurun.background.tasks import Finished, Kill, Started, Task, Withdraw
+from gpurun.background.tasks import Fault, Finished, Kill, Started, Task, Withdraw
 from gpurun.host import daemon, system
 from gpurun.host.loop import Loop
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Granted, Notice, Queued, Refused
 from gpurun.spool.rows import Row
 
-Report = Queued | Notice | Refused | Started | Finished
+Report = Queued | Notice | Refused | Fault | Started | Finished
 
 
 class Offer:
@@ -54,7 +54,9 @@ class Offer:
 
     def _read(self) -> None:
         try:
-            while (report := self._channel.receive(Queued, Notice, Refused, Started, Finished, timeout=0)) is not None:
+            while (
+                report := self._channel.receive(Queued, Notice, Refused, Fault, Started, Finished, timeout=0)
+            ) is not None:
                 self._note(report)
                 self._loop.call(partial(self._on_report, self, report))
                 if isinstance(report, Finished) and report.requeued:

@@ -10,7 +10,7 @@ from gpurun.background.dispatcher import Dispatcher
 from gpurun.background.intake import Intake
 from gpurun.background.offers import Report
 from gpurun.background.task_maker import Unstored
-from gpurun.background.tasks import Started
+from gpurun.background.tasks import Fault, Started
 from gpurun.errors import GpurunError, LedgerError
 from gpurun.host import system
 from gpurun.keeper.refusals import as_refusal
@@ -123,6 +123,8 @@ class Submitter:
             submission = self._submission
             retype = partial(hints.retyped, submission.typed, submission.words)
             self._refuse(row, display.refusal(report, LeaseRequest(submission.request, 0, 0, 0), retype))
+        elif isinstance(report, Fault):
+            self._refuse(row, GpurunError(report.text))
         elif isinstance(report, Started):
             self._accept(row, display.started(report.granted, None))
         elif isinstance(report, Queued):

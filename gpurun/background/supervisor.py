@@ -13,9 +13,9 @@ from gpurun import log
 from gpurun.agent import display
 from gpurun.background import job_process
 from gpurun.background.job_process import JobProcess
-from gpurun.background.tasks import Finished, Kill, Started, Task, Withdraw
+from gpurun.background.tasks import Fault, Finished, Kill, Started, Task, Withdraw
 from gpurun.client.connection import KeeperConnection, KeeperMessage
-from gpurun.errors import GpurunError, LedgerError
+from gpurun.errors import GpurunError
 from gpurun.host import daemon, limits, system
 from gpurun.host.system import ready
 from gpurun.ledger.backlog import Backlog
@@ -57,8 +57,7 @@ def main(task: Task, owner: Owner, log_fd: int, dispatcher: Channel) -> None:
         Supervisor(task, owner, dispatcher).run()
     except (GpurunError, OSError, MemoryError) as error:
         # None of these is the job's fault, so the dispatcher offers it again later.
-        explained = error if isinstance(error, GpurunError) else limits.explain(error) or error
-        dispatcher.send(Refused.of(explained if isinstance(explained, GpurunError) else LedgerError(f"{error}.")))
+        dispatcher.send(Fault(str(limits.explain(error) or error)))
 
 
 class Supervisor:
@@ -108,7 +107,7 @@ class Supervisor:
                 lock = spool.take_lock()
                 attempt = transitions.start(spool, task.key, self._owner.lock, task.revision, granted.id, lock)
         except GpurunError as error:
-            self._tell(Refused.of(LedgerError(str(error)) if error.transient else error))
+            self._tell(Fault(str(error)) if error.transient else Refused.of(error))
         if attempt is None:
             self._is_leaving = True
             self._child.dismiss()
@@ -167,7 +166,7 @@ class Supervisor:
                 return False
             if not self._has_complained:
                 self._has_complained = True
-                self._tell(Refused.of(LedgerError(str(error))))
+                self._tell(Fault(str(error)))
             return None
 
     def _requeue(self, result: Result) -> bool:

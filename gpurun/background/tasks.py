@@ -41,6 +41,13 @@ class Finished(NamedTuple):
     requeued: bool = False  # It also keeps its ticket and its supervisor.
 
 
+@message("Fault")
+class Fault(NamedTuple):
+    """The supervisor has met a fault that would stop any other job too, such as a full disk."""
+
+    text: str
+
+
 @message("Withdraw")
 class Withdraw(NamedTuple):
     """Tells a supervisor to leave the queue, unless its job has started."""

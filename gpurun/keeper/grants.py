@@ -130,9 +130,12 @@ class Pass:
         ticket = job.ticket
         try:
             ticket = transitions.admitted(self._machine, ticket, job.asked, self.snapshot)
-        except UsageError:
-            if job.registration is None or not self._reading.has_lost_gpu:
-                raise  # Otherwise the GPU that it needs may be the one that cannot be read just now.
+        except UsageError as error:
+            # The GPU that it needs may be one that cannot be read just now. A job that was accepted then waits.
+            if not self._reading.has_lost_gpu or (job.registration is None and not ticket.request.spooled):
+                raise
+            if job.registration is None:
+                raise DriverError(str(error)) from None
         job.waiter.admitted_under = self._conditions
         return ticket._replace(paused=job.waiter.paused())
 

@@ -233,3 +233,17 @@ def test_a_script_whose_folder_is_replaced_runs_from_the_new_one_or_the_folder_i
 def test_a_directory_and_an_output_that_have_no_usable_path_still_work(one):
     script = "mkdir gone; cd gone; rmdir ../gone; gpurun -d -o /dev/fd/3 echo piped 3>&1 >/dev/null | cat"
     assert one.shell(script).stdout == "piped\n"
+
+
+@pytest.mark.slow
+def test_jobs_wait_for_a_gpu_that_cannot_be_read_and_hold_up_no_others(two):
+    needing = [two.detach("--hold", "-g", "2", "true") for _ in range(2)]
+    other = two.detach("--hold", "true")
+    two.gpus[1].lost = True
+    two.hardware.save()
+    two.run("gpuctl", "release", "--all")
+    two.run("gpuctl", "wait", other)
+    assert [job["state"] for job in two.jobs().values()] == ["waiting"] * 2
+    two.gpus[1].lost = False
+    two.hardware.save()
+    two.run("gpuctl", "wait", *needing)

@@ -2,6 +2,9 @@
 
 import os
 import shutil
+import sqlite3
+import time
+from contextlib import closing
 
 import pytest
 from enforced_site import ANN, BOB
@@ -39,3 +42,24 @@ def test_roots_ledger_and_the_manifest_of_version_1_open_whole(site):
     assert site.hold(uid=ANN).id == 5
     past = {job["name"]: (job["uid"], job["cause"]) for job in site.history().values()}
     assert past == {"done": (ANN, "exited"), "held": (BOB, "lost"), "queued": (ANN, "lost")}
+
+
+def test_a_spool_and_a_backlog_of_version_1_open_whole(one):
+    stored = ROOT / "tests/compatibility/formats/spool-1"
+    one.detach("--hold", "true")  # This makes a file with the name that the spool has here.
+    one.kill_all()
+    one.spool().write_bytes(b"")
+    shutil.copy(stored / "backlog-0.0", one.ledger / f"backlog-0.{os.geteuid()}")
+    with closing(sqlite3.connect(one.spool())) as spool, spool:
+        spool.executescript((stored / "spool.sql").read_text().replace("/home/ann", str(one.work)))
+        spool.execute("UPDATE jobs SET ended = ? WHERE ended", [time.time()])
+    listed = {job["name"]: job["state"] for job in one.jobs(env={"HOME": str(one.work / "other")}).values()}
+    assert listed == dict.fromkeys(("list", "running", "waiting", "dependent", "grid"), "held")
+    (one.ledger / f"backlog-0.{os.geteuid()}").unlink()  # Its listings name the spool by a path of another machine.
+
+    (one.work / "fixed").touch()
+    assert one.run("gpuctl", "retry", "--here", 1, 3).stdout == "10\n3\n"
+    one.run("gpuctl", "release", "--all", "--here")
+    one.run("gpuctl", "wait", 10, 3, 7, 8, 9)
+    logs = [one.run("gpuctl", "logs", job_id).stdout.partition("gpurun:")[0] for job_id in (10, 3, 7, 8, 9)]
+    assert logs == ["kept 3\n", "[4] two b\n[6] three b\n", "0022\n", "dependent\n", "[1] 1\n[2] 2\n"]

@@ -220,3 +220,14 @@ def test_a_users_small_jobs_do_not_keep_their_overdue_wide_one_over_quota():
         return sorted(run(4, tickets, policy=Policy(max_gpus_per_user=2)).grants)
 
     assert (grants(HOUR), grants(13 * HOUR)) == ([3, 4], [4])
+
+
+def test_a_users_own_jobs_go_in_the_order_of_their_submission_in_the_places_that_the_user_has():
+    late_ticket, early_ticket = waiter(2, arrived=-1, submitted=-9.0), waiter(4, arrived=-5, submitted=-5.0)
+    assert line(run(1, [holder(1, [0]), late_ticket, waiter(3, uid=2, arrived=-3), early_ticket])) == [3, 2, 4]
+
+
+@pytest.mark.parametrize("waited", [1.0, 13 * HOUR])
+def test_a_promoted_job_passes_its_users_own_jobs_even_overdue_ones_and_nobody_elses(waited):
+    tickets = [holder(1, [0]), waiter(2, arrived=-waited - 1), waiter(3, uid=2, arrived=-waited), waiter(4, promoted=1)]
+    assert line(run(1, tickets)) == [3, 4, 2]

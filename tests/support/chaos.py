@@ -31,6 +31,7 @@ from gpurun.paths import ENFORCED_LEDGER, JOB_CGROUP, ROOT_LOGS
 AT_ONCE = 10
 SWEEP_LINES = 12
 ROLES = {"gpurun-agent": "agent", "gpurun-keeper": "keeper", "gpurun-reader": "reader", "judge": "job"}
+ROLES |= {"gpurun-dispatch": "dispatcher"}
 USERS = (ANN, BOB, OPERATOR)
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 POLICY = '[policy]\ngrace = "0.3s"\ndriver_timeout = "4s"\nmax_gpus_per_user = 4\nmax_wait = "20s"'
@@ -43,7 +44,7 @@ SHAPES = [
 TERMS = [
     *["-w"] * 4,
     *("--no-wait", "--wait-timeout 1s", "-w -t 0.1s", "-t 5s --deadline 30s", "-w --priority low"),
-    *("-w --preemptible", "-w --kill-leftovers", "-d", "-d --preemptible"),
+    *("-w --preemptible", "-w --kill-leftovers", "-d", "-d --preemptible", "-d --retries 1"),
 ]
 
 
@@ -132,7 +133,7 @@ class Chaos:
         )[0]
         words, launches = ["gpurun", *shape.split(), "-w", *judge], 1
         if kind == "plain":
-            words = ["gpurun", *shape.split(), *roll.choice(TERMS).split(), *judge]
+            words = ["gpurun", *shape.split(), *roll.choice(TERMS[:-1] if is_old else TERMS).split(), *judge]
         elif kind == "worker":
             words.append("worker")
         elif kind == "endless":  # Only its time limit ends it, so the queue does not run dry if that is missed.
@@ -154,7 +155,11 @@ class Chaos:
         elif kind == "after":
             words[1:1] = ["--after", self._recent_job()]
         else:
-            commands = (["cancel", self._recent_job()], ["reserve", "-t", "1s"], ["status"])
+            commands = [["cancel", self._recent_job()], ["reserve", "-t", "1s"], ["status"]]
+            if not is_old:
+                commands += [[verb, "--all"] for verb in ("hold", "release", "promote")] + [
+                    ["edit", "--all", "-n", "x"]
+                ]
             words, launches, uid = ["gpuctl", *roll.choice(commands)], 0, roll.choice((uid, None))
         if is_old and kind != "guard":
             env |= {"PYTHONPATH": str(self._release.site)} if kind == "api" else self._release.env
@@ -197,7 +202,7 @@ class Chaos:
         by_role = {}
         for pid in self._pids():
             by_role.setdefault(ROLES.get(_title(pid), "client"), []).append(pid)
-        role = self.roll.choice(("agent", "keeper", "reader", "job", "client"))
+        role = self.roll.choice(("agent", "keeper", "reader", "dispatcher", "job", "client"))
         number = self.roll.choice((signal.SIGTERM, signal.SIGKILL, signal.SIGSTOP))
         kills_keeper = role in ("agent", "keeper") and number != signal.SIGSTOP
         if role not in by_role or (kills_keeper and self._has_deleted_lease()):
@@ -282,25 +287,34 @@ class Chaos:
     def _work(self):
         """The processes other than those that may stay for a while with nothing to do."""
         self._running()
-        return {pid for pid in self._pids() if ROLES.get(_title(pid)) not in ("agent", "keeper", "reader")}
+        return {
+            pid for pid in self._pids() if ROLES.get(_title(pid)) not in ("agent", "keeper", "reader", "dispatcher")
+        }
+
+    def _left(self):
+        """The processes and jobs that have yet to end. Jobs that a user or a fault has held are released."""
+        jobs = self.site.jobs()
+        for uid in {job["uid"] for job in jobs.values() if job["state"] == "held"}:
+            self.site.run("gpuctl", "release", "--all", uid=uid)
+        return {*self._work(), *(f"job {job_id}" for job_id in jobs)}
 
     def _check_calm(self, until_all_exit):
         site = self.site
         self._release_reservations()
         for uid in USERS:  # Each user gets a live agent again, which must take over their jobs.
             site.run("gpurun", "true", uid=uid, status=None)
-        while pids := self._work():  # Any waiter that is stuck, or time limit that is missed, ends this with a timeout.
-            wait_until(lambda: not pids <= self._work(), "the queue to run dry", self._evidence)
-        wait_until(lambda: not site.jobs(), "every lease to end", self._evidence)
+        # Any waiter that is stuck, or time limit that is missed, ends this with a timeout.
+        while left := self._left():
+            wait_until(lambda: not left <= self._left(), "the queue to run dry", self._evidence)
         site.run("gpurun", "-g", len(site.gpus), "true", uid=ANN)
         if self.enforced:
             standing = fence.Fence.find(site.scope)
 
-            def left():
+            def rules():
                 return [*standing.rules(), *site.cgroup("").rglob("gpurun-job-*")]
 
             wait_until(
-                lambda: not left(), "the device rules and cgroups to go", lambda: f"{left()}\n{self._evidence()}"
+                lambda: not rules(), "the device rules and cgroups to go", lambda: f"{rules()}\n{self._evidence()}"
             )
         if until_all_exit:
             wait_until(lambda: not self._pids(), "gpurun's own processes to exit", self._evidence)

@@ -31,6 +31,7 @@ from gpurun.ledger import locks, readings
 from gpurun.ledger.accounts import Account
 from gpurun.ledger.tickets import OwnTicket
 from gpurun.model.gpu import Gpu, GpuProcess, Reading
+from gpurun.model.listing import Listing, Outcome
 from gpurun.model.request import SHARED, Allocation, Request
 from gpurun.model.ticket import RUNNING, Claim, Job, Record, Reservation, Ticket
 from gpurun.protocol import root_calls, wire
@@ -185,6 +186,10 @@ def test_the_files_of_the_ledger(here):
     formats = {
         "5.json": [*waiting, *running],
         "6.reservation": [Reservation(6, 0, uuids[1:], 1e9, 4e9, "@lab", "class", ("1", "2"))],
+        "backlog-0.0": [
+            Listing(7, 0, each, 1e9, "s", system.boot_id(), "owner", "why", 2e9, True, 1e9, job, "hold")
+            for each in REQUESTS
+        ],
         "account.0": [Account(4, 9.0, 1e9, system.boot_id(), ((uuids[0], now),), (3,))],
         "history.0": [
             Record(
@@ -215,7 +220,9 @@ def test_the_files_of_the_ledger(here):
     screen = Console(file=io.StringIO(), width=80)
 
     def look(name, document):
-        machine.folder.write(name, json.dumps(document).encode())
+        if "backlog" in name and isinstance(document, dict):  # Such a line counts only with these fields first.
+            document = {"version": 1, "id": 7} | document
+        machine.folder.write(name, json.dumps(document, separators=(",", ":")).encode())
         newest = readings.newest(machine.folder, nodes.view(), system.now()) or reading()
         state = overview.overview(machine, Observation(newest, machine.snapshot(newest)))
         assert 8 in [each["id"] for each in state["jobs"]]
@@ -287,6 +294,9 @@ def test_calls_to_the_real_root_server(site):
         root_calls.SetDrained(("0",), True, "why"),
         root_calls.Join(1, victim.pid),
         root_calls.Leave(victim.pid),
+        root_calls.AddListing(Listing(0, 0, Request(name="a"))),
+        root_calls.UpdateListings((Listing(1, BOB, held="owner"),), (Outcome(1, "exited", 0),)),
+        root_calls.Order((1,), "cancel"),
         Read("/etc", 0.0, 1.0, True),
     ]
     client = None

@@ -73,8 +73,15 @@ first_boot() {
     systemctl stop runner
     eventually "and ends when the service is stopped" "" jobs
 
-    as ann gpurun -d -n interrupted sleep 600 >/dev/null
-    as bob gpuctl reserve -t 2h --devices 3 >/dev/null
+    # Ann restarts her queue with the manual's line for cron, and Bob with its unit.
+    as ann gpurun -d -g all -n interrupted sleep 600 >/dev/null
+    as ann "mkdir -p .local/bin; ln -s /usr/local/bin/gpuctl .local/bin; grep ^@reboot /opt/background.md | crontab -"
+    as bob "mkdir -p .local/bin .config/systemd/user; ln -s /usr/local/bin/gpuctl .local/bin
+        sed -n '/^\[Unit\]/,/^WantedBy/p' /opt/background.md >.config/systemd/user/gpurun-queue.service
+        systemctl --user -q enable gpurun-queue"
+    loginctl enable-linger bob
+    for user in ann bob; do as $user "SECRET=$user gpurun -d sh -c 'echo \$SECRET \$(/opt/openable | wc -w) >queued'" >/dev/null; done
+    gpuctl reserve -t 2h --devices 3 --for bob >/dev/null 2>&1
     cat >/etc/systemd/system/early.service <<'UNIT'
 [Service]
 Type=oneshot
@@ -92,8 +99,10 @@ UNIT
 
 second_boot() {
     expect "after a reboot the fence stands before any service" "1 0" "$(wc -lw </opt/early | xargs)"
+    eventually "cron has restarted a queue" "ann 1" cat /home/ann/queued
+    eventually "and so has a user's unit" "bob 1" cat /home/bob/queued
     expect "a login opens no GPU" "" "$(as ann /opt/openable)"
-    expect "the reservation is still there" "reserved" "$(jobs)"
+    eventually "the reservation is still there" "reserved" jobs
     expect "and serves its holder" "1" "$(as bob gpurun /opt/openable)"
     expect "the interrupted job is in the history" "*lost: the machine went down*" "$(gpuctl history --csv | grep interrupted)"
     systemctl start machine.slice
