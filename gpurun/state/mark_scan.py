@@ -33,7 +33,7 @@ class ProcessTable:
             process = processes.process(int(key[0])) if is_process else None
             self._starts[key] = process.start if process else -1
             raced = raced or (is_process and process is None)
-        names = set(map(str, pids))
+        names, ticks = set(map(str, pids)), max(ticks, 0)  # A forged ticket must not select the entries that have -1.
         return {key for key, start in self._starts.items() if start >= ticks or key[0] in names}, raced
 
 
