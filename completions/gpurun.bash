@@ -149,7 +149,7 @@ _gpuctl() {
         --max-failures) kind='' ;;
         esac ;;
     retry)
-        flags='--all --name --dependents --no-dependents --here --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --retries --max-parallel --max-failures --hold --help' kind='jobs'
+        flags='--all --name --dependents --no-dependents --dry-run --here --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --retries --max-parallel --max-failures --hold --help' kind='jobs'
         case $3 in
         --name) kind='' ;;
         --gpus|-g) kind='' ;;

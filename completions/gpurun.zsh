@@ -149,12 +149,13 @@ _gpuctl() {
         '--retries=[Run a job or a line that fails again, up to N times]:value: ' \
         '--max-parallel=[Run at most N jobs of the sweep at once]:value: ' \
         '--max-failures=[Hold the rest of the sweep once N lines have failed]:value: ' \
-        '--hold[With -d, do not start the job until gpuctl release]' \
+        '--hold[Do not start the job until gpuctl release]' \
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     retry) _arguments '--all[Select all your jobs]' \
         '--name=[Select your jobs whose name, or else command, matches this pattern]:value: ' \
         '--dependents[Whether to bring back the jobs that were cancelled for depending on these]' \
         '--no-dependents[Whether to bring back the jobs that were cancelled for depending on these]' \
+        '--dry-run[List the jobs that would be retried, and change nothing]' \
         '--here[Run jobs here that were queued in another container or allocation]' \
         '--gpus=[Number of GPUs, all granted together]:value: ' \
         '-g+[Number of GPUs, all granted together]:value: ' \
@@ -191,7 +192,7 @@ _gpuctl() {
         '--retries=[Run a job or a line that fails again, up to N times]:value: ' \
         '--max-parallel=[Run at most N jobs of the sweep at once]:value: ' \
         '--max-failures=[Hold the rest of the sweep once N lines have failed]:value: ' \
-        '--hold[With -d, do not start the job until gpuctl release]' \
+        '--hold[Do not start the job until gpuctl release]' \
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     reserve) _arguments '--gpus=[How many GPUs to reserve]:value: ' \
         '-g+[How many GPUs to reserve]:value: ' \

@@ -56,7 +56,9 @@ def require_possible(spool: Spool, machine: Machine, request: Request) -> None:
     for job_id in (*request.after, *request.after_any):
         result = result_of(spool, machine, job_id)
         if result and not result.succeeded and job_id in request.after:
-            raise UsageError(f"cancelled: {failed_dependency(job_id, result).detail}.")
+            latest = spool.find_latest(job_id)
+            hint = f"\nIt has since been retried as job {latest.id}." if latest and latest.id != job_id else ""
+            raise UsageError(f"cancelled: {failed_dependency(job_id, result).detail}.{hint}")
 
 
 class Conditions:

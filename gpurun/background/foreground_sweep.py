@@ -13,11 +13,11 @@ from gpurun.background.intake import Intake
 from gpurun.background.sweep import Foreground, SweepRun
 from gpurun.background.sweep_output import Output
 from gpurun.background.task_maker import Unstored
-from gpurun.errors import GpurunError
+from gpurun.errors import GpurunError, Unavailable
 from gpurun.host import linux
 from gpurun.host.daemon import above_stdio
 from gpurun.host.loop import Loop
-from gpurun.model.ticket import CANCELLED, EXITED, WAIT_TIMEOUT
+from gpurun.model.ticket import CANCELLED, EXITED, LOST, WAIT_TIMEOUT
 from gpurun.protocol import context
 from gpurun.protocol.messages import LeaseRequest
 from gpurun.protocol.submission import Submission
@@ -69,7 +69,7 @@ def _exit_status(sweep: SweepRun) -> int:
         return sweep.refusal.status
     if row.cause == CANCELLED:
         return 128 + signal.SIGTERM
-    return 75 if row.cause == WAIT_TIMEOUT else GpurunError.status
+    return Unavailable.status if row.cause == WAIT_TIMEOUT else GpurunError.status
 
 
 class _Interrupts:
@@ -89,12 +89,15 @@ class _Interrupts:
 
     def _handle(self, number: int) -> None:
         running = [offer for offer in self._sweep.offers if offer.is_running]
+        if self.received and number == signal.SIGHUP:  # Both the shell and the kernel send it when a terminal closes.
+            return
         if self.received:
             self.restore()
             for offer in running:
                 offer.kill()
         else:
-            self._sweep.stop = Result(CANCELLED, -number, f"interrupted by {signal.Signals(number).name}")
+            cause = LOST if number == signal.SIGHUP else CANCELLED  # Nobody has chosen to lose a connection.
+            self._sweep.stop = Result(cause, -number, f"interrupted by {signal.Signals(number).name}")
             if running:
                 self._sweep.say(f"ending {counted(len(running), 'running job')}. Interrupt again to kill them.")
         self.received = number

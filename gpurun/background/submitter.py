@@ -20,6 +20,7 @@ from gpurun.protocol.messages import LeaseRequest, Notice, Queued, Refused
 from gpurun.protocol.submission import Submission
 from gpurun.spool.rows import SWEEP, Environment, Row
 from gpurun.spool.wakeups import Wakeups
+from gpurun.state import explain
 from gpurun.text import counted
 
 _MAX_TRIES = 3
@@ -136,6 +137,8 @@ class Submitter:
         subject = f"job {row.id}, a sweep of {counted(row.total, 'line')}," if row.kind == SWEEP else f"job {row.id}"
         if row.held:
             return f"{subject} is held. To let it start: gpuctl release {row.id}"
+        if row.begins:
+            return f"{subject} is queued: {explain.not_before(row.begins)}."
         return f"{subject} is queued."
 
     def _accept(self, row: Row, standing: str) -> None:

@@ -124,7 +124,7 @@ class Supervisor:
             if self._has_waited:  # Otherwise the submitter is told.
                 display.say(self._refused.message)
         else:
-            self._connection.keeper.send(Exited(GpurunError.status, again=True))
+            self._connection.keeper.send(Exited(GpurunError.status, again=True, unused=True))
             self._await_keeper(_KEEPER_PATIENCE)
         self._child.reap()
         self._revive_dispatcher()

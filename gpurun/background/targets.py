@@ -50,7 +50,7 @@ def rows_to_retry(
     """The selected jobs that have ended without success, and the selected sweeps that have failed lines."""
     rows = []
     for job_id in dict.fromkeys(selection.ids):
-        row = _latest_row(steering.spool, job_id) if steering else None
+        row = steering.spool.find_latest(job_id) if steering else None
         if steering is None or row is None:
             _refuse(machine, job_id, "retry")
         if obstacle := _obstacle_to_retry(steering.spool, row):
@@ -68,11 +68,6 @@ def rows_to_retry(
             found = [row for row in found if row.cause != CANCELLED]
         rows += [row for row in found if not _obstacle_to_retry(steering.spool, row)]
     return list({row.key: row for row in rows}.values())
-
-
-def _latest_row(spool: Spool, job_id: int) -> Row | None:
-    """The row that has this id, or had it before a retry."""
-    return spool.find(job_id) or spool.row(spool.value("SELECT job FROM former_ids WHERE id = ?", job_id) or 0)
 
 
 def _obstacle_to_retry(spool: Spool, row: Row) -> str | None:

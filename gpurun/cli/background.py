@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import shlex
 import sys
 import zlib
@@ -42,6 +43,9 @@ def main(
         all_lines = lines.read(source, words, grid=grid, columns=setting("columns", False))
         for notice in all_lines.notices:
             display.say(notice)
+        for name in ("name", "output"):
+            if re.search(r"\{\w*\}", setting(name, "")):
+                display.say(f"warning: --{name} is for the whole sweep, so its placeholder is not filled in.")
         request = asked.request.requeued()
         foreground.preview(asked._replace(request=request), retype)  # An impossible request makes no file.
         if setting("dry_run"):
@@ -62,9 +66,13 @@ def main(
 
 
 def _show_commands(all_lines: lines.Lines) -> None:
+    template = all_lines.template
+    for line in template.setup:
+        click.echo(f"Line {line.number} would run before each later job: {printable(line.text)}")
     click.echo(f"Would run {counted(all_lines.count, 'job')}:")
     for line, _ in lines.each(all_lines.data):
-        sys.stdout.write(f"  [{line.number}] {printable(shlex.join(lines.words(line, all_lines.template)))}\n")
+        text = lines.label(line, template) if template.setup else shlex.join(lines.words(line, template))
+        sys.stdout.write(f"  [{line.number}] {printable(text)}\n")
 
 
 def _as_sweep(new: Submission, all_lines: lines.Lines, source: str | None) -> Submission:

@@ -13,7 +13,15 @@ from gpurun.gpuctl_commands import COMMANDS, HIDDEN_COMMANDS
 from gpurun.text import did_you_mean
 
 # What other tools call these commands. By spelling alone, `undrain` would get the suggestion `drain`.
-_OTHER_NAMES = {"undrain": "resume", "unreserve": "release", "kill": "cancel", "queue": "status", "list": "status"}
+_OTHER_NAMES = {
+    "undrain": "resume",
+    "unreserve": "release",
+    "unhold": "release",
+    "requeue": "retry",
+    "kill": "cancel",
+    "queue": "status",
+    "list": "status",
+}
 _ABOUT_JOBS = ("status", "jobs", "queue", "history")  # Modules of commands.
 
 

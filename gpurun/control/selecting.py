@@ -11,6 +11,7 @@ from gpurun.model.listing import CANCEL, Listing
 from gpurun.model.request import Request
 from gpurun.model.ticket import Record, Ticket
 from gpurun.state.machine import Machine
+from gpurun.text import printable
 
 
 class Selection(NamedTuple):
@@ -62,6 +63,15 @@ def ended_in_ranges(machine: Machine, selection: Selection) -> list[Record]:
 
     records = history.find_all(machine.folder, Ranges()).values() if selection.ranges else ()
     return [each for each in records if each.uid == selection.uid and selection.matches(each.id, each)]
+
+
+def require_name_in_history(machine: Machine, selection: Selection) -> None:
+    """Raise UsageError if no job has ever matched the pattern, so that a script does not go on after a typing mistake."""
+    records = (
+        each for file in history.files(machine.folder) if file.uid == selection.uid for each in history.read(file)
+    )
+    if not any(selection.matches(record.id, record) for record in records):
+        raise UsageError(f"no job matches --name {printable(selection.name or '')}.\nTo see the names: gpuctl status")
 
 
 def latest(machine: Machine, *, with_log: bool = False) -> int:

@@ -79,7 +79,10 @@ def _open_log(machine: Machine, job_id: int) -> int:
     elif isinstance(job, Record):
         path = job.log
     if path is None:
-        raise UsageError(f"job {job_id} has no log: only background jobs (-d) and the lines of a sweep have one.")
+        raise UsageError(
+            f"job {job_id} has no log: only background jobs (-d) and the lines of a sweep have one.\n"
+            "For the ids of a sweep's lines: gpuctl history"
+        )
     require_owner(machine, job, "read the log of")
     try:
         # The job's owner chose the path, so root must not open anything through it that the owner could not.

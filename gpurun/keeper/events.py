@@ -75,7 +75,7 @@ class Emptied(NamedTuple):
 class Reported(NamedTuple):
     """The supervisor has sent the exit status. With `again`, the job goes back to its owner's spool."""
 
-    status: int
+    status: int | None  # None if the command was never started.
     again: bool = False
 
 

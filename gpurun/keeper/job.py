@@ -149,7 +149,7 @@ class KeptJob:
         if self.life.state in states.QUEUED:  # A waiting client sends something only to leave.
             self.handle(on.Disconnected())
         elif isinstance(message, Exited):
-            self.handle(on.Reported(message.status, message.again))
+            self.handle(on.Reported(None if message.unused else message.status, message.again))
         elif isinstance(message, LeaseRequest):
             self._prepare_next_run(message)
         elif self.running and self.asked.in_process:

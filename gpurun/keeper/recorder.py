@@ -50,6 +50,8 @@ class Recorder:
         ended = time.time() - (system.now() - released if released else 0)
         record = accounting.record_of(job.ticket, life.cause or causes.EXITED, ended, system.epoch())
         record = record._replace(detail=life.detail, requeued=requeue, status=life.run.status if life.run else None)
+        if life.run and life.run.reported and life.run.status is None and not life.cause:
+            record = record._replace(cause=causes.LEFT, detail="it gave its GPUs back before it started")
         if job.running:
             record = record._replace(busy=job.running.sampler.busy, peak_memory=job.running.sampler.peak_memory)
         return record

@@ -103,6 +103,12 @@ class Ticket(NamedTuple):
     opaque: bool = False  # Set by observers that cannot read it.
 
     @property
+    def submitted(self) -> float:
+        """When the user asked for it. A background job may have waited without a ticket since then."""
+        request = self.request
+        return request.submitted if request.job_id and request.submitted is not None else self.arrived
+
+    @property
     def ordinals(self) -> tuple[str, ...]:
         """The indices by which CUDA, inside the job, knows its GPUs."""
         if not self.renumbered:

@@ -154,6 +154,7 @@ class Exited(NamedTuple):
 
     status: int
     again: bool = False  # The job goes back to its spool, and will be offered again.
+    unused: bool = False  # The command was never started, so `status` means nothing.
 
 
 @message("Command")

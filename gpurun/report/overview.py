@@ -218,7 +218,7 @@ def _add_times(job: JobStatus, ticket: Ticket, wait: Wait | None, now: float) ->
     """Fill in the job's place in the queue, and when it arrived, starts and ends."""
     request = ticket.request
     if not ticket.opaque:
-        job["submitted"] = _unix_time(ticket.arrived)
+        job["submitted"] = _unix_time(ticket.submitted)
     if wait:
         job["place"] = wait.place
         job["fits_within"] = wait.fits_within

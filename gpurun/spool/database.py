@@ -101,6 +101,10 @@ class Spool:
         """The job or sweep that has this id."""
         return next(iter(self.rows("id = ? AND kind != 'line' ORDER BY key DESC", job_id)), None)
 
+    def find_latest(self, job_id: int) -> Row | None:
+        """The job or sweep that has this id, or had it before a retry."""
+        return self.find(job_id) or self.row(self.value("SELECT job FROM former_ids WHERE id = ?", job_id) or 0)
+
     def insert(self, **columns: Any) -> int:
         """Add a row, and return its key."""
         self.execute(

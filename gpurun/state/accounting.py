@@ -19,12 +19,11 @@ _RECENT = 86400  # How far back to look for the record of a reservation that was
 def record_of(ticket: Ticket, cause: str, ended: float, epoch: float) -> Record:
     """A job's line of history. `ended` is a time of day. Adding `epoch` converts a boot-clock time to one."""
     request = ticket.request
-    submitted = request.submitted if request.job_id and request.submitted is not None else ticket.arrived
     return Record(
         ticket.id,
         ticket.uid,
         cause,
-        submitted=round(submitted + epoch, 3),
+        submitted=round(ticket.submitted + epoch, 3),
         ended=round(ended, 3),
         started=None if ticket.started is None else round(ticket.started + epoch, 3),
         name=request.name,

@@ -1,6 +1,9 @@
 """What a listing says of its job now, and the sentences that explain that."""
 
+import os
+
 from gpurun.host import processes, system, users
+from gpurun.host.processes import Process
 from gpurun.model import listing as holds
 from gpurun.model.listing import Listing
 from gpurun.state import explain
@@ -24,16 +27,28 @@ def hold_of(listing: Listing) -> str | None:
         return listing.held
     if listing.boot != system.boot_id():
         return holds.REBOOT
-    process = listing.process
-    is_visible = listing.uid == users.current().uid or not system.hides_other_users()
-    if process and is_visible and process.namespace == system.pid_namespace():
-        return None if 0 < process.pid < 2**31 and processes.process(process.pid, process.start) else holds.STRANDED
-    return None
+    return holds.STRANDED if _can_see_process(listing) and _visible_process(listing) is None else None
+
+
+def _can_see_process(listing: Listing) -> bool:
+    if listing.process is None or listing.process.namespace != system.pid_namespace():
+        return False
+    return 0 < listing.process.pid < 2**31 and (listing.uid == os.geteuid() or not system.hides_other_users())
+
+
+def _visible_process(listing: Listing) -> Process | None:
+    """The process of a sweep in the foreground."""
+    if listing.process is None or not _can_see_process(listing):
+        return None
+    return processes.process(listing.process.pid, listing.process.start)
 
 
 def reason(listing: Listing) -> str:
     """Why a job that has no ticket waits, worded to follow "because". For a sweep that runs, its progress."""
     hold = hold_of(listing)
+    process = _visible_process(listing)
+    if hold is None and process and process.stopped:
+        return "its process is stopped, so no more lines start"
     if hold is None:
         notes = [listing.reason] if listing.reason else []
         if listing.begins:

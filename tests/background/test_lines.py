@@ -388,3 +388,18 @@ def test_a_grid_is_a_slurm_array_and_its_notices_are_shown(machine):
     assert "--array=0-3" in done.stdout and "2) set -- work 2x '{%}' ;;" in done.stdout
     assert "warning: {%}" in done.stderr
     assert "Add -d" in box.run("gpurun", "--slurm", "--grid", "a=1", "work", "{a}", status=125).stderr
+
+
+def test_a_line_that_only_deletes_files_is_refused():
+    assert "line 2 only deletes files" in refusal("work a\nrm -rf res && mkdir res\nwork b\n")
+    assert read("rm -f a.log; work a\n").count == 1
+
+
+def test_a_pipe_into_tee_gets_a_notice_unless_its_failure_would_be_seen():
+    assert "pipes into tee" in read("work a | tee a.log\n").notices[0]
+    assert not any("tee" in notice for notice in read("#!/bin/bash\nset -o pipefail\nwork a | tee a.log\n").notices)
+
+
+def test_a_grid_whose_braces_the_shell_has_expanded_is_refused():
+    with pytest.raises(UsageError, match="expanded braces"):
+        lines.read(None, ["lr=2", "work", "{lr}"], grid=["lr=1"])

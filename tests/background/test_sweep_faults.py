@@ -150,3 +150,17 @@ def test_the_largest_file_is_queued_and_starts_under_a_limit_on_memory(one):
     job_id = one.shell("ulimit -v 2000000; gpurun -d --each-line lines sh -c 'echo $0 >>ran'").stdout.strip()
     one.until(lambda: len(ran(one)) > 3, "some lines to run")
     assert f"sweep of {32 << 20} lines" in one.jobs()[int(job_id)]["name"]
+
+
+def test_a_closed_terminal_gives_the_lines_time_to_save_and_leaves_the_sweep_for_retry_all(one):
+    write_lines(one, 2)
+    script = f"trap 'touch ending; {UNTIL_GO}; echo 9 >>ran; exit 1' TERM; echo $0 >>ran; {UNTIL_GO}"
+    sweep = one.spawn("gpurun", "--each-line", "lines", "sh", "-c", script)
+    one.until(lambda: ran(one), "the first line")
+    one.signal(sweep.pid, signal.SIGHUP)
+    one.until((one.work / "ending").exists, "it to be told to end")
+    one.signal(sweep.pid, signal.SIGHUP)
+    one.run("gpuctl")  # The sweep has long handled the signal when this returns.
+    (one.work / "go").touch()
+    assert (sweep.wait(60), ran(one)) == (-signal.SIGHUP, [1, 9])
+    assert "job 1: sweep of 2 lines" in one.run("gpuctl", "retry", "--all", "--dry-run").stdout

@@ -109,6 +109,7 @@ second_boot() {
     eventually "an exempt slice is exempt once it exists" "$all" fenced systemd-run -qP --uid=ann --slice=machine.slice
     expect "no unit has failed" "" "$(systemctl --failed --no-legend)"
 
+    as bob systemctl --user stop gpurun-queue
     gpuctl uninstall --yes
     expect "uninstall opens every GPU" "0 1 3 5" "$(as ann /opt/openable)"
     expect "and leaves only the ledgers" $'/var/lib/gpurun\n/var/tmp/gpurun' \

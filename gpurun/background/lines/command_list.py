@@ -17,7 +17,7 @@ _BATCH_SIZE = 5000  # Lines that one shell process checks.
 _WORDS_ONLY = re.compile(r"[\w./][\w@%+=:,./ -]*")
 _RESERVED = (
     "if", "then", "elif", "else", "fi", "for", "select", "while", "until", "do", "done", "case", "in", "esac",
-    "function", "exec", "wait", "disown", "echo", "test", "mapfile", "gpurun", "tmux", "screen",
+    "function", "exec", "wait", "disown", "echo", "test", "mapfile", "gpurun", "tmux", "screen", "rm",
 )  # fmt: skip
 _NUMBER = re.compile(r"[0-9]+")
 _NUMBERS_MATTER = re.compile(rf"\$\{{?[0-9]|{MASK}=-|{MASK}.*{MASK}|gpurun|accelerate|deepspeed|c10d")
@@ -130,6 +130,7 @@ class _Reader:
         self._check(line.number, rewritten)
         if rewritten.masks and rewritten.line.text.rstrip("; ") in _ONLY_MASK:
             return
+        line_checks.refuse_lone_removal(commands)
         if scanned.bare.endswith("&"):  # In a script, it would not affect the later lines.
             self._add_job(*line)
         elif setup_lines.is_setup(rewritten.line, commands) or (
@@ -149,6 +150,8 @@ class _Reader:
             notices = line_checks.check_direct(rewritten, words)
         else:
             notices = line_checks.check(rewritten)
+        if any("pipefail" in text for text in (*self._shell, *(line.text for line in self._setup))):
+            notices = [notice for notice in notices if notice != line_checks.TEE_NOTICE]
         for notice in notices:
             self._notices.setdefault(notice, number)
         self._unchecked.setdefault(rewritten.line.text, number)

@@ -22,6 +22,10 @@ MASK_NOTICE = (
     f"sets {MASK}. That is ignored on every line, because each job runs on the GPUs that it is given. "
     "For more than one GPU, use -g."
 )
+TEE_NOTICE = (
+    "pipes into tee, so it succeeds even if the command before that fails. "
+    "Leave tee out, as each line has a log, or begin the file with #!/bin/bash and set -o pipefail."
+)
 _REMOVE_MASK = f"Remove that. gpurun sets {MASK} for each job."
 _MASK_IN_TEXT = re.compile(rf"""(?<!\w){MASK}(?:\\?["']\] *= *|=)\\?["']?([^\s"'\\;&|]*)""")
 _MASK_UNSET = re.compile(rf"(?:\bunset(?: +[\w-]+)*? +|\benv .*(?:-u *|--unset[= ])){MASK}\b")
@@ -56,6 +60,16 @@ def check_form(line: ShellText) -> None:
         raise BadLine("uses the file's own path, which its lines do not get", "Write the folder's name in its place.")
 
 
+def refuse_lone_removal(commands: Sequence[Command]) -> None:
+    """As a job, such a line would run beside the others, or in a retry after them, and delete their results."""
+    names = {command.name for command in commands}
+    if "rm" in names and names <= {"rm", "mkdir"}:
+        raise BadLine(
+            "only deletes files, and would do that while the other lines run",
+            "Run it by itself, before or after the sweep.",
+        )
+
+
 def check(rewritten: Rewritten, depth: int = 0) -> list[str]:
     """Check a line that a shell runs."""
     line, commands, masks = rewritten
@@ -64,6 +78,8 @@ def check(rewritten: Rewritten, depth: int = 0) -> list[str]:
         notices += _check_background(rewritten)
     if MASK in line.text and _MASK_UNSET.search(line.bare):
         raise BadLine(f"unsets {MASK}, so it could use any GPU", _REMOVE_MASK)
+    if any(command.name == "tee" for command in commands[1:]) and "pipefail" not in line.text:
+        notices.append(TEE_NOTICE)
     for command in commands:
         if command.name == "gpurun":
             notices += _check_nested_gpurun(command, is_alone=len(commands) == 1)

@@ -54,7 +54,12 @@ def split(text: str) -> list[str]:
 def check(template: Template, has_file: bool) -> None:
     """Raise UsageError if --grid or --columns would have no effect on COMMAND."""
     used = _found(template.words, "name")
-    for name, _ in template.grid:
+    for name, values in template.grid:
+        if len(values) == 1 and template.words and re.fullmatch(rf"{name}=[^{{}}]*", template.words[0]):
+            raise UsageError(
+                f"--grid {name} has one value, and {printable(template.words[0])} follows it. Has your shell expanded braces?"
+                f"\nWrite the values with only commas between them: --grid {name}=A,B,C"
+            )
         if name not in used:
             raise UsageError(
                 f"--grid {name} is not used, because the command has no {{{name}}}. After a $, it is left for a shell."

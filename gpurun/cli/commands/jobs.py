@@ -68,6 +68,8 @@ def wait(selection: Selection) -> int:
     # An unknown id fails now, and not after a long wait for the other jobs. A job cannot wait for itself.
     found = [*selecting.live(queue.machine, selection), *selecting.ended_in_ranges(queue.machine, selection)]
     matching = {job.id for job in found} - {whole(os.environ.get("GPURUN_JOB", ""))}
+    if selection.name is not None and not found:
+        selecting.require_name_in_history(queue.machine, selection)
     status = 0
     for job_id in dict.fromkeys((*selection.ids, *sorted(matching))):
         record = waiting.wait(queue, job_id)

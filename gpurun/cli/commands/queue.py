@@ -24,6 +24,7 @@ from gpurun.model import listing as holds
 from gpurun.model.ticket import DEPENDENCY
 from gpurun.spool import dependencies
 from gpurun.spool.rows import ENDED, JOB, RUNNING, Row
+from gpurun.text import printable, shorten
 
 _HERE = click.option("--here", is_flag=True, help="Run jobs here that were queued in another container or allocation.")
 
@@ -32,6 +33,7 @@ def _job_options(command: click.Command) -> click.Command:
     """Add those of gpurun's options that can be changed. -n names the job, since --name selects jobs."""
     for name in editing.EDITABLE:
         option = options.OPTIONS[name]
+        option = option._replace(help=option.help.partition(" [default")[0].replace("With -d, do", "Do"))
         command.params.append(job_options.parameter(option._replace(flags="-n --rename") if name == "name" else option))
     command.params.sort(key=lambda param: param.name in (*editing.EDITABLE, "rename"))
     return command
@@ -148,7 +150,7 @@ def promote(selection: Selection) -> int:
 def edit(selection: Selection, **values: Any) -> int:
     """Change the options of waiting background jobs.
 
-    They keep their place. For a sweep, the change applies to the lines that have not started.
+    They keep their place. An option replaces its old value, as --after does the old list. For a sweep, the change applies to the lines that have not started.
     """
     settings, queue = _settings(values), open_queue()
     if not settings:
@@ -167,8 +169,9 @@ def edit(selection: Selection, **values: Any) -> int:
     default=None,
     help="Whether to bring back the jobs that were cancelled for depending on these. [default: ask]",
 )
+@click.option("--dry-run", is_flag=True, help="List the jobs that would be retried, and change nothing.")
 @_HERE
-def retry(selection: Selection, dependents: bool | None, here: bool, **values: Any) -> None:
+def retry(selection: Selection, dependents: bool | None, dry_run: bool, here: bool, **values: Any) -> None:
     """Run background jobs again that did not succeed.
 
     Each runs in its own directory and environment, with its options and any that you add. The new ids are printed. Of a
@@ -180,7 +183,12 @@ def retry(selection: Selection, dependents: bool | None, here: bool, **values: A
     if own and rows:
         editor = Editor(own, settings, say)
         rows = editor.without_doomed(_runnable_here(own, selection, rows, here), selection.ids)
-        _retry(editor, rows, _cancelled_dependents(own, editor, rows, here), dependents, here)
+        cancelled = _cancelled_dependents(own, editor, rows, here)
+        if dry_run:
+            for row in (*rows, *(cancelled if dependents else ())):
+                click.echo(f"Would retry job {row.id}: {_title(row)}")
+        else:
+            _retry(editor, rows, cancelled, dependents, here)
     if not rows and not selection.ids:
         say("no job that could be retried matches.")
 
@@ -201,10 +209,18 @@ def _retry(editor: Editor, rows: Sequence[Row], cancelled: Sequence[Row], depend
     for row in editor.retry(rows, here=here, also=cancelled if dependents else ()):
         if os.isatty(2):
             is_new = row.id != old_ids[row.key]
-            say(f"job {old_ids[row.key]} runs again as job {row.id}." if is_new else f"sweep {row.id} goes on.")
+            say(
+                f"job {old_ids[row.key]} runs again as job {row.id}: {_title(row)}"
+                if is_new
+                else f"sweep {row.id} goes on."
+            )
         click.echo(row.id)
     if cancelled and dependents is None:
         say(f"{others} had been cancelled for depending on that. To retry as well: gpuctl retry {others.split()[1]}")
+
+
+def _title(row: Row) -> str:
+    return shorten(printable(row.request.name or row.handling.summary or row.request.command), 100)
 
 
 def _confirm(question: str) -> bool:

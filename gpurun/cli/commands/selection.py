@@ -45,7 +45,9 @@ def jobs(*, required: bool = True, by_user: bool = True) -> Callable[[Callable[.
             ids = tuple(part for part in parts if isinstance(part, int))
             ranges = tuple(part for part in parts if isinstance(part, range))
             if ids and (everything or pattern is not None):
-                raise UsageError("give either job ids, or --all or --name, but not both.")
+                raise UsageError(
+                    "give either job ids, or --all or --name, but not both.\nHere --name selects jobs. To rename one, use: gpuctl edit ID -n NAME"
+                )
             selection = Selection(uid, ids, ranges, everything or (user is not None and not parts), pattern)
             if required and not ids and not selection.searches:
                 name = click.get_current_context().info_name

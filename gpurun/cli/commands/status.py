@@ -6,7 +6,7 @@ from typing import TypeVar
 import click
 
 from gpurun.cli.commands import params
-from gpurun.cli.common import print_json
+from gpurun.cli.common import print_json, say
 from gpurun.client.mode import open_machine
 from gpurun.control import jobs, selecting
 from gpurun.host import users
@@ -73,6 +73,10 @@ def why(job_id: int | None, as_json: bool) -> None:
     if isinstance(job, Record):
         ended: WhyEnded = {**records.row(job), "state": "ended"}
         _print_answer(ended, sentences.ended, as_json)
+        if job.log and not job.succeeded:
+            from gpurun.background import steering
+
+            steering.say_if_retried(job_id, say)
     else:
         expired: WhyExpired = {"id": job_id, "outcome": "its reservation is over", "state": "ended"}
         _print_answer(expired, sentences.outcome, as_json)
