@@ -6,9 +6,10 @@ from gpurun.errors import UsageError
 from gpurun.host import system
 from gpurun.model import listing as holds
 from gpurun.model import ticket as causes
+from gpurun.model.listing import CANCEL, Listing
 from gpurun.model.request import Request
-from gpurun.model.ticket import Record
-from gpurun.spool import dependencies, selection, transitions
+from gpurun.model.ticket import Record, Ticket
+from gpurun.spool import dependencies, queries, transitions
 from gpurun.spool.database import Spool
 from gpurun.spool.rows import ENDED, Row
 from gpurun.spool.transitions import Result
@@ -27,13 +28,21 @@ class NoSuchJob(UsageError):
 
 def result_of(spool: Spool, machine: Machine, job_id: int) -> Result | None:
     """How any user's job has ended, or None if it has not. Raises NoSuchJob."""
-    if row := spool.find(job_id):
-        entry = machine.entry(job_id)  # The job goes on while processes that its command has left are alive.
-        return None if row.state != ENDED or (entry and entry.kept) else result_in(row)
+    row = spool.find(job_id)
+    if row and row.state != ENDED:
+        return None
     job = accounting.find_job(machine, job_id)
+    if row and (job is None or _is_of(row, job)):  # Otherwise the id has been issued again since the row ended.
+        # The job goes on while processes that its command has left are alive. The spool knows its status best.
+        return None if isinstance(job, Ticket) else result_in(row)
     if job is None:
         raise NoSuchJob(job_id)
     return Result(job.cause, job.status, job.detail) if isinstance(job, Record) else None
+
+
+def _is_of(row: Row, job: Ticket | Listing | Record) -> bool:
+    shown = job if isinstance(job, Record) else job.request
+    return (job.uid, shown.command, shown.log) == (os.geteuid(), row.shown_command, row.request.log)
 
 
 def result_in(row: Row) -> Result:
@@ -71,16 +80,16 @@ class Conditions:
 
     def check_dependencies(self, machine: Machine) -> list[int]:
         spool, changed = self._spool, []
-        while due := dependencies.due(spool, self._owner):  # A failure may end a whole chain.
-            results = {job_id: self._result_of(machine, job_id) for job_id in {each.on_id for each in due}}
-            if not any(results.values()):
+        while targets := dependencies.due_targets(spool, self._owner):  # A failure may end a whole chain.
+            results = {job_id: result for job_id in targets if (result := self._result_of(machine, job_id))}
+            if not results:
                 break
             with spool.transaction():
-                for each in set(due).intersection(dependencies.due(spool, self._owner)):  # One may have been retried.
-                    if result := results[each.on_id]:
+                for job_id, result in results.items():
+                    for each in dependencies.due(spool, self._owner, job_id):  # None, if it has just been retried.
                         changed.append(each.job)
                         if each.must_succeed and not result.succeeded:
-                            transitions.end(spool, each.job, failed_dependency(each.on_id, result))
+                            transitions.end(spool, each.job, failed_dependency(job_id, result))
                         else:
                             dependencies.remove(spool, each)
         return changed
@@ -96,8 +105,8 @@ class Conditions:
 
     def check_times(self, offered: set[int]) -> list[int]:
         """The keeper of a row that is `offered` checks its --wait-timeout, and says what it has waited for."""
-        changed = selection.begin_due(self._spool)
-        if expired := [row.key for row in selection.expired(self._spool, self._owner) if row.key not in offered]:
+        changed = queries.begin_due(self._spool)
+        if expired := [row.key for row in queries.expired(self._spool, self._owner) if row.key not in offered]:
             with self._spool.transaction():
                 for key in expired:
                     transitions.end(self._spool, key, Result(causes.WAIT_TIMEOUT))
@@ -107,10 +116,10 @@ class Conditions:
 def obey_orders(spool: Spool, machine: Machine) -> list[int]:
     """Carry out what operators have ordered for any of the spool's rows. Returns the keys of those that changed."""
     ordered = {listing.id: listing for listing in machine.backlog.with_orders(os.geteuid())}
-    is_held = f"{selection.LIVE} AND held = '{holds.BY_OPERATOR}'"
+    is_held = f"{queries.LIVE} AND held = '{holds.BY_OPERATOR}'"
     released = [row for row in spool.rows(is_held) if row.id not in ordered]
     rows = [row for job_id in ordered if (row := spool.find(job_id)) and row.state != ENDED and not row.cause]
-    rows = [row for row in rows if row.held != holds.BY_OPERATOR or ordered[row.id].order == holds.CANCEL]
+    rows = [row for row in rows if row.held != holds.BY_OPERATOR or ordered[row.id].order == CANCEL]
     if not released and not rows:
         return []
     with spool.transaction():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from gpurun import log, paths
-from gpurun.background import conditions, publishing, recovery
+from gpurun.background import conditions, job_logs, publishing, recovery
 from gpurun.background.conditions import Conditions
 from gpurun.background.offers import Offer, Report
 from gpurun.background.supervisor import Owner
@@ -21,18 +21,19 @@ from gpurun.control.queue import Queue
 from gpurun.errors import Cancelled, GpurunError, LedgerError, Unavailable, UsageError
 from gpurun.host import limits, system
 from gpurun.host.loop import Loop
+from gpurun.ledger.folder import MUTEX
 from gpurun.model import ticket as causes
 from gpurun.protocol.messages import Notice, Queued, Refused
-from gpurun.spool import selection, transitions
-from gpurun.spool.database import Damaged, Spool
+from gpurun.spool import queries, transitions, writers
+from gpurun.spool.database import Damaged, Spool, SpoolError
 from gpurun.spool.rows import ENDED, LINE, Row
 from gpurun.spool.transitions import Result
 from gpurun.spool.wakeups import Wakeups
+from gpurun.spool.writers import Writer
 from gpurun.text import first_sentence
 
 _TICK = 1.0
 _PAUSE = 2.0
-_DEFERRAL = 3.0
 _MAX_NOTE_LENGTH = 500
 
 
@@ -44,6 +45,7 @@ class Dispatcher:
         self.loop = loop
         self.spool = spool
         self.lock = spool.take_lock()
+        self.writer = Writer(spool, self.lock)
         self.tasks = TaskMaker(spool)
         self.offers: dict[int, Offer] = {}  # These three are by the row's key.
         self.sweeps: dict[int, SweepRun] = {}
@@ -58,9 +60,10 @@ class Dispatcher:
         self._wakeups = Wakeups(loop, self.lock, self.wake)
         self._pause: float | None = None  # After a fault such as a full disk, no job is offered until then.
         self._logged = ""
-        self._deferred: dict[int | str, float] = {}  # Until when, by the shape or sweep that a keeper has just refused.
         self._notes: dict[int, str] = {}  # By key, for the listings of the rows that a fault holds up.
         self._unpublished: set[int] = set()
+        self._with_tickets: set[int] = set()  # Ended rows that are still listed, and are published again later.
+        self._ledger: object = ()  # These two tell when the ledger or our listings have changed.
         self._backlog_stamp: object = None
         self._next_ledger_check = 0.0
 
@@ -72,7 +75,7 @@ class Dispatcher:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.offers or self.sweeps or self._unpublished)
+        return bool(self.offers or self.sweeps or self._unpublished or self._with_tickets)
 
     @property
     def is_settled(self) -> bool:
@@ -81,7 +84,7 @@ class Dispatcher:
 
     def would_offer(self, shape: str) -> bool:
         """Whether a job of this shape that is submitted now would get a ticket at once."""
-        return self._pause is None and shape not in self._deferred and self._window.has_room_for(shape)
+        return self._pause is None and self._window.has_room_for(shape)
 
     def wake(self) -> None:
         self.loop.soon(self.update)
@@ -104,10 +107,11 @@ class Dispatcher:
         self.after_update()
 
     def _restore_spool(self) -> None:
-        if not self.spool.in_place and (self.offers or selection.has_work(self.spool, self.lock)):
+        if not self.spool.in_place and (self.offers or queries.has_work(self.spool, self.lock)):
             self.spool.restore()
 
     def _dispatch(self) -> None:
+        self.writer.begin()
         if self._pause:
             self.spool.require_writable()
         if system.now() >= self._next_ledger_check:
@@ -115,7 +119,7 @@ class Dispatcher:
             self._check_ledger()
         offered = {offer.row.sweep or key for key, offer in self.offers.items()}
         self.publish(*self._conditions.check_dependencies(self.queue.machine), *self._conditions.check_times(offered))
-        for row in selection.active_sweeps(self.spool, self.lock, MAX_TICKETS):
+        for row in queries.active_sweeps(self.spool, self.lock, MAX_TICKETS):
             if row.key not in self.sweeps:
                 self._begin_sweep(row)
         self._adjust_offers(self._window.rows())
@@ -126,9 +130,15 @@ class Dispatcher:
     def _check_ledger(self) -> None:
         """Look for ended jobs that have no supervisor, for operators' orders, and for listings that were deleted."""
         spool, machine = self.spool, self.queue.machine
-        if os.path.isdir(machine.folder.path) or selection.has_work(spool, self.lock):
+        if os.path.isdir(machine.folder.path) or queries.has_work(spool, self.lock):
             machine.folder.refresh()
         self.publish(*recovery.finish_unsupervised(spool, machine))
+        self._unpublished |= self._with_tickets
+        mutex = machine.folder.status(MUTEX)  # It is a new file after the ledger has been deleted or emptied.
+        ledger = (mutex.st_ino, mutex.st_ctime_ns) if mutex else None
+        if ledger != self._ledger or writers.dead(spool):
+            self._with_tickets = publishing.publish_all(spool, self.queue)
+            self._ledger = ledger
         stamp = machine.backlog.stamp(os.geteuid())
         if stamp != self._backlog_stamp:
             self.publish(*conditions.obey_orders(spool, machine), *publishing.unlisted(spool, machine))
@@ -138,7 +148,8 @@ class Dispatcher:
         # A sweep's record comes after its report, which is in its log.
         keys = {key for key in self._unpublished if key not in self.sweeps or not self.sweeps[key].is_reporting}
         if keys:
-            publishing.publish(self.spool, self.queue, sorted(keys), self._notes)
+            left = publishing.publish(self.spool, self.queue, sorted(keys), self._notes)
+            self._with_tickets = (self._with_tickets - keys) | left
         self._unpublished -= keys
 
     # Sweeps.
@@ -150,24 +161,28 @@ class Dispatcher:
     def _begin_sweep(self, row: Row) -> None:
         try:
             self.run_sweep(row, None)
-        except UsageError as error:  # Its log cannot be opened.
-            transitions.close(self.spool, row, Result(causes.LEFT, detail=first_sentence(error)))
-            self.publish(row.key)
+        except SpoolError:
+            raise
+        except GpurunError as error:  # Its log cannot be opened.
+            if error.transient:
+                self._explain_pause(error, [row.key])
+            elif not self._replace_log(row, error):
+                transitions.close(self.spool, row, Result(causes.LEFT, detail=first_sentence(error)))
+                self.publish(row.key)
 
     # Offers.
 
     def _adjust_offers(self, rows: list[Row]) -> None:
         wanted = {row.key: row for row in rows}
-        self._deferred = {group: until for group, until in self._deferred.items() if until > system.now()}
         for key, offer in self.offers.items():
             is_current = key in wanted and self._window.is_current(offer, wanted[key])
             if offer.is_waiting and not is_current and key not in self.listeners and not self._has_started(key):
                 offer.withdraw()
         for row in rows:  # One at a time, or they would race each other to the keeper, and start out of order.
-            if row.key in self.offers or not self.is_settled or (row.sweep or row.shape) in self._deferred:
+            if row.key in self.offers or not self.is_settled or self._window.is_deferred(row):
                 continue
             if self._window.may_fork:
-                self.offer(row)
+                self._try_offer(row)
             elif row.sweep and all(offer.is_running for offer in self.offers.values()):
                 self.sweeps[row.sweep].say_once(self._window.limit_notice)
 
@@ -176,16 +191,40 @@ class Dispatcher:
         row = self.spool.row(key)
         return row is not None and row.run is not None
 
+    def _try_offer(self, row: Row) -> None:
+        """A fault of one job or sweep must not keep the others from their turn."""
+        machine, top = self.queue.machine, row.sweep or row.key
+        try:
+            if row.kind != LINE and machine.folder.has(f"{row.id}.json") and row.id in machine.scan().live:
+                raise LedgerError("processes of its last run are still alive.")
+            self.offer(row)
+        except SpoolError:
+            raise
+        except GpurunError as error:
+            if row.kind == LINE or error.transient:
+                self._window.defer(top)
+                self._explain_pause(error, [top])
+            elif not self._replace_log(row, error):
+                self._refuse(row, error)
+            self.wake()
+
     def offer(self, row: Row, *, wait: bool = True) -> None:
         owner = Owner(self.spool.path, self.lock, self.queue.machine.backlog, self._revive)
-        try:
-            task = self.sweeps[row.sweep or 0].task_for(row) if row.kind == LINE else self.tasks.for_job(row, wait)
-            self.offers[row.key] = Offer(self.loop, row, task, owner, self._take_report)
-        except UsageError as error:
-            if row.kind == LINE or row.key in self.listeners:
-                raise
-            self._refuse(row, error)
-            self.wake()
+        task = self.sweeps[row.sweep or 0].task_for(row) if row.kind == LINE else self.tasks.for_job(row, wait)
+        self.offers[row.key] = Offer(self.loop, row, task, owner, self._take_report)
+
+    def _replace_log(self, row: Row, error: GpurunError) -> bool:
+        """Give the row a log in the usual folder if its own can no longer be opened. Returns whether that was done."""
+        if not row.handling.named_log:
+            return False
+        path = f"{job_logs.new_name()}.log"
+        with open(job_logs.open_log(path), "wb") as file:
+            file.write(os.fsencode(f"gpurun: {first_sentence(error)}, so the output is here instead.\n"))
+        options = row.request._replace(log=path), row.handling._replace(named_log=False)
+        with self.spool.transaction():
+            self.spool.update(row.key, **transitions.option_columns(*options))
+        self.publish(row.key)
+        return True
 
     def _take_report(self, offer: Offer, report: Report | None) -> None:
         key, sweep = offer.row.key, self.sweeps.get(offer.row.sweep or 0)
@@ -224,7 +263,7 @@ class Dispatcher:
         if isinstance(error, Cancelled):
             transitions.end(self.spool, row.key, Result(causes.CANCELLED, detail=reason.partition(" was ")[2]))
         elif not isinstance(error, UsageError | Unavailable):  # The fault is the machine's, and may pass.
-            self._deferred[row.sweep or row.shape] = system.now() + _DEFERRAL
+            self._window.defer(row.sweep or row.shape)
             self._explain_pause(error, [row.sweep or row.key])
         elif row.sweep:
             self.sweeps[row.sweep].refuse(error)

@@ -1,5 +1,6 @@
 """Changing the options of stored jobs: `gpuctl edit`, and `gpuctl retry`, which also runs them again."""
 
+import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from gpurun.model.ticket import DEPENDENCY
 from gpurun.spool import dependencies, transitions
 from gpurun.spool.rows import ENDED, JOB, RUNNING, SWEEP, WAITING, Row
 
+_RETRIES_AT_ONCE = 200
+_TURN_FOR_OTHERS = 0.005  # A submission needs the same lock.
 _MODE_FIELDS = ("mode", "mode_chosen", "fraction", "memory")
 # The options that can be changed, each with the fields of the request that it sets.
 _REQUEST_FIELDS = {
@@ -51,7 +54,7 @@ class Editor:
     def edit(self, rows: Sequence[Row]) -> list[Row]:
         """Returns the rows that were changed. The others have started."""
         changes = {row.key: self._checked(row) for row in rows}
-        with self._spool.transaction():
+        with self._steering.changing():
             edited = [row for row in self._steering.current(rows) if is_editable(row)]
             for row in edited:
                 self._store(row, changes[row.key])
@@ -64,12 +67,16 @@ class Editor:
         changes = {row.key: self._checked(row) for row in rows}
         rows = sorted((*rows, *also), key=lambda row: row.key)
         publishing.publish(spool, steering.queue, [row.key for row in rows])  # The history gets them as they ended.
-        with spool.publishing():
-            new = {row.key: self._list_again(row, changes.get(row.key)) for row in rows if row.state == ENDED}
-            with spool.transaction():
-                for row in steering.current(rows):
-                    self._reopen(row, new.get(row.key), changes.get(row.key), here)
-                retried = steering.current(rows)
+        steering.begin()
+        for first in range(0, len(rows), _RETRIES_AT_ONCE):
+            batch = rows[first : first + _RETRIES_AT_ONCE]
+            with spool.publishing():
+                new = {row.key: self._list_again(row, changes.get(row.key)) for row in batch if row.state == ENDED}
+                with spool.transaction():
+                    for row in steering.current(batch):
+                        self._reopen(row, new.get(row.key), changes.get(row.key), here)
+            time.sleep(_TURN_FOR_OTHERS if first + _RETRIES_AT_ONCE < len(rows) else 0)
+        retried = steering.current(rows)
         steering.apply(retried)
         return retried
 
@@ -100,15 +107,19 @@ class Editor:
 
     def without_doomed(self, rows: Sequence[Row], named: Collection[int]) -> list[Row]:
         """The rows without those that would only be cancelled again. It is an error to have `named` one of those."""
-        kept: dict[int, Row] = {row.id: row for row in rows}
-        while doomed := {row.id: job_id for row in kept.values() if (job_id := self._failed_dependency(row, kept))}:
-            for job_id, failed in doomed.items():
-                if job_id in named:
+        kept = {row.id: row for row in sorted(rows, key=lambda row: row.key)}
+        count = None
+        while count != len(kept):  # Nearly every job depends only on earlier ones, so one pass drops a whole chain.
+            count = len(kept)
+            for row in list(kept.values()):
+                failed = self._failed_dependency(row, kept)
+                if failed and row.id in named:
                     raise UsageError(
-                        f"job {job_id} waits for job {failed}, which did not succeed.\n"
-                        f"Retry both, or wait only for its end: gpuctl retry {job_id} --after-any {failed}"
+                        f"job {row.id} waits for job {failed}, which did not succeed.\n"
+                        f"Retry both, or wait only for its end: gpuctl retry {row.id} --after-any {failed}"
                     )
-                del kept[job_id]
+                if failed:
+                    del kept[row.id]
         return list(kept.values())
 
     def _failed_dependency(self, row: Row, retried: Collection[int]) -> int | None:

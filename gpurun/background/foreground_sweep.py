@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 
 import gpurun.agent.start  # A sweep may need these two after an upgrade has moved them.
 import gpurun.client.root_queue  # noqa: F401
@@ -53,6 +54,9 @@ def run(submission: Submission, asked: LeaseRequest, output_fd: int, retype: Cal
     if dispatcher.damaged:
         raise dispatcher.damaged
     dispatcher.update()  # This adds the sweep to the history.
+    if not dispatcher.is_busy:
+        with suppress(GpurunError):  # The next command then checks the ledger.
+            dispatcher.writer.end()
 
     interrupts.restore()
     output.wait(_LAST_OUTPUT_WITHIN if interrupts.received else None)

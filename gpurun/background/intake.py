@@ -117,6 +117,7 @@ class Intake:
         )
         if not spool.in_place:
             spool.restore()
+        self._dispatcher.writer.begin()
         with spool.publishing():  # Or another process could find the listing without its row, and end it.
             job_id = queue.add_listing(listing)
             try:

@@ -59,7 +59,7 @@ class Offer:
             ) is not None:
                 self._note(report)
                 self._loop.call(partial(self._on_report, self, report))
-                if isinstance(report, Finished) and report.requeued:
+                if isinstance(report, Finished) and report.keeps_ticket:
                     self.granted = self.queued = None
         except EOFError:
             self._loop.forget(self._read)
@@ -74,7 +74,7 @@ class Offer:
         elif isinstance(report, Started):
             self.granted, self.started_at, self.is_leaving = report.granted, system.now(), False
         elif isinstance(report, Finished):
-            self.has_finished = not report.requeued
+            self.has_finished = not report.keeps_ticket
 
     def _reap(self) -> None:
         """The supervisor closes its end only by exiting, so this does not wait for long."""

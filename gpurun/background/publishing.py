@@ -11,7 +11,7 @@ from gpurun.host import processes, system
 from gpurun.model import listing as holds
 from gpurun.model.listing import Listing, Outcome, public
 from gpurun.model.ticket import LOST, Job
-from gpurun.spool import dependencies, selection, transitions
+from gpurun.spool import dependencies, queries, transitions, writers
 from gpurun.spool.database import Spool
 from gpurun.spool.rows import ENDED, JOB, LINE, RUNNING, SWEEP, Row
 from gpurun.state import explain
@@ -26,60 +26,78 @@ def token(spool: Spool) -> str:
     return hashlib.sha256(os.fsencode(spool.path)).hexdigest()[:8]
 
 
-def publish(spool: Spool, queue: Queue, keys: Iterable[int], notes: Mapping[int, str] | None = None) -> None:
-    """Publish these rows. `notes` gives some of them, by key, a reason to wait that the spool does not know."""
+def publish(spool: Spool, queue: Queue, keys: Iterable[int], notes: Mapping[int, str] | None = None) -> set[int]:
+    """Publish these rows. `notes` gives some of them, by key, a reason to wait that the spool does not know.
+
+    Returns the keys of the ended rows that are still listed, because their tickets have yet to go.
+    """
     with spool.publishing():
         queue.machine.folder.refresh()
         rows = [row for key in keys if (row := spool.row(key)) and row.kind != LINE]
         listed = queue.machine.backlog.find_all({row.id for row in rows}, os.geteuid())
-        _publish(spool, queue, rows, listed, notes or {})
+        return _publish(spool, queue, rows, listed, notes or {})
 
 
-def publish_all(spool: Spool, queue: Queue) -> None:
-    """Publish every live row, and end the listings whose rows have ended or are gone."""
+def publish_all(spool: Spool, queue: Queue) -> set[int]:
+    """Publish every live row, and end the listings whose rows have ended or are gone. It returns as `publish` does."""
+    dead_writers = writers.dead(spool)
     with spool.publishing():
         queue.machine.folder.refresh()
         own = token(spool)
         listed = {each.id: each for each in queue.machine.backlog.all(os.geteuid()) if each.spool == own}
-        rows = spool.rows(selection.LIVE)
+        rows = spool.rows(queries.LIVE)
         lost = []
         for job_id in sorted(listed.keys() - {row.id for row in rows}):
             if row := spool.find(job_id):
                 rows.append(row)
             else:
                 lost.append(Outcome(job_id, LOST, detail="it is no longer in its owner's spool"))
-        _publish(spool, queue, rows, listed, {})
+        left = _publish(spool, queue, rows, listed, {})
         for outcomes in _batches(lost):
             queue.update_listings((), outcomes)
+    if not left:
+        writers.forget(spool, dead_writers)
+    return left
 
 
 def unlisted(spool: Spool, machine: Machine) -> list[int]:
     """The keys of the live rows whose backlog file is missing, as after the ledger has been deleted."""
     return [
-        key for first, last in machine.backlog.gaps(os.geteuid()) for key in selection.live_between(spool, first, last)
+        key for first, last in machine.backlog.gaps(os.geteuid()) for key in queries.live_between(spool, first, last)
     ]
 
 
 def _publish(
     spool: Spool, queue: Queue, rows: Collection[Row], listed: Mapping[int, Listing], notes: Mapping[int, str]
-) -> None:
-    own, changed, ended = token(spool), [], []
-    for row in rows:
-        old = listed.get(row.id)
-        if row.state == ENDED:
-            if old and old.spool == own:
-                changed += [old._replace(started=row.started)] if row.kind == SWEEP and not old.started else []
-                ended.append(Outcome(row.id, row.cause or LOST, row.status, row.detail))
-        elif row.kind != JOB or row.state != RUNNING:  # Its keeper may have unlisted a running job a moment ago.
-            new = listing_of(spool, row, old, notes.get(row.key))
-            if old is None or _shown(new) != _shown(old):
-                changed.append(new)
+) -> set[int]:
+    changed, ended = _differences(spool, rows, listed, notes)
     taken = [job_id for listings in _batches(changed) for job_id in queue.update_listings(listings, ())]
     for outcomes in _batches(ended):
         queue.update_listings((), outcomes)
     for job_id in taken:
         if displaced := spool.find(job_id):
             _renumber(spool, queue, displaced)
+    left = queue.machine.backlog.find_all({outcome.id for outcome in ended}, os.geteuid())
+    return {row.key for row in rows if row.id in left}
+
+
+def _differences(
+    spool: Spool, rows: Collection[Row], listed: Mapping[int, Listing], notes: Mapping[int, str]
+) -> tuple[list[Listing], list[Outcome]]:
+    """The listings to write, and the listed jobs to end."""
+    own, changed, ended = token(spool), [], []
+    for row in rows:
+        old = listed.get(row.id)
+        if row.state == ENDED:
+            if old and old.spool == own and spool.find(row.id) == row:  # Its id may be a later row's by now.
+                if row.kind == SWEEP and row.started and not old.started:
+                    changed.append(old._replace(started=row.started))
+                ended.append(Outcome(row.id, row.cause or LOST, row.status, row.detail))
+        elif row.kind != JOB or row.state != RUNNING:  # Its keeper may have unlisted a running job a moment ago.
+            new = listing_of(spool, row, old, notes.get(row.key))
+            if old is None or _shown(new) != _shown(old):
+                changed.append(new)
+    return changed, ended
 
 
 def _renumber(spool: Spool, queue: Queue, row: Row) -> None:
@@ -92,9 +110,7 @@ def _renumber(spool: Spool, queue: Queue, row: Row) -> None:
 
 
 def listing_of(spool: Spool, row: Row, old: Listing | None = None, note: str | None = None) -> Listing:
-    request, process = public(row.request._replace(promoted=row.promoted)), None
-    if row.kind == SWEEP:
-        request = request._replace(command=row.handling.summary)
+    request, process = public(row.request._replace(promoted=row.promoted, command=row.shown_command)), None
     if row.foreground:
         process = own_process() if spool.is_own(row.owner) else old.process if old else None
     reason = note or _reason(spool, row)
@@ -125,13 +141,13 @@ def _reason(spool: Spool, row: Row) -> str:
         after = [each.on_id for each in waits if each.must_succeed]
         return explain.dependencies(after, [each.on_id for each in waits if not each.must_succeed])
     if row.kind == SWEEP and row.attempts:
-        return progress(selection.counts(spool, row.key))
+        return progress(queries.counts(spool, row.key))
     if row.kind == JOB and row.failures and row.begins:
         return f"attempt {row.attempts} has failed"
     return ""
 
 
-def progress(counts: selection.Counts) -> str:
+def progress(counts: queries.Counts) -> str:
     return f"{counts.done} done, {counts.failed} failed, {counts.left + counts.running} left"
 
 

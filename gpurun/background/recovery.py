@@ -7,11 +7,11 @@ from gpurun.host import system
 from gpurun.ledger import history
 from gpurun.model import listing as holds
 from gpurun.model.ticket import EXITED, LOST
-from gpurun.spool import selection, transitions
+from gpurun.spool import queries, transitions
 from gpurun.spool.context import Context
 from gpurun.spool.database import Spool
+from gpurun.spool.queries import LIVE
 from gpurun.spool.rows import JOB, RUNNING, SWEEP, Row
-from gpurun.spool.selection import LIVE
 from gpurun.spool.transitions import Result
 from gpurun.state import accounting
 from gpurun.state.machine import Machine
@@ -83,7 +83,7 @@ def _result_without_owner(spool: Spool, row: Row) -> Result:
     if row.cause:
         return Result(row.cause, row.status, row.detail)
     if row.kind == SWEEP:
-        counts = selection.counts(spool, row.key)
+        counts = queries.counts(spool, row.key)
         if not counts.left and not counts.running:
             return Result(EXITED, 1 if counts.failed else 0)
     if row.boot != system.boot_id():

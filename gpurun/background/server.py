@@ -15,6 +15,7 @@ from gpurun.background import publishing, recovery, submit
 from gpurun.background.dispatcher import Dispatcher
 from gpurun.background.intake import Intake
 from gpurun.background.submitter import Submitter, Unseen
+from gpurun.config import files
 from gpurun.errors import GpurunError
 from gpurun.host import system
 from gpurun.host.loop import Loop
@@ -22,7 +23,7 @@ from gpurun.ledger.sockets import peer_of
 from gpurun.protocol import context, wire, words
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.submission import Submission
-from gpurun.spool import database, location, payloads, selection
+from gpurun.spool import database, location, payloads, queries
 from gpurun.text import printable
 
 IDLE_EXIT = 10.0
@@ -40,7 +41,7 @@ class Server:
         self._clients: set[Channel] = set()
         self._notices: list[str] = []  # For the first client.
         self._is_done = False
-        self._last_used = system.now()
+        self._last_used = self._had_ledger_at = system.now()
         self._location = location.usable()
         spool = database.open_checked(self._location.path, self._notices.append)
         self._dispatcher = Dispatcher(self._loop, spool, _revive)
@@ -60,24 +61,21 @@ class Server:
         if self._listener:
             self._listener.setblocking(False)
             self._loop.watch(partial(self._accept, self._listener), [self._listener.fileno()])
-        self._recover(thorough=True)
+        self._recover()
         self._loop.soon(self._tidy)
         self._loop.soon(self._check_if_done)
         self._loop.run_until(lambda: self._is_done or self._dispatcher.damaged is not None)
 
-    def _recover(self, *, thorough: bool) -> None:
+    def _recover(self) -> None:
         dispatcher, own = self._dispatcher, self._intake.context
         with log.on_failure("cannot take over the jobs of an earlier dispatcher yet", GpurunError):
             dispatcher.publish(*recovery.recover(dispatcher.spool, dispatcher.queue, own))
-            if recovery.adopt(dispatcher.spool, own, dispatcher.lock) or thorough:
+            if recovery.adopt(dispatcher.spool, own, dispatcher.lock):
                 publishing.publish_all(dispatcher.spool, dispatcher.queue)
             dispatcher.update()
             return
         self._last_used = system.now() if os.path.exists(dispatcher.spool.path) else self._last_used
-        self._loop.schedule(self._recover_again, system.now() + _CHECK_INTERVAL)
-
-    def _recover_again(self) -> None:
-        self._recover(thorough=True)
+        self._loop.schedule(self._recover, system.now() + _CHECK_INTERVAL)
 
     def _tidy(self) -> None:
         self._loop.schedule(self._tidy, system.now() + _TIDY_INTERVAL)
@@ -87,11 +85,14 @@ class Server:
     def _check_if_done(self) -> None:
         dispatcher, spool, now = self._dispatcher, self._dispatcher.spool, system.now()
         self._loop.schedule(self._check_if_done, now + _CHECK_INTERVAL)
+        if os.path.isdir(os.path.dirname(files.ledger_path())):
+            self._had_ledger_at = now
+        self._is_done = now - self._had_ledger_at >= IDLE_EXIT  # As when a sandbox is removed. The rows stay.
         with suppress(GpurunError):  # The dispatcher reports it.
-            if self._clients or dispatcher.is_busy or selection.has_work(spool, dispatcher.lock):
+            if self._clients or dispatcher.is_busy or queries.has_work(spool, dispatcher.lock):
                 self._last_used = now
             elif now - self._last_used >= IDLE_EXIT:
-                self._is_done = self._give_up_rows()
+                self._is_done = self._is_done or self._give_up_rows()
 
     def _give_up_rows(self) -> bool:
         """Whoever releases a row after this sees that it has no owner, and starts another dispatcher."""
@@ -99,9 +100,10 @@ class Server:
         if not spool.in_place:
             return True
         with spool.transaction():
-            if selection.has_work(spool, lock):
+            if queries.has_work(spool, lock):
                 return False
-            spool.execute(f"UPDATE jobs SET owner = NULL WHERE {selection.LIVE} AND owner = ?", lock)
+            spool.execute(f"UPDATE jobs SET owner = NULL WHERE {queries.LIVE} AND owner = ?", lock)
+        self._dispatcher.writer.end()
         return True
 
     def _accept(self, listener: socket.socket) -> None:
@@ -155,7 +157,7 @@ class Server:
                 pid, int(given[0])
             )
         else:
-            self._recover(thorough=False)
+            self._recover()
             channel.send_part(words.encode(words.EXIT, b"0"))
             close()
         return True

@@ -2,8 +2,8 @@
 
 import os
 import signal
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 
 from gpurun import log
 from gpurun.background import conditions, publishing, recovery, submit
@@ -15,10 +15,11 @@ from gpurun.model import listing as holds
 from gpurun.model.ticket import CANCELLED
 from gpurun.protocol import words
 from gpurun.protocol.context import own as own_context
-from gpurun.spool import context, database, location, payloads, selection, transitions, wakeups
+from gpurun.spool import context, database, location, payloads, queries, transitions, wakeups, writers
 from gpurun.spool.database import Damaged, Spool
 from gpurun.spool.rows import ENDED, JOB, RUNNING, SWEEP, Row
 from gpurun.spool.transitions import Result
+from gpurun.spool.writers import Writer
 
 
 def revive(say: Callable[[str], None]) -> None:
@@ -55,6 +56,7 @@ class Steering:
         self.spool = spool
         self.queue = queue
         self.context = context.own()
+        self._writer = Writer(spool, spool.take_lock())
 
     def recover(self) -> None:
         spool, machine = self.spool, self.queue.machine
@@ -62,7 +64,7 @@ class Steering:
         changed = recovery.recover(spool, self.queue, self.context)
         if recovery.has_ownerless(spool):
             changed += conditions.obey_orders(spool, machine) + publishing.unlisted(spool, machine)
-        if changed:
+        if changed or writers.dead(spool):
             publishing.publish_all(spool, self.queue)
         if recovery.has_adoptable(spool, self.context):
             with closing(submit.connect()) as connection:
@@ -71,10 +73,21 @@ class Steering:
 
     def apply(self, rows: Sequence[Row]) -> None:
         """Make the ledger and the dispatchers follow a change of these rows."""
-        with log.on_failure("cannot update the backlog yet", GpurunError):  # The dispatcher will.
-            publishing.publish(self.spool, self.queue, [row.key for row in rows])
+        with log.on_failure("cannot update the backlog yet", GpurunError):  # The next command or dispatcher will.
+            if not publishing.publish(self.spool, self.queue, [row.key for row in rows]):
+                self._writer.end()
         wakeups.wake(row.owner for row in rows)
         self.recover()
+
+    def begin(self) -> None:
+        """Call this before a change that `apply` is to publish."""
+        self._writer.begin()
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        self.begin()
+        with self.spool.transaction():
+            yield
 
     def current(self, rows: Iterable[Row]) -> list[Row]:
         """The same rows as they are now. Call this in a transaction."""
@@ -82,13 +95,13 @@ class Steering:
 
     def hold(self, rows: Sequence[Row]) -> list[Row]:
         """Returns the rows that are held now. The others have started."""
-        with self.spool.transaction():
+        with self.changing():
             held = [row for row in rows if transitions.hold(self.spool, row.key, holds.BY_OWNER)]
         self.apply(held)
         return held
 
     def release(self, rows: Sequence[Row], *, here: bool) -> None:
-        with self.spool.transaction():
+        with self.changing():
             for row in self.current(rows):
                 if row.held and row.held != holds.BY_OPERATOR:
                     transitions.release(self.spool, row)
@@ -112,8 +125,8 @@ class Steering:
 
     def promote(self, rows: Sequence[Row]) -> None:
         """They go before all others, and keep their order among themselves."""
-        with self.spool.transaction():
-            rank = self.spool.value(f"SELECT max(promoted) + 1 FROM jobs WHERE {selection.LIVE}")
+        with self.changing():
+            rank = self.spool.value(f"SELECT max(promoted) + 1 FROM jobs WHERE {queries.LIVE}")
             for row in rows:
                 self.spool.update(row.key, promoted=rank or 1)
         self.apply(rows)
@@ -121,7 +134,7 @@ class Steering:
     def cancel(self, rows: Sequence[Row]) -> dict[int, str]:
         """Returns what happened to each job, by its id, worded to follow "job 41"."""
         detail = f"cancelled by {users.name_of(os.geteuid())}"
-        with self.spool.transaction():  # All at once, or a later one would get the ticket of an earlier one.
+        with self.changing():  # All at once, or a later one would get the ticket of an earlier one.
             rows = self.current(rows)
             for row in rows:
                 has_begun = row.kind == SWEEP and not row.blockers and not row.begins

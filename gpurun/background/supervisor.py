@@ -107,7 +107,8 @@ class Supervisor:
                 lock = spool.take_lock()
                 attempt = transitions.start(spool, task.key, self._owner.lock, task.revision, granted.id, lock)
         except GpurunError as error:
-            self._tell(Fault(str(error)) if error.transient else Refused.of(error))
+            if error.transient:  # Otherwise it is about the log, and the dispatcher meets it at the next offer.
+                self._tell(Fault(str(error)))
         if attempt is None:
             self._is_leaving = True
             self._child.dismiss()
@@ -180,7 +181,7 @@ class Supervisor:
         asked = self._connection.asked
         self._connection.keeper.send(Exited(status))
         self._connection.ask_again(self._with_child(asked._replace(request=asked.request.requeued())))
-        self._tell(Finished(result, again=True, requeued=True))
+        self._tell(Finished(result, again=True, keeps_ticket=True))
         return True
 
     # Events.

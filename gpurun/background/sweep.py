@@ -18,9 +18,9 @@ from gpurun.host import system
 from gpurun.model import listing as holds
 from gpurun.model import ticket as causes
 from gpurun.protocol.messages import LeaseRequest, Notice
-from gpurun.spool import selection, transitions
+from gpurun.spool import queries, transitions
+from gpurun.spool.queries import Counts
 from gpurun.spool.rows import RUNNING, WAITING, Row
-from gpurun.spool.selection import Counts
 from gpurun.spool.transitions import Result
 from gpurun.text import first_sentence, printable
 from gpurun.units import format_duration
@@ -93,7 +93,7 @@ class SweepRun:
         max_parallel = row.handling.max_parallel
         if max_parallel is None:
             return waiting
-        return waiting[: max(max_parallel - selection.running_lines(self._spool, row.key), 0)]
+        return waiting[: max(max_parallel - queries.running_lines(self._spool, row.key), 0)]
 
     def task_for(self, row: Row) -> Task:
         sweep, template, line = self.row, self._lines.template, self._lines.line_of(row)
@@ -153,7 +153,7 @@ class SweepRun:
         if self.is_reporting:
             return
         row = self.row = self._spool.row(self.row.key) or self.row
-        counts = selection.counts(self._spool, row.key)
+        counts = queries.counts(self._spool, row.key)
         if self.stop or row.cause:
             self._end_lines()
         if self.stop and not row.cause:
@@ -218,7 +218,7 @@ class SweepRun:
         result = Result(causes.EXITED, 0) if has_succeeded else result or Result(causes.EXITED, 1)
         retype = self._foreground.retype if self._foreground else None
         with self._spool.transaction():
-            if selection.counts(self._spool, row.key) != counts:  # Its failed lines have just been retried.
+            if queries.counts(self._spool, row.key) != counts:  # Its failed lines have just been retried.
                 return
             report = None if has_succeeded else sweep_report.ending(row, counts, self._lines, retype)
             transitions.close(self._spool, row, result)

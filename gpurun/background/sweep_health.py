@@ -59,7 +59,7 @@ class SweepHealth:
             self._warn_if_all_fail(offer)
             if granted.uuids and self._detector.record_early_failure(number, granted.uuids):
                 self._retry([number])
-        if not report.requeued:
+        if not report.keeps_ticket:
             self._detector.end_probe(number)
             self._probe_if_due()
 

@@ -8,7 +8,7 @@ from itertools import islice
 from gpurun import codec
 from gpurun.background import lines
 from gpurun.background.lines import Line, Template
-from gpurun.spool import selection
+from gpurun.spool import queries
 from gpurun.spool.database import Spool
 from gpurun.spool.rows import LINE, Payload, Row
 
@@ -30,10 +30,10 @@ class SweepLines:
         return line
 
     def first_waiting(self, limit: int) -> list[Row]:
-        rows = selection.first_lines(self._spool, self._key, limit)
+        rows = queries.first_lines(self._spool, self._key, limit)
         if len(rows) < limit and not self._all_have_rows:
             self._add_rows()
-            rows = selection.first_lines(self._spool, self._key, limit)
+            rows = queries.first_lines(self._spool, self._key, limit)
         return rows
 
     def _add_rows(self) -> None:

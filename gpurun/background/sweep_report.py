@@ -10,8 +10,8 @@ from gpurun.background.lines import Line, Template
 from gpurun.background.sweep_lines import SweepLines
 from gpurun.errors import GpurunError
 from gpurun.model.ticket import EXITED
+from gpurun.spool.queries import Counts
 from gpurun.spool.rows import Row
-from gpurun.spool.selection import Counts
 from gpurun.state import explain
 from gpurun.text import counted, printable, shorten
 

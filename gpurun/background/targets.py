@@ -12,7 +12,7 @@ from gpurun.errors import UsageError
 from gpurun.model.listing import Listing
 from gpurun.model.request import Request
 from gpurun.model.ticket import CANCELLED, Record, Reservation, Ticket
-from gpurun.spool import selection as queries
+from gpurun.spool import queries
 from gpurun.spool.database import Spool
 from gpurun.spool.rows import ENDED, SWEEP, Row
 from gpurun.state import explain
@@ -86,7 +86,7 @@ def _matching(spool: Spool, selection: Selection, condition: str) -> list[Row]:
 
 
 def _shown(row: Row) -> Request:
-    return row.request._replace(command=row.handling.summary) if row.kind == SWEEP else row.request
+    return row.request._replace(command=row.shown_command)
 
 
 def _refuse(machine: Machine, job_id: int, action: str) -> NoReturn:

@@ -38,7 +38,7 @@ class Finished(NamedTuple):
 
     result: Result
     again: bool = False  # The job waits in the spool again.
-    requeued: bool = False  # It also keeps its ticket and its supervisor.
+    keeps_ticket: bool = False  # It waits with the same ticket and supervisor, after a preemption.
 
 
 @message("Fault")

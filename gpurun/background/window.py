@@ -9,12 +9,14 @@ from itertools import chain, islice, zip_longest
 
 from gpurun.background.offers import Offer
 from gpurun.background.sweep import SweepRun
-from gpurun.spool import selection
+from gpurun.host import system
+from gpurun.spool import queries
 from gpurun.spool.database import Spool
 from gpurun.spool.rows import Row
 from gpurun.text import counted
 
 MAX_TICKETS = 32
+_DEFERRAL = 3.0
 _TICKETS_FOR_EACH = 3  # Enough to leave no GPU idle.
 _MAX_TICKETS_WITH_SPARES = 8  # A ticket costs two processes. Beyond this many, each shape and sweep gets only one.
 _MAX_RUNNING_WITHOUT_GPU = 32  # No scheduler limits those jobs.
@@ -30,13 +32,16 @@ class Window:
         self._owner = owner
         self._offers = offers
         self._sweeps = sweeps
+        self._deferred: dict[int | str, float] = {}
         self._process_limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
 
     def rows(self) -> list[Row]:
         """The rows that should have tickets, in the order in which they are to start."""
         spool, owner, groups = self._spool, self._owner, []
-        for shape in selection.first_shapes(spool, owner, MAX_TICKETS):
-            if jobs := selection.first_jobs(spool, owner, shape, _TICKETS_FOR_EACH):
+        self._deferred = {what: until for what, until in self._deferred.items() if until > system.now()}
+        for shape in queries.first_shapes(spool, owner, MAX_TICKETS):
+            first = queries.first_jobs(spool, owner, shape, _TICKETS_FOR_EACH + min(len(self._deferred), MAX_TICKETS))
+            if jobs := [row for row in first if row.key not in self._deferred]:
                 groups.append(jobs[: self._room_for(jobs[0])])
         groups += [sweep.next_lines(_TICKETS_FOR_EACH)[: self._room_for(sweep.row)] for sweep in self._sweeps.values()]
         in_order = sorted(filter(None, groups), key=lambda rows: self._position(rows[0]))
@@ -44,10 +49,19 @@ class Window:
         limit = min(max(len(in_order), _MAX_TICKETS_WITH_SPARES), MAX_TICKETS)
         return sorted(islice(firsts_then_seconds, limit), key=self._position)
 
+    def defer(self, what: int | str) -> None:
+        """Offer no job with this key or shape, and no line of the sweep with this key, for a few seconds."""
+        self._deferred[what] = system.now() + _DEFERRAL
+
+    def is_deferred(self, row: Row) -> bool:
+        return (row.sweep or row.shape) in self._deferred
+
     def has_room_for(self, shape: str) -> bool:
         """Whether a job of this shape that is submitted now would be among them."""
         waiting = sum(offer.is_waiting for offer in self._offers.values())
-        ahead = selection.first_jobs(self._spool, self._owner, shape, _TICKETS_FOR_EACH)
+        ahead = queries.first_jobs(self._spool, self._owner, shape, _TICKETS_FOR_EACH)
+        if shape in self._deferred:
+            return False
         if not ahead:
             return waiting < MAX_TICKETS and self.may_fork
         return len(ahead) < self._room_for(ahead[0]) and waiting < _MAX_TICKETS_WITH_SPARES and self.may_fork

@@ -102,7 +102,15 @@ def _restore_ids(mutex: HeldMutex, machine: Machine, job_ids: set[int], last_id:
     issued_now = machine.accounts.last_id()
     if max(job_ids) > issued_now:
         machine.accounts.skip_to(mutex, max(job_ids))
-    return {job_id for job_id in job_ids if last_id < job_id <= issued_now} | machine.backlog.find_all(job_ids).keys()
+    # A keeper issues an id just before it writes the ticket, so the search without the mutex can have missed that.
+    taken = {job_id for job_id in job_ids if last_id < job_id <= issued_now or _is_anothers(machine, job_id)}
+    return taken | machine.backlog.find_all(job_ids).keys()
+
+
+def _is_anothers(machine: Machine, job_id: int) -> bool:
+    entry = machine.entry(job_id)
+    is_anothers_ticket = entry is not None and entry.ticket.uid != machine.caller.uid
+    return is_anothers_ticket or machine.folder.has(f"{job_id}.{reservations.SUFFIX}")
 
 
 def _is_same(listing: Listing, job: Ticket | Record) -> bool:

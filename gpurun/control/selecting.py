@@ -66,7 +66,7 @@ def ended_in_ranges(machine: Machine, selection: Selection) -> list[Record]:
 
 
 def require_name_in_history(machine: Machine, selection: Selection) -> None:
-    """Raise UsageError if no job has ever matched the pattern, so that a script does not go on after a typing mistake."""
+    """Raise UsageError if no job has ever matched the pattern, so that a typing mistake stops a script."""
     records = (
         each for file in history.files(machine.folder) if file.uid == selection.uid for each in history.read(file)
     )

@@ -25,6 +25,7 @@ _IDS_PER_FILE = 512
 _MAX_FILE_SIZE = _IDS_PER_FILE * MAX_LISTING_SIZE
 _MAX_FILES = 1000  # These two are for each user.
 _MAX_TOTAL_SIZE = 256 << 20
+_CHECKED_EVERY = 32 << 10  # The total is checked whenever a file has grown by this much.
 _ID = re.compile(rb'{"version":%d,"id":([0-9]{1,9}),' % VERSION)
 
 
@@ -97,16 +98,16 @@ class Backlog:
         if len(starts) > 1 or starts[0] in data:
             kept = b"".join(line for line in data.splitlines(keepends=True) if _id_in(line) not in changed)
         new = b"".join([kept, b"\n" if kept[-1:] not in (b"", b"\n") else b"", *changed.values()])
-        if new and not data:
-            self._require_room(uid)
+        if new and (not data or len(new) // _CHECKED_EVERY > len(data) // _CHECKED_EVERY):
+            self._require_room(uid, is_new_file=not data)
         if not new:
             self._folder.remove(name)
         elif new != data:
             self._folder.write(name, new, owner=None if self._folder.writes_for(uid) else uid)
 
-    def _require_room(self, uid: int) -> None:
+    def _require_room(self, uid: int, *, is_new_file: bool) -> None:
         sizes = [status.st_size for name in self._names(uid) if (status := self._folder.status(name))]
-        if len(sizes) >= _MAX_FILES or sum(sizes) >= _MAX_TOTAL_SIZE:
+        if (is_new_file and len(sizes) >= _MAX_FILES) or sum(sizes) >= _MAX_TOTAL_SIZE:
             raise UsageError(
                 "you have as many background jobs as the ledger takes.\nCancel some, or run them as one sweep."
             )

@@ -95,13 +95,19 @@ def read(file: File, containing: bytes = b"", job_ids: Container[int] | None = N
         status = os.fstat(fd)
         stream.seek(max(status.st_size - 2 * ROTATE_AT, 0))
         data = stream.read(2 * ROTATE_AT)
-    if containing not in data:
-        return
     owner = {"uid": file.folder.owner(status, file.uid)}
-    for line in reversed(data.splitlines()):
-        if containing in line and (job_ids is None or _id_in(line) in job_ids):
+    for line in _lines_with(containing, data) if containing else reversed(data.splitlines()):
+        if job_ids is None or _id_in(line) in job_ids:
             with suppress(ValueError):
                 yield codec.build(Record, codec.parse(line) | owner)
+
+
+def _lines_with(text: bytes, data: bytes) -> Iterator[bytes]:
+    """The last first. This is much quicker than splitting all of `data`."""
+    end = len(data)
+    while (found := data.rfind(text, 0, end)) >= 0:
+        end, line_end = data.rfind(b"\n", 0, found) + 1, data.find(b"\n", found)
+        yield data[end:line_end] if line_end >= 0 else data[end:]
 
 
 def _id_in(line: bytes) -> int:

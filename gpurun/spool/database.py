@@ -33,7 +33,7 @@ class SpoolError(LedgerError):
 
 
 class Damaged(SpoolError):
-    """The spool was damaged, and has been set aside."""
+    """The spool that this process has open was damaged or deleted, and is no longer used."""
 
 
 class Spool:
@@ -44,13 +44,14 @@ class Spool:
         self._patience = patience
         self._held: set[int] = set()
         with self._explained():
-            self._connect(create)
+            if create and not os.path.lexists(path):
+                with suppress(FileExistsError):
+                    os.close(_create(path, os.O_EXCL))
+            self._connect()
             self._check_version()
+            self._lock_fd = above_stdio(_create(f"{path}.lock", 0))
 
-    def _connect(self, create: bool) -> None:
-        if create and not os.path.lexists(self.path):
-            with suppress(FileExistsError):
-                os.close(_create(self.path, os.O_EXCL))
+    def _connect(self) -> None:
         self._identity = os.stat(self.path)
         if self._identity.st_uid != os.geteuid() or self._identity.st_mode & 0o022:
             raise SpoolError(
@@ -58,7 +59,6 @@ class Spool:
                 "If you trust them: chmod 600 on that file. Otherwise delete it."
             )
         address = f"file:{quote(os.fsencode(self.path))}?mode=rw"
-        self._lock_fd = above_stdio(_create(f"{self.path}.lock", 0))
         self._connection = sqlite3.connect(address, self._patience, isolation_level=None, uri=True)
         for setting in ("journal_mode = TRUNCATE", "synchronous = FULL", "secure_delete = ON", "foreign_keys = ON"):
             self._connection.execute(f"PRAGMA {setting}").fetchall()
@@ -70,6 +70,7 @@ class Spool:
                 if self.value("PRAGMA user_version") == 0:  # Another process may have been quicker.
                     for statement in schema.STATEMENTS:
                         self.execute(statement)
+                    self.execute(f"PRAGMA application_id = {int.from_bytes(os.urandom(3), 'little') + 1}")
         elif version != schema.VERSION:
             raise SpoolError(f"the spool {printable(self.path)} is from a newer gpurun.\nUse that version.")
 
@@ -189,34 +190,38 @@ class Spool:
             return False
 
     def restore(self) -> None:
-        """Write the spool again after somebody has deleted it. If a new one has its name, it gets another."""
+        """Write the spool again after somebody has deleted it, or use the copy that another dispatcher has written.
+
+        Raises Damaged if a different spool has taken its name.
+        """
         self.check()
-        draft = f"{self.path}.restored-{os.urandom(3).hex()}"
+        spool_id = self.value("PRAGMA application_id")
         with self._explained():
             location.make_folder(os.path.dirname(self.path))
-            os.close(_create(draft, os.O_EXCL))
-            try:
-                with closing(sqlite3.connect(draft)) as copy:
-                    self._connection.backup(copy)
-            except sqlite3.Error:
-                os.unlink(draft)
-                raise
-            if os.path.lexists(self.path):
-                self.path = draft
-            lock_fd = _create(f"{self.path}.lock", 0)
-            try:
-                for byte in self._held:  # Before the rename, or another dispatcher would take our rows.
-                    locks.take(lock_fd, byte)
-                os.rename(draft, self.path)
-                old, old_lock_fd = self._connection, self._lock_fd
-                self._connect(create=False)
-                for byte in self._held:
-                    locks.take(self._lock_fd, byte)
-            finally:
-                os.close(lock_fd)
-            old.close()
+            old_lock_fd, self._lock_fd = self._lock_fd, above_stdio(_create(f"{self.path}.lock", 0))
+            for byte in self._held:  # Before the copy is there, or another dispatcher would take our rows.
+                locks.take(self._lock_fd, byte)
             os.close(old_lock_fd)
-        log.warning(f"the spool was deleted, and has been written again as {self.path}")
+            with self.publishing():
+                if not os.path.lexists(self.path):
+                    self._write_copy()
+            old_connection = self._connection
+            self._connect()
+            old_connection.close()
+        if self.value("PRAGMA application_id") != spool_id:
+            raise Damaged(f"the spool {printable(self.path)} was deleted, and a new one has taken its place.")
+
+    def _write_copy(self) -> None:
+        draft = f"{self.path}.draft"
+        os.close(_create(draft, os.O_TRUNC))
+        try:
+            with closing(sqlite3.connect(draft)) as copy:
+                self._connection.backup(copy)
+        except sqlite3.Error:
+            os.unlink(draft)
+            raise
+        os.rename(draft, self.path)
+        log.warning(f"the spool {self.path} was deleted, and has been written again")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -6,6 +6,10 @@ from typing import NamedTuple
 from gpurun.spool.database import Spool
 from gpurun.spool.rows import ENDED, Row
 
+# The dependencies of held rows are left for later.
+_DUE = """FROM dependencies INDEXED BY due CROSS JOIN jobs ON key = job
+    WHERE due AND owner = ? AND held IS NULL AND cause IS NULL"""
+
 
 class Dependency(NamedTuple):
     """The row `job` waits for the job with the id `on_id`."""
@@ -41,11 +45,16 @@ def note_end(spool: Spool, row: Row) -> None:
     spool.execute(f"UPDATE dependencies SET due = 1 WHERE on_id = ? AND EXISTS ({live})", row.id)
 
 
-def due(spool: Spool, owner: int) -> list[Dependency]:
-    """The dependencies of this owner's rows that may have been decided. Those of held rows are left for later."""
-    query = """SELECT job, on_id, must_succeed FROM dependencies INDEXED BY due CROSS JOIN jobs ON key = job
-        WHERE due AND owner = ? AND held IS NULL AND cause IS NULL"""
-    return list(map(Dependency._make, spool.execute(query, owner)))
+def due_targets(spool: Spool, owner: int) -> list[int]:
+    """The ids of the jobs that this owner's rows wait for, and that may have ended."""
+    targets = "SELECT DISTINCT on_id AS target FROM dependencies INDEXED BY due WHERE due"
+    return spool.column(f"SELECT target FROM ({targets}) WHERE EXISTS (SELECT 1 {_DUE} AND on_id = target)", owner)
+
+
+def due(spool: Spool, owner: int, on_id: int) -> list[Dependency]:
+    return list(
+        map(Dependency._make, spool.execute(f"SELECT job, on_id, must_succeed {_DUE} AND on_id = ?", owner, on_id))
+    )
 
 
 def of(spool: Spool, key: int) -> list[Dependency]:

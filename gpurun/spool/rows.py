@@ -67,6 +67,11 @@ class Row(NamedTuple):
         return codec.build(Handling, codec.parse(self.handling_json.encode()))
 
     @property
+    def shown_command(self) -> str:
+        """The command as the ledger has it."""
+        return self.handling.summary if self.kind == SWEEP else self.request.command
+
+    @property
     def succeeded(self) -> bool:
         return self.state == ENDED and self.cause == EXITED and self.status == 0
 

@@ -1,6 +1,7 @@
 """The spool's tables. This is a stored format: any change needs a new VERSION, a migration and a fixture.
 
 Times are in seconds since the epoch. Columns of JSON hold named tuples, as `gpurun.codec` writes them.
+The `application_id` is random, and tells a copy of a spool from another spool.
 """
 
 VERSION = 1
@@ -64,7 +65,7 @@ STATEMENTS = (
     """CREATE TRIGGER erase_environment AFTER DELETE ON payloads
         WHEN NOT EXISTS (SELECT 1 FROM payloads WHERE environment = old.environment)
         BEGIN DELETE FROM environments WHERE digest = old.environment; END""",
-    # The jobs that `job` still waits for. One is `due` for a check unless it is a row that has not ended.
+    # The jobs that `job` still waits for. `due` is false while `on_id` is a live row here, and so need not be polled.
     """CREATE TABLE dependencies (
         job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
         on_id INTEGER NOT NULL,
@@ -73,9 +74,11 @@ STATEMENTS = (
         PRIMARY KEY (job, on_id)
     )""",
     "CREATE INDEX by_target ON dependencies (on_id)",
-    "CREATE INDEX due ON dependencies (job) WHERE due",
+    "CREATE INDEX due ON dependencies (on_id) WHERE due",
     # The ids that a row had before it was retried.
     "CREATE TABLE former_ids (id INTEGER PRIMARY KEY, job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE)",
     "CREATE INDEX by_job ON former_ids (job)",
+    # The locks of the processes whose changes may not be in the ledger yet.
+    "CREATE TABLE writers (lock INTEGER PRIMARY KEY)",
     f"PRAGMA user_version = {VERSION}",
 )

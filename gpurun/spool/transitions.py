@@ -9,7 +9,7 @@ from gpurun.model import listing as holds
 from gpurun.model import ticket as causes
 from gpurun.model.handling import Handling
 from gpurun.model.request import Request
-from gpurun.spool import dependencies, payloads, selection
+from gpurun.spool import dependencies, payloads, queries
 from gpurun.spool.database import Spool
 from gpurun.spool.rows import ENDED, JOB, LINE, RUNNING, SWEEP, WAITING, Row, as_json
 from gpurun.text import printable
@@ -38,7 +38,8 @@ class Result(NamedTuple):
 
 def shape_of(request: Request) -> str:
     alike = request._replace(name="", command="", log=None, wait=True, after=(), after_any=(), begin=None)
-    return hashlib.sha256(as_json(alike).encode()).hexdigest()[:16]
+    text = f"{as_json(alike._replace(deadline=None))} {request.deadline is None}"
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def option_columns(request: Request, handling: Handling) -> dict[str, Any]:
@@ -78,7 +79,7 @@ def _may_start(spool: Spool, row: Row, top: Row) -> bool:
     if row.state != WAITING or row.begins or top.held or top.cause or top.blockers or top.begins:
         return False
     limit = top.handling.max_parallel if row.kind == LINE else None
-    return limit is None or selection.running_lines(spool, top.key) < limit
+    return limit is None or queries.running_lines(spool, top.key) < limit
 
 
 def finish(spool: Spool, key: int, run: int, result: Result) -> bool:

@@ -212,7 +212,7 @@ def test_a_script_runs_as_its_author_meant(folder, text, results):
 
 def test_lines_that_need_no_change_get_none():
     texts = [
-        "work 'a &' \"b && c\" d\\& '{a,b}' ${A:-#} $((1 << 2)) 2>&1 | tee log",
+        "work 'a &' \"b && c\" d\\& '{a,b}' ${A:-#} $((1 << 2)) 2>&1 | cat",
         "cd sub && work",
         "export A=1; echo $A",
         "for seed in 1 2; do work $seed; done",

@@ -247,3 +247,71 @@ def test_jobs_wait_for_a_gpu_that_cannot_be_read_and_hold_up_no_others(two):
     two.gpus[1].lost = False
     two.hardware.save()
     two.run("gpuctl", "wait", *needing)
+
+
+def test_two_logins_go_on_with_one_spool_after_its_deletion_and_run_nothing_twice(one):
+    holder = one.hold()
+    for name in "abcdvwxy":
+        one.detach(*NOTE, name, env={"PYTHONPATH": f"/login{name < 'v'}", "SECRET": "hunter2"})
+    shutil.rmtree(one.home())
+    holder.finish()
+    one.run("gpuctl", "wait", "2-9")
+    assert (sorted(order(one)), one.jobs(), count_secret(one)) == ([*"abcdvwxy"], {}, 0)
+
+
+def test_a_job_that_cannot_be_offered_holds_up_no_other(two):
+    lingering = two.detach("--retries", "1", "sh", "-c", f"({UNTIL_GO}) & exit 1")
+    two.until_state(lingering, "lingering")
+    sweep = two.detach("--hold", "--grid", "n=1", "echo", "{n}")
+    kill_dispatcher(two)
+    (folder,) = (path for path in two.log_path().parent.glob("2*") if path.is_dir())
+    folder.rmdir()
+    folder.touch()
+    two.run("gpuctl", "release", sweep)
+    two.run("gpuctl", "wait", two.detach("--begin", "2s", "true"), two.detach("true"))
+    assert "paused" in two.jobs()[sweep]["reason"]
+    folder.unlink()
+    two.run("gpuctl", "wait", sweep)
+
+
+def test_a_job_whose_output_folder_has_gone_runs_with_another_log(one):
+    (one.work / "out").mkdir()
+    job_id = one.detach("--hold", "-o", "out/log", "echo", "ran")
+    shutil.rmtree(one.work / "out")
+    one.run("gpuctl", "release", job_id)
+    one.run("gpuctl", "wait", job_id)
+    assert one.run("gpuctl", "logs", job_id).stdout.endswith("so the output is here instead.\nran\n")
+
+
+def test_after_does_not_take_the_result_of_an_earlier_job_with_the_same_id(one):
+    one.run("gpuctl", "wait", one.detach("true"))
+    one.kill_all()
+    shutil.rmtree(one.ledger)
+    (one.folder / ".ledger.backup").unlink()
+    holder = one.hold()
+    dependent = one.detach("--after", holder.id, "--no-gpu", "true")
+    one.run("gpuctl", "cancel", holder.id)
+    assert (holder.id, one.record(dependent)["cause"]) == (1, "dependency")
+
+
+def test_older_jobs_are_listed_again_even_if_a_submission_follows_the_ledgers_deletion(one):
+    ids = [one.detach("--begin", "1h", "true") for _ in range(2)]
+    ids.append(int(one.shell(f"rm -rf {one.ledger}; gpurun -d --begin 1h true").stdout))
+    one.until(lambda: list(one.jobs()) == ids, "all three to be listed")
+
+
+def test_a_command_that_dies_between_the_spool_and_the_ledger_is_completed_by_the_next(one):
+    job_id = one.detach("--hold", "true")
+    one.kill_all()
+    one.run("gpuctl")
+    env = one.patched("import os, gpurun.background.steering as s; s.Steering.apply = lambda *_: os._exit(9)")
+    one.run("gpuctl", "cancel", job_id, status=9, env=env)
+    assert "cancelled" in one.run("gpuctl", "wait", job_id, status=125).stderr
+
+
+@pytest.mark.slow
+def test_every_process_exits_when_the_folder_of_the_ledger_is_gone_for_good(one):
+    (one.work / "sandbox").mkdir()
+    one.detach("--begin", "1h", "true", env={"GPURUN_STATE_DIR": str(one.work / "sandbox/ledger")})
+    shutil.rmtree(one.work / "sandbox")
+    wait_until(lambda: not one.helpers("gpurun-dispatch") and not one.helpers("gpurun-agent"), "them to exit")

@@ -57,8 +57,8 @@ def check(template: Template, has_file: bool) -> None:
     for name, values in template.grid:
         if len(values) == 1 and template.words and re.fullmatch(rf"{name}=[^{{}}]*", template.words[0]):
             raise UsageError(
-                f"--grid {name} has one value, and {printable(template.words[0])} follows it. Has your shell expanded braces?"
-                f"\nWrite the values with only commas between them: --grid {name}=A,B,C"
+                f"--grid {name} has one value, and {printable(template.words[0])} follows it.\n"
+                f"Has your shell expanded braces? Write the values with only commas between them: --grid {name}=A,B,C"
             )
         if name not in used:
             raise UsageError(

@@ -70,9 +70,11 @@ def wait(selection: Selection) -> int:
     matching = {job.id for job in found} - {whole(os.environ.get("GPURUN_JOB", ""))}
     if selection.name is not None and not found:
         selecting.require_name_in_history(queue.machine, selection)
+    live = {job.id for job in found if not isinstance(job, Record)}
+    ended = {job.id: job for job in found if isinstance(job, Record) and job.id not in live and not job.requeued}
     status = 0
     for job_id in dict.fromkeys((*selection.ids, *sorted(matching))):
-        record = waiting.wait(queue, job_id)
+        record = ended.get(job_id) or waiting.wait(queue, job_id)
         if not record.succeeded:
             say(f"job {job_id}: {explain.outcome(record)}.")
         status = status or waiting.exit_status(record)

@@ -150,7 +150,8 @@ def promote(selection: Selection) -> int:
 def edit(selection: Selection, **values: Any) -> int:
     """Change the options of waiting background jobs.
 
-    They keep their place. An option replaces its old value, as --after does the old list. For a sweep, the change applies to the lines that have not started.
+    They keep their place. An option replaces its old value, as --after does the old list. For a sweep, the change
+    applies to the lines that have not started.
     """
     settings, queue = _settings(values), open_queue()
     if not settings:
@@ -208,19 +209,15 @@ def _retry(editor: Editor, rows: Sequence[Row], cancelled: Sequence[Row], depend
     old_ids = {row.key: row.id for row in (*rows, *cancelled)}
     for row in editor.retry(rows, here=here, also=cancelled if dependents else ()):
         if os.isatty(2):
-            is_new = row.id != old_ids[row.key]
-            say(
-                f"job {old_ids[row.key]} runs again as job {row.id}: {_title(row)}"
-                if is_new
-                else f"sweep {row.id} goes on."
-            )
+            what = "goes on" if row.id == old_ids[row.key] else f"runs again as job {row.id}"
+            say(f"job {old_ids[row.key]} {what}: {_title(row)}")
         click.echo(row.id)
     if cancelled and dependents is None:
         say(f"{others} had been cancelled for depending on that. To retry as well: gpuctl retry {others.split()[1]}")
 
 
 def _title(row: Row) -> str:
-    return shorten(printable(row.request.name or row.handling.summary or row.request.command), 100)
+    return shorten(printable(row.request.name or row.shown_command), 100)
 
 
 def _confirm(question: str) -> bool:

@@ -46,7 +46,8 @@ def jobs(*, required: bool = True, by_user: bool = True) -> Callable[[Callable[.
             ranges = tuple(part for part in parts if isinstance(part, range))
             if ids and (everything or pattern is not None):
                 raise UsageError(
-                    "give either job ids, or --all or --name, but not both.\nHere --name selects jobs. To rename one, use: gpuctl edit ID -n NAME"
+                    "give either job ids, or --all or --name, but not both.\n"
+                    "Here --name selects jobs. To rename one, use: gpuctl edit ID -n NAME"
                 )
             selection = Selection(uid, ids, ranges, everything or (user is not None and not parts), pattern)
             if required and not ids and not selection.searches:

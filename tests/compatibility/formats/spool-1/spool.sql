@@ -69,6 +69,8 @@ INSERT INTO dependencies VALUES(8,6,0,0);
 INSERT INTO dependencies VALUES(8,7,1,0);
 CREATE TABLE former_ids (id INTEGER PRIMARY KEY, job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE);
 INSERT INTO former_ids VALUES(1,1);
+CREATE TABLE writers (lock INTEGER PRIMARY KEY);
+INSERT INTO writers VALUES(43324175932002);
 DELETE FROM sqlite_sequence;
 INSERT INTO sqlite_sequence VALUES('jobs',9);
 CREATE INDEX by_id ON jobs (id, state, kind);
@@ -85,7 +87,7 @@ CREATE TRIGGER erase_environment AFTER DELETE ON payloads
         WHEN NOT EXISTS (SELECT 1 FROM payloads WHERE environment = old.environment)
         BEGIN DELETE FROM environments WHERE digest = old.environment; END;
 CREATE INDEX by_target ON dependencies (on_id);
-CREATE INDEX due ON dependencies (job) WHERE due;
+CREATE INDEX due ON dependencies (on_id) WHERE due;
 CREATE INDEX by_job ON former_ids (job);
 COMMIT;
 PRAGMA user_version = 1;
