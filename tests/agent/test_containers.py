@@ -60,6 +60,7 @@ def engine(one):
     return one
 
 
+@pytest.mark.slow
 def test_the_lease_lasts_as_long_as_a_detached_container(engine):
     engine.configure('[policy]\nlinger = "0s"\n[defaults]\nkill-leftovers = true')
     engine.run("gpurun", "docker", "run", "-d", "img")

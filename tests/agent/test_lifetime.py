@@ -78,6 +78,7 @@ def holds_the_driver(box):
     return any(file.path == machine for process in own_processes(box) for file in process.open_files())
 
 
+@pytest.mark.slow
 def test_an_agent_that_is_idle_or_only_waits_does_not_hold_the_driver_open(one):
     holder = one.hold(
         env=one.patched("import gpurun.keeper.gpus as gpus; gpus._KEEP_OPEN = 600") | OTHER_CONTEXT["env"]

@@ -114,6 +114,7 @@ def test_a_preempted_detached_job_queues_again_under_its_id(one):
     assert attempts == [("preempted", True), ("exited", False)]
 
 
+@pytest.mark.slow
 def test_a_keeper_that_is_replaced_while_the_policy_is_broken_comes_back_when_it_is_fixed(one):
     running, waiter = one.detach("sleep", "600"), one.queue()
     one.configure("[")

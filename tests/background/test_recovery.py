@@ -101,6 +101,7 @@ def test_two_logins_never_both_start_a_job(four):
     ],
     ids=["allocation", "sandbox", "container"],
 )
+@pytest.mark.slow
 def test_a_job_from_a_container_or_an_allocation_does_not_run_outside_it(one, inside):
     one.run("gpuctl", "wait", one.run(*inside, "gpurun", "-d", "false").stdout.strip(), status=1)
     one.hold()
@@ -184,6 +185,7 @@ def test_a_spool_that_is_newer_or_that_others_can_write_is_left_alone(one):
     assert one.spool().read_bytes() == before
 
 
+@pytest.mark.slow
 def test_jobs_outlast_the_deletion_of_the_state_folder(one):
     holder = one.hold()
     ids = [one.detach("echo", name) for name in "abcd"]
@@ -249,6 +251,7 @@ def test_jobs_wait_for_a_gpu_that_cannot_be_read_and_hold_up_no_others(two):
     two.run("gpuctl", "wait", *needing)
 
 
+@pytest.mark.slow
 def test_two_logins_go_on_with_one_spool_after_its_deletion_and_run_nothing_twice(one):
     holder = one.hold()
     for name in "abcdvwxy":
@@ -259,6 +262,7 @@ def test_two_logins_go_on_with_one_spool_after_its_deletion_and_run_nothing_twic
     assert (sorted(order(one)), one.jobs(), count_secret(one)) == ([*"abcdvwxy"], {}, 0)
 
 
+@pytest.mark.slow
 def test_a_job_that_cannot_be_offered_holds_up_no_other(two):
     lingering = two.detach("--retries", "1", "sh", "-c", f"({UNTIL_GO}) & exit 1")
     two.until_state(lingering, "lingering")
@@ -283,6 +287,7 @@ def test_a_job_whose_output_folder_has_gone_runs_with_another_log(one):
     assert one.run("gpuctl", "logs", job_id).stdout.endswith("so the output is here instead.\nran\n")
 
 
+@pytest.mark.slow
 def test_after_does_not_take_the_result_of_an_earlier_job_with_the_same_id(one):
     one.run("gpuctl", "wait", one.detach("true"))
     one.kill_all()

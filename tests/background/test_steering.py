@@ -195,6 +195,7 @@ def test_the_retry_of_a_foreground_sweep_runs_only_its_failed_lines(one):
 
 @pytest.mark.root
 @pytest.mark.parametrize("mode", ["one", "site"])
+@pytest.mark.slow
 def test_others_see_the_whole_queue_and_only_root_steers_it(request, mode):
     box, ann, bob = request.getfixturevalue(mode), {"uid": ANN}, {"uid": BOB}
     holder = box.hold("-g", "all")

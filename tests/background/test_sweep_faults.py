@@ -31,6 +31,7 @@ def test_every_row_of_a_large_output_reaches_the_sweeps_output(one):
     assert printed == "".join(f"[1] {number}\n" for number in range(1, 1_000_001))
 
 
+@pytest.mark.slow
 def test_a_terminal_that_is_stopped_with_ctrl_s_delays_no_line(two):
     write_lines(two, 6)
     terminal = Terminal(two, "gpurun", "--each-line", "lines", "sh", "-c", f"{UNTIL_GO}; seq 9999; echo $0 >>ran")
@@ -68,6 +69,7 @@ def test_when_a_foreground_sweep_is_killed_no_further_line_starts_and_retry_runs
 
 
 @pytest.mark.parametrize("removed", ["2*", "."], ids=["its log folder", "the state folder"])
+@pytest.mark.slow
 def test_a_sweep_outlasts_the_removal_of(one, removed):
     write_lines(one, 6)
     sweep = one.spawn("gpurun", "--each-line", "lines", "sh", "-c", f"echo $0; {UNTIL_GO}")

@@ -42,6 +42,7 @@ def test_it_runs_once_on_each_node_with_its_mask_rank_and_the_first_node(cluster
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_streams_statuses_and_ctrl_c_are_as_they_are_locally(cluster):
     script = 'cat; printf "[%s]" "$A" "$@"; echo err >&2; exit 7'
     done = cluster.run(*cluster.login, *ON, "-w", "A=x y", "sh", "-c", script, "-", "", "$HOME", input="in", status=7)
@@ -59,6 +60,7 @@ def test_streams_statuses_and_ctrl_c_are_as_they_are_locally(cluster):
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_detached_jobs_dependencies_and_arrays_keep_their_arguments_as_text(cluster):
     def submit(*words):
         return int(cluster.run(*cluster.login, *ON, "-d", *words).stdout)

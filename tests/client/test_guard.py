@@ -114,6 +114,7 @@ def test_an_unprefixed_launch_of_several_ranks_fails_with_the_right_line(two):
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.parametrize("parent_first", [False, True])
+@pytest.mark.slow
 def test_workers_share_their_programs_lease_and_never_deadlock_behind_it(one, method, parent_first):
     (one.work / "pool.py").write_text(
         PRELUDE

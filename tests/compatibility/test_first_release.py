@@ -146,6 +146,7 @@ def test_an_old_client_works_with_a_new_root_keeper(site, old):
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_a_new_client_works_with_an_old_root_keeper_and_refuses_what_that_would_ignore(bare_site, release, public):
     site, new = bare_site, {"env": {"PATH": f"{public()}:/usr/bin:/bin"}}
     site.run(release.bin / "gpuctl", "install", "--yes")

@@ -63,6 +63,7 @@ def test_a_waiter_gets_a_gpu_that_comes_back(one):
     assert waiter.started().mask == "0"
 
 
+@pytest.mark.slow
 def test_a_driver_that_hangs_takes_neither_a_lease_nor_a_place_in_the_queue(one):
     one.policy(driver_timeout="2s")
     holder, waiter = one.hold(), one.queue()
@@ -183,6 +184,7 @@ def test_with_the_default_policy_a_driver_may_take_over_20_seconds_to_start(one)
     assert one.mask("-w") == "0"
 
 
+@pytest.mark.slow
 def test_a_burst_of_launches_shares_a_slow_start_of_nvml(machine):
     box = machine(12)
     box.hardware.init_delay_ms = 2000

@@ -28,6 +28,7 @@ def calls(path):
     return found
 
 
+@pytest.mark.slow
 def test_a_replay_gives_the_recorded_answer_to_every_call(machine):
     box = machine(6)
     busy, old, sick, sliced, lost, idle = box.gpus
@@ -57,6 +58,7 @@ def test_a_broken_driver_is_reported_and_replayed_too(one, fault, value, says):
     assert says in one.run(*replaying(report(one, status=1)), "gpurun", "true", status=125).stderr
 
 
+@pytest.mark.slow
 def test_a_call_that_hangs_is_recorded_and_hangs_in_the_replay(two):
     two.policy(driver_timeout="2s")
     two.gpus[0].hang = True

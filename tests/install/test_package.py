@@ -46,6 +46,7 @@ def sources(tmp_path_factory):
 
 @pytest.mark.parametrize("source", [pytest.param("wheel", marks=pytest.mark.slow), "git"])
 @pytest.mark.parametrize("version", ["3.10", "newest"])
+@pytest.mark.slow
 def test_the_installed_package_runs_the_main_job(machine, sources, source, version):
     python = pythons().get(10 if version == "3.10" else max(pythons()))
     if python is None:

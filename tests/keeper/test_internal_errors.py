@@ -27,6 +27,7 @@ FAULTS = [
 
 
 @pytest.mark.parametrize("module, function", FAULTS)
+@pytest.mark.slow
 def test_the_time_limit_survives_an_exception_and_the_log_has_its_traceback(one, module, function):
     job = one.hold("-t", "3s", **broken(one, module, function))
     assert job.wait(60) == -signal.SIGTERM

@@ -209,6 +209,7 @@ def test_it_works_without_marks_or_pidfds(one):
     assert one.mask("gpurun", **old) == "0"
 
 
+@pytest.mark.slow
 def test_killing_anything_at_any_moment_neither_frees_a_gpu_in_use_nor_leaks_one(two):
     dice = random.Random(1)
     job = 'exec 9>"$GPURUN_UUIDS"; flock -n 9; [ $? != 1 ] || touch collision; touch ran.$$; exec sleep 0.2'
@@ -247,6 +248,7 @@ def test_a_job_started_from_a_server_that_an_old_job_left_is_not_ended_with_that
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_a_keeper_that_cannot_fork_still_keeps_the_time_limit(one):
     one.run("gpuctl")
     job = one.hold("-t", "4s", uid=61009)

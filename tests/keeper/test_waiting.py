@@ -114,6 +114,7 @@ def test_a_stopped_waiter_without_a_keeper_is_shown_as_stopped(one):
     assert stopped.started().id == number
 
 
+@pytest.mark.slow
 def test_a_waiter_whose_keeper_is_stopped_blocks_nobody(one):
     holder, frozen = one.hold(), one.queue()
     keeper = one.ticket(frozen.id)["keeper"]

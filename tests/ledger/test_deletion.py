@@ -66,6 +66,7 @@ def test_ids_go_on_even_if_nothing_is_running_and_after_follows_nobody_else(one)
     assert "no such job" in one.refusal("--after", "1")
 
 
+@pytest.mark.slow
 def test_a_dependent_job_outlasts_the_deletion_of_the_job_that_it_waits_for(two):
     first = two.detach("sh", "-c", UNTIL_GO)
     second = two.detach("--after", first, "true", **OTHER_CONTEXT)
@@ -160,6 +161,7 @@ def test_the_backup_file_lists_every_lease_and_junk_in_its_place_is_ignored(tmp_
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_a_job_that_ends_on_a_full_disk_is_recorded_later_and_its_dependents_run(two):
     two.ledger.mkdir()
     script = f"""

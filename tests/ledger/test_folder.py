@@ -159,6 +159,7 @@ def test_a_folder_that_others_cannot_write_says_how_to_open_it(one):
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.slow
 def test_no_file_that_may_exist_is_opened_with_o_creat(one):
     """That is the one thing that fs.protected_regular refuses, and it is a setting of the whole machine."""
     trace = one.work / "trace"
@@ -214,6 +215,7 @@ def test_a_keeper_whose_id_was_reused_after_a_wipe_leaves_the_new_ticket_alone(t
     two.refusal("--devices", "1", status=75)
 
 
+@pytest.mark.slow
 def test_the_time_limit_holds_when_the_control_socket_cannot_be_put_back(one):
     job = one.hold("-t", "3s")
     (one.ledger / "1.sock").unlink()
