@@ -53,6 +53,15 @@ def gap(stamps: Path) -> float:
     return statistics.median(launch.gaps_in(stamps))
 
 
+def replace_dispatcher() -> None:
+    """The new one reads the whole queue."""
+    (dispatcher,) = (process for process in family.members() if process.name() == "gpurun-dispatch")
+    dispatcher.kill()
+    time.sleep(scale.SETTLE)
+    bench.until(lambda: sum(process.name() == "gpurun-detached" for process in family.members()) == 6)
+    time.sleep(scale.SETTLE)
+
+
 def measure(length: int) -> dict[str, str]:
     """The figures with this many jobs queued. The gap is measured after the timed submissions have joined them."""
     with bench.sandbox(8) as hardware:
@@ -72,6 +81,9 @@ def measure(length: int) -> dict[str, str]:
             figures["CPU use while they wait"] = f"{family.cpu_share(10):.2%}"
             figures["Processes of gpurun's"] = str(len(family.members()) - 1)
             figures["Memory (PSS) of those"] = f"{family.pss(without=family.find(['cat'])) / 2**20:.0f} MiB"
+            replace_dispatcher()
+            memory = family.pss(without=family.find(["cat"]))
+            figures["The same, after the dispatcher was killed and replaced"] = f"{memory / 2**20:.0f} MiB"
             figures["Size of the spool"] = f"{next(folder.rglob('*.sqlite')).stat().st_size / 2**20:.1f} MiB"
         took = bench.medians({"other": other, "python": PYTHON}, ROUNDS)
         figures["Another user's launch"] = _against_python(took["other"], took["python"])

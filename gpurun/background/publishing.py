@@ -18,6 +18,7 @@ from gpurun.state import explain
 from gpurun.state.machine import Machine
 
 T = TypeVar("T", Listing, Outcome)
+_ROWS_AT_ONCE = 512  # This bounds the memory, and the time for which a submission must wait.
 _BATCH_SIZE = 32 << 10  # With one more listing, this still fits into a call to root.
 
 
@@ -31,30 +32,31 @@ def publish(spool: Spool, queue: Queue, keys: Iterable[int], notes: Mapping[int,
 
     Returns the keys of the ended rows that are still listed, because their tickets have yet to go.
     """
-    with spool.publishing():
-        queue.machine.folder.refresh()
-        rows = [row for key in keys if (row := spool.row(key)) and row.kind != LINE]
-        listed = queue.machine.backlog.find_all({row.id for row in rows}, os.geteuid())
-        return _publish(spool, queue, rows, listed, notes or {})
+    keys, left = list(keys), set()
+    for first in range(0, len(keys), _ROWS_AT_ONCE):
+        with spool.publishing():
+            queue.machine.folder.refresh()
+            rows = [row for key in keys[first : first + _ROWS_AT_ONCE] if (row := spool.row(key)) and row.kind != LINE]
+            listed = queue.machine.backlog.find_all({row.id for row in rows}, os.geteuid())
+            left |= _publish(spool, queue, rows, listed, notes or {})
+    return left
 
 
 def publish_all(spool: Spool, queue: Queue) -> set[int]:
     """Publish every live row, and end the listings whose rows have ended or are gone. It returns as `publish` does."""
-    dead_writers = writers.dead(spool)
-    with spool.publishing():
+    dead_writers, backlog = writers.dead(spool), queue.machine.backlog
+    with spool.publishing():  # No submission is between its listing and its row.
         queue.machine.folder.refresh()
-        own = token(spool)
-        listed = {each.id: each for each in queue.machine.backlog.all(os.geteuid()) if each.spool == own}
-        rows = spool.rows(queries.LIVE)
-        lost = []
-        for job_id in sorted(listed.keys() - {row.id for row in rows}):
-            if row := spool.find(job_id):
-                rows.append(row)
-            else:
-                lost.append(Outcome(job_id, LOST, detail="it is no longer in its owner's spool"))
-        left = _publish(spool, queue, rows, listed, {})
-        for outcomes in _batches(lost):
+        keys = dict(spool.execute(f"SELECT id, key FROM jobs WHERE {queries.LIVE} ORDER BY id"))
+        others = backlog.ids(os.geteuid()) - keys.keys()
+        ended = {job_id: row.key for job_id in sorted(others) if (row := spool.find(job_id))}
+        gone = backlog.find_all(others - ended.keys(), os.geteuid()).values()
+        detail = "it is no longer in its owner's spool"
+        for outcomes in _batches(
+            [Outcome(each.id, LOST, detail=detail) for each in gone if each.spool == token(spool)]
+        ):
             queue.update_listings((), outcomes)
+    left = publish(spool, queue, [*keys.values(), *ended.values()])
     if not left:
         writers.forget(spool, dead_writers)
     return left

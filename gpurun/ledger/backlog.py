@@ -52,6 +52,11 @@ class Backlog:
         self._parsed = parsed
         return sorted((each for _, listings in parsed.values() for each in listings), key=lambda each: each.id)
 
+    def ids(self, uid: int) -> set[int]:
+        """The ids of this user's listings. This is much quicker than reading those."""
+        files = (self._folder.read(name, _MAX_FILE_SIZE) for name in self._names(uid))
+        return {int(digits) for file in files if file for digits in _ID.findall(file[0])}
+
     def find(self, job_id: int, uid: int | None = None) -> Listing | None:
         return self.find_all([job_id], uid).get(job_id)
 
