@@ -35,6 +35,7 @@ from gpurun.text import first_sentence
 _TICK = 1.0
 _PAUSE = 2.0
 _MAX_NOTE_LENGTH = 500
+_UNCHECKED = object()
 
 
 class Dispatcher:
@@ -63,7 +64,7 @@ class Dispatcher:
         self._notes: dict[int, str] = {}  # By key, for the listings of the rows that a fault holds up.
         self._unpublished: set[int] = set()
         self._with_tickets: set[int] = set()  # Ended rows that are still listed, and are published again later.
-        self._ledger: object = ()  # These two tell when the ledger or our listings have changed.
+        self._ledger: object = _UNCHECKED  # These two tell when the ledger or our listings have changed.
         self._backlog_stamp: object = None
         self._next_ledger_check = 0.0
 
@@ -75,7 +76,8 @@ class Dispatcher:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.offers or self.sweeps or self._unpublished or self._with_tickets)
+        is_unchecked = self._ledger is _UNCHECKED and self.spool.in_place
+        return bool(self.offers or self.sweeps or self._unpublished or self._with_tickets or is_unchecked)
 
     @property
     def is_settled(self) -> bool:
@@ -92,6 +94,10 @@ class Dispatcher:
     def publish(self, *keys: int) -> None:
         """Have the next update publish these rows."""
         self._unpublished.update(keys)
+
+    def publish_all(self) -> None:
+        """Have the ledger checked in full soon, because a change to it may or may not have been made."""
+        self._ledger = _UNCHECKED
 
     def update(self) -> None:
         """Do whatever is due."""

@@ -11,7 +11,7 @@ from gpurun.background import conditions, job_logs, publishing
 from gpurun.background.dispatcher import Dispatcher
 from gpurun.background.task_maker import Unstored
 from gpurun.client import foreground
-from gpurun.errors import GpurunError, LedgerError
+from gpurun.errors import GpurunError
 from gpurun.host import linux, processes, system
 from gpurun.model import listing as holds
 from gpurun.model.handling import Handling
@@ -100,6 +100,7 @@ class Intake:
                 job_logs.make_folder(name)
             row = self._insert(submission, payload if is_stored else None, foreground)
         except GpurunError:
+            self._dispatcher.publish_all()  # Root may have listed the job, and died before it could answer.
             if log and is_new_log:
                 job_logs.remove_if_empty(log)
             raise
@@ -157,5 +158,7 @@ class Intake:
         self._dispatcher.tasks.forget(row.key)
 
     def _unlist(self, job_id: int) -> None:
-        with suppress(LedgerError):  # The next dispatcher ends a listing that has no row.
+        try:
             self._dispatcher.queue.update_listings((), [Outcome(job_id, "")])
+        except GpurunError:
+            self._dispatcher.publish_all()

@@ -42,6 +42,7 @@ class Server:
         self._notices: list[str] = []  # For the first client.
         self._is_done = False
         self._last_used = self._had_ledger_at = system.now()
+        self._is_root_too_old = paths.is_enforced() and _roots_version() < wire.SPOOL_VERSION
         self._location = location.usable()
         spool = database.open_checked(self._location.path, self._notices.append)
         self._dispatcher = Dispatcher(self._loop, spool, _revive)
@@ -49,9 +50,9 @@ class Server:
         self._unseen = Unseen(self._dispatcher, own_context)
 
     def serve(self, first: socket.socket) -> None:
-        if paths.is_enforced() and root_connection.protocol_version() < wire.SPOOL_VERSION:
-            first.sendall(words.encode(words.HELLO, self._context) + words.encode(words.INTERPRET))
+        if self._is_root_too_old:
             with suppress(OSError):
+                first.sendall(words.encode(words.HELLO, self._context) + words.encode(words.INTERPRET))
                 while first.recv(1 << 16):
                     pass
             return
@@ -161,6 +162,12 @@ class Server:
             channel.send_part(words.encode(words.EXIT, b"0"))
             close()
         return True
+
+
+def _roots_version() -> int:
+    with suppress(GpurunError):  # Nobody may be waiting to try again, so one failure is not enough to give up.
+        return root_connection.protocol_version()
+    return root_connection.protocol_version()
 
 
 def _revive() -> None:

@@ -24,6 +24,7 @@ from gpurun.state import explain
 from gpurun.text import counted
 
 _MAX_TRIES = 3
+_INTERRUPTED = "the client has been interrupted."
 _EXIT_WITHIN = 0.003  # The forks for a job would compete with its submitter, which is exiting.
 
 
@@ -99,7 +100,10 @@ class Submitter:
 
     def _add(self, pid: int, umask: int, unstored: Unstored) -> Row:
         submission = self._submission
-        environment = intake.environment_of(pid, submission.variables, umask)
+        try:
+            environment = intake.environment_of(pid, submission.variables, umask)
+        except ProcessLookupError:
+            raise GpurunError(_INTERRUPTED) from None
         for _ in range(_MAX_TRIES - 1):
             try:
                 return self._add_unless_gone(environment, unstored)
@@ -112,7 +116,7 @@ class Submitter:
 
     def _add_unless_gone(self, environment: Environment, unstored: Unstored) -> Row:
         if system.ready([self._channel.fileno()], 0):
-            raise GpurunError("the client has been interrupted.")
+            raise GpurunError(_INTERRUPTED)
         return self._intake.add(self._submission, environment, unstored, foreground=False)
 
     def _take_report(self, row: Row, report: Report | None) -> None:
