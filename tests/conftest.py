@@ -48,6 +48,8 @@ def shared_folder():
     assert ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
     os.umask(0o022)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # `scripts/test &` would pass on an ignored Ctrl-C.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup. Programs do not inherit a handler.
+        signal.signal(signal.SIGHUP, lambda *_: None)
     folder = _public_folder()
     standin.build(folder)
     yield folder
