@@ -2,7 +2,6 @@
 
 import base64
 import os
-import resource
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -24,7 +23,8 @@ from gpurun.spool import context, dependencies, payloads, transitions
 from gpurun.spool.rows import JOB, SWEEP, Environment, Payload, Program, Row
 
 _ADMITTED_FOR = 30.0  # For so long, a request like one that could be granted is not checked again.
-_LIMITS = [number for number in range(resource.RLIMIT_RTTIME + 1) if number != processes.RLIMIT_LOCKS]
+_RLIM_NLIMITS = 16  # The resource module of conda's Python does not name all of Linux's limits.
+_LIMITS = [number for number in range(_RLIM_NLIMITS) if number != processes.RLIMIT_LOCKS]
 
 
 def environment_of(pid: int, variables: Sequence[str], umask: int) -> Environment:
