@@ -9,6 +9,7 @@ from typing import NoReturn
 from gpurun.agent import command, container_watcher, containers, display
 from gpurun.agent.command import Command
 from gpurun.client import execution
+from gpurun.host import linux
 from gpurun.model.request import Request
 from gpurun.protocol.messages import Granted
 
@@ -36,8 +37,8 @@ def exec_job(
 
 def _set_limit(kind: int, soft: int, hard: int) -> None:
     """After a reboot, our own hard limit may be lower than the one that the job had."""
-    ceiling = resource.getrlimit(kind)[1]
-    if ceiling != resource.RLIM_INFINITY:
-        soft, hard = (ceiling if limit == resource.RLIM_INFINITY else min(limit, ceiling) for limit in (soft, hard))
-    with suppress(OSError, ValueError):  # A sandbox may forbid it.
-        resource.setrlimit(kind, (soft, hard))
+    with suppress(OSError):  # A sandbox may forbid it.
+        ceiling = linux.prlimit(0, kind)[1]  # conda's Python refuses the limits that it has no name for.
+        if ceiling != resource.RLIM_INFINITY:
+            soft, hard = (ceiling if limit == resource.RLIM_INFINITY else min(limit, ceiling) for limit in (soft, hard))
+        linux.prlimit(0, kind, (soft, hard))
