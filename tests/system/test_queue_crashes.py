@@ -23,7 +23,11 @@ CRASHES = int(os.environ.get("QUEUE_CRASHES", "15"))
 LINES, LINKS = 10 * CRASHES, CRASHES // 4 + 2
 # A job notes its start and its end. A link of the chain also notes it if the link before it has not ended.
 LINE = "echo $0 >>starts; sleep 0.03; echo $0 >>ends"
-LINK = 'echo $0 >>starts; grep -qx "$1" ends || echo $0 >>early; sleep 0.05; echo $0 >>ends'
+# The shell reads the file itself, because a grep that the test has killed would look like one that found nothing.
+LINK = (
+    'echo $0 >>starts; found=; while read -r name; do [ "$name" != "$1" ] || found=yes; done <ends; '
+    '[ "$found" ] || echo $0 >>early; sleep 0.05; echo $0 >>ends'
+)
 
 
 class Crashes:
