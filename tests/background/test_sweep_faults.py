@@ -5,6 +5,7 @@ import signal
 import subprocess
 from contextlib import suppress
 
+import psutil
 import pytest
 from enforced_site import ANN
 from harness import UNTIL_GO, Terminal, wait_until
@@ -49,6 +50,7 @@ def test_the_lines_of_a_stopped_sweep_are_passed_over(one):
     sweep = one.spawn("gpurun", "--each-line", "lines", "sh", "-c", "echo $0 >>ran")
     one.until(lambda: len(one.jobs()) == 5, "its lines to queue")
     one.signal(sweep.pid, signal.SIGSTOP)
+    one.until(lambda: psutil.Process(sweep.pid).status() == psutil.STATUS_STOPPED, "the sweep to stop")
     holder.finish()
     one.run("gpurun", "-w", "true")
     assert ran(one) == []
