@@ -29,6 +29,7 @@ LENGTHS = (1000, 10_000, 100_000)
 ROUNDS = 40
 GAPS = 20
 SHORT_JOBS = 300
+UMASK = 0o022
 OTHER_USER = 62001
 ON_ONE_GPU = ["-q", "--devices", "0"]
 PYTHON = [sys.executable, "-c", "pass"]
@@ -37,7 +38,7 @@ PYTHON = [sys.executable, "-c", "pass"]
 def fill(count: int, *arguments: str) -> float:
     """Submit jobs as gpurun does, but without starting a Python for each. Returns the seconds that the last took."""
     invocation = interpret.Invocation(("-d", *arguments), dict(os.environ), "/proc/self/cwd", os.getpid())
-    message = words.encode(words.SUBMIT, b"18") + wire.encode(interpret.job_of(invocation, 0))
+    message = words.encode(words.SUBMIT, b"%d" % UMASK) + wire.encode(interpret.job_of(invocation, 0))
     times = []
     for _ in range(count):
         began = time.perf_counter()

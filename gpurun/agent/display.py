@@ -102,10 +102,13 @@ def queue_status(queued: Queued) -> str:
     return "; ".join(parts)
 
 
+def where(granted: Granted) -> str:
+    return f"on GPU {','.join(granted.labels)}" if granted.labels else "without a GPU"
+
+
 def started(granted: Granted, waited: float | None) -> str:
     """The sentence that tells of a grant."""
-    where = f"on GPU {','.join(granted.labels)}" if granted.labels else "without a GPU"
-    text = f"job {granted.id} runs {where}"
+    text = f"job {granted.id} runs {where(granted)}"
     if waited is not None:
         text += f" after waiting {format_duration(waited)}"
     if granted.time is not None:

@@ -16,14 +16,9 @@ from gpurun.spool.transitions import Result
 from gpurun.state import accounting, explain
 from gpurun.state.machine import Machine
 
-_RESTORE_WITHIN = 35.0  # A keeper of any version puts a deleted ticket back within this time.
-
 
 class NoSuchJob(UsageError):
     """Neither the spool nor the ledger knows a job that another is to wait for."""
-
-    def __init__(self, job_id: int) -> None:
-        super().__init__(f"--after {job_id}: there is no such job.\nTo see the ids: gpuctl status, gpuctl history")
 
 
 def result_of(spool: Spool, machine: Machine, job_id: int) -> Result | None:
@@ -36,7 +31,7 @@ def result_of(spool: Spool, machine: Machine, job_id: int) -> Result | None:
         # The job goes on while processes that its command has left are alive. The spool knows its status best.
         return None if isinstance(job, Ticket) else result_in(row)
     if job is None:
-        raise NoSuchJob(job_id)
+        raise NoSuchJob(explain.no_such_dependency(job_id))
     return Result(job.cause, job.status, job.detail) if isinstance(job, Record) else None
 
 
@@ -98,7 +93,8 @@ class Conditions:
         try:
             result = result_of(self._spool, machine, job_id)
         except NoSuchJob:
-            is_overdue = system.now() - self._missing_since.setdefault(job_id, system.now()) > _RESTORE_WITHIN
+            missing_for = system.now() - self._missing_since.setdefault(job_id, system.now())
+            is_overdue = missing_for > accounting.RESTORE_WITHIN
             return Result(causes.LOST, detail="it is no longer in the ledger") if is_overdue else None
         self._missing_since.pop(job_id, None)
         return result

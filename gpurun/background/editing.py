@@ -105,7 +105,7 @@ class Editor:
             self._store(spool.rows("key = ?", row.key)[0], changed)
         self._steering.take_here(spool.rows("key = ?", row.key)[0]._replace(state=row.state), here=here)
 
-    def without_doomed(self, rows: Sequence[Row], named: Collection[int]) -> list[Row]:
+    def without_failed_dependencies(self, rows: Sequence[Row], named: Collection[int]) -> list[Row]:
         """The rows without those that would only be cancelled again. It is an error to have `named` one of those."""
         kept = {row.id: row for row in sorted(rows, key=lambda row: row.key)}
         count = None

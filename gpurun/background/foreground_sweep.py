@@ -38,15 +38,15 @@ def run(submission: Submission, asked: LeaseRequest, output_fd: int, retype: Cal
     spool = database.open_checked(where.path, display.say)
     payloads.forget_old_jobs(spool)
     dispatcher = Dispatcher(Loop(), spool, revive=None)
-    adder = Intake(dispatcher, may_store=not where.is_temporary)
-    adder.require_dependencies(submission)
+    job_intake = Intake(dispatcher, may_store=not where.is_temporary)
+    job_intake.require_dependencies(submission)
 
     umask = os.umask(0)
     os.umask(umask)
     environment = intake.environment_of(os.getpid(), submission.variables, umask)
     directory = above_stdio(os.open("/proc/self/cwd", linux.O_PATH)) if submission.sends_directory else None
     output = Output(output_fd, 2)
-    row = adder.add(submission._replace(output=None), environment, Unstored(None, directory), foreground=True)
+    row = job_intake.add(submission._replace(output=None), environment, Unstored(None, directory), foreground=True)
     sweep = dispatcher.run_sweep(row, Foreground(output, asked, retype, display.OwnStderr().is_watched))
     interrupts = _Interrupts(dispatcher.loop, sweep, dispatcher.wake)
     dispatcher.wake()

@@ -14,7 +14,7 @@ from gpurun.agent.server import import_the_rest
 from gpurun.background import publishing, recovery, submit
 from gpurun.background.dispatcher import Dispatcher
 from gpurun.background.intake import Intake
-from gpurun.background.submitter import Submitter, Unseen
+from gpurun.background.submitter import AwaitingTickets, Submitter
 from gpurun.config import files
 from gpurun.errors import GpurunError
 from gpurun.host import system
@@ -47,7 +47,7 @@ class Server:
         spool = database.open_checked(self._location.path, self._notices.append)
         self._dispatcher = Dispatcher(self._loop, spool, _revive)
         self._intake = Intake(self._dispatcher, may_store=not self._location.is_temporary)
-        self._unseen = Unseen(self._dispatcher, own_context)
+        self._awaiting_tickets = AwaitingTickets(self._dispatcher, own_context)
 
     def serve(self, first: socket.socket) -> None:
         if self._is_root_too_old:
@@ -154,9 +154,8 @@ class Server:
         while self._notices:
             channel.send_part(words.encode(words.WRITE, f"gpurun: {self._notices.pop(0)}\n".encode(errors="replace")))
         if submission:
-            Submitter(self._dispatcher, self._intake, self._unseen, channel, submission, close).submit(
-                pid, int(given[0])
-            )
+            submitter = Submitter(self._dispatcher, self._intake, self._awaiting_tickets, channel, submission, close)
+            submitter.submit(pid, int(given[0]))
         else:
             self._recover()
             channel.send_part(words.encode(words.EXIT, b"0"))

@@ -28,20 +28,20 @@ _INTERRUPTED = "the client has been interrupted."
 _EXIT_WITHIN = 0.003  # The forks for a job would compete with its submitter, which is exiting.
 
 
-class Unseen:
+class AwaitingTickets:
     """The jobs whose ids have been given out just before they get tickets. A user's next command waits for those."""
 
     def __init__(self, dispatcher: Dispatcher, own_context: bytes) -> None:
         self._dispatcher = dispatcher
         self._keys: set[int] = set()
         self._callers = Wakeups(dispatcher.loop, context.number(own_context), self._answer_if_none)
-        dispatcher.after_update = self._drop_seen
+        dispatcher.after_update = self._drop_ticketed
 
     def add(self, row: Row) -> None:
         self._keys.add(row.key)
         self._dispatcher.loop.schedule(self._dispatcher.update, system.now() + _EXIT_WITHIN)
 
-    def _drop_seen(self) -> None:
+    def _drop_ticketed(self) -> None:
         offers, is_settled = self._dispatcher.offers, self._dispatcher.is_settled
         self._keys = {key for key in self._keys if not is_settled and not (key in offers and offers[key].has_reported)}
         self._answer_if_none()
@@ -57,15 +57,15 @@ class Submitter:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        adder: Intake,
-        unseen: Unseen,
+        job_intake: Intake,
+        awaiting_tickets: AwaitingTickets,
         channel: Channel,
         submission: Submission,
         on_close: Callable[[], None],
     ) -> None:
         self._dispatcher = dispatcher
-        self._intake = adder
-        self._unseen = unseen
+        self._intake = job_intake
+        self._awaiting_tickets = awaiting_tickets
         self._channel = channel
         self._submission = submission
         self._on_close = on_close
@@ -85,14 +85,14 @@ class Submitter:
             row = self._add(pid, umask, unstored)
             if is_offered and is_certain and not submission.announce:
                 self._accept(row, "")
-                self._unseen.add(row)
+                self._awaiting_tickets.add(row)
             elif is_offered:
                 self._dispatcher.listeners[row.key] = partial(self._take_report, row)
                 self._dispatcher.offer(row, wait=submission.request.wait)
             else:
                 if row.kind == SWEEP or row.blockers or row.begins or row.expires:
                     self._dispatcher.update()
-                self._accept(row, self._standing(row))
+                self._accept(row, self._state_sentence(row))
         except Exception as error:
             if row is None:
                 unstored.close()
@@ -137,7 +137,7 @@ class Submitter:
         else:
             self._accept(row, f"job {row.id} is queued.")
 
-    def _standing(self, row: Row) -> str:
+    def _state_sentence(self, row: Row) -> str:
         subject = f"job {row.id}, a sweep of {counted(row.total, 'line')}," if row.kind == SWEEP else f"job {row.id}"
         if row.held:
             return f"{subject} is held. To let it start: gpuctl release {row.id}"
@@ -145,10 +145,10 @@ class Submitter:
             return f"{subject} is queued: {explain.not_before(row.begins)}."
         return f"{subject} is queued."
 
-    def _accept(self, row: Row, standing: str) -> None:
+    def _accept(self, row: Row, state_sentence: str) -> None:
         self._dispatcher.listeners.pop(row.key, None)
         if self._submission.announce and not self._submission.handling.quiet:
-            self.say(standing)
+            self.say(state_sentence)
             self.say(f"to follow it: gpuctl logs -f {row.id}")
         self._close(words.encode(words.QUEUED, b"%d" % row.id) + words.encode(words.EXIT, b"0"))
 

@@ -20,7 +20,8 @@ from gpurun.text import counted
 if TYPE_CHECKING:
     from gpurun.background.sweep import SweepRun
 
-_FAILURES_ON_SEVERAL_GPUS = 4  # The warning comes after this many failures, or after the next number on one GPU.
+# The warning that the command is wrong comes after this many failures.
+_FAILURES_ON_SEVERAL_GPUS = 4
 _FAILURES_ON_ONE_GPU = 6
 
 

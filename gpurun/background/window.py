@@ -1,6 +1,7 @@
 """Which of a dispatcher's rows should have waiting tickets.
 
-Those are the first few of each shape and of each sweep, so that a small job can pass many wide ones.
+Those are the first few of each shape and of each sweep, so that a small job can pass many wide ones. Jobs have the
+same shape if they ask the scheduler for the same things.
 """
 
 import resource

@@ -209,8 +209,7 @@ def _dry_run(job: Command, asked: LeaseRequest, retype: display.Retype) -> int:
 def _show_start(job: Command, asked: LeaseRequest, granted: Granted) -> None:
     """Show the GPUs that the job would get, and its command line with the variables that matter."""
     limit = "" if granted.time is None else f", for at most {format_duration(granted.time)}"
-    where = f"on GPU {','.join(granted.labels)}" if granted.labels else "without a GPU"
-    click.echo(f"Would start now {where}{limit}:")
+    click.echo(f"Would start now {display.where(granted)}{limit}:")
     words, variables = command.adapted(job, granted, asked.mark, asked.request)
     names = [MASK]
     if environment.TORCH_PORT in variables and launchers.find(job.words, variables):

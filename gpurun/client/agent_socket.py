@@ -16,9 +16,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    Starter = Callable[
-        [int, int | None, bytes], None
-    ]  # It is given the first connection, the listener and the context.
+    # It is given the first connection, the listener and the context.
+    Starter = Callable[[int, int | None, bytes], None]
 
 _NAMES = 8  # If an agent is stopped or full, or somebody else has its name, the next name is tried.
 _ANSWER_WITHIN = 3.0

@@ -18,9 +18,9 @@ from typing import NamedTuple
 import psutil
 
 from gpurun import log
+from gpurun.ledger.sockets import peer_of
 
 _ANSWER = struct.Struct("Q?")  # A KeptLease.
-_CREDENTIALS = struct.Struct("iII")
 _ANSWER_TIMEOUT = 0.2
 
 
@@ -102,8 +102,7 @@ def _ask(pid: int) -> KeptLease | None:
     with suppress(OSError, struct.error), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_ANSWER_TIMEOUT)
         connection.connect(_address(pid))
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        if _CREDENTIALS.unpack(credentials)[0] == pid:  # Any user can take a name.
+        if peer_of(connection)[0] == pid:  # Any user can take a name.
             return KeptLease(*_ANSWER.unpack(connection.recv(_ANSWER.size)))
     return None
 

@@ -1,6 +1,7 @@
 """Which jobs a gpuctl command is about."""
 
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import NamedTuple
 
 from gpurun.control import jobs
@@ -45,9 +46,8 @@ def live(machine: Machine, selection: Selection) -> list[AnyJob]:
         return named
     listings = [each for each in machine.backlog.all(selection.uid) if each.order != CANCEL]
     tickets = [ticket for ticket in machine.scan().live.values() if ticket.uid == selection.uid]
-    current: dict[int, Ticket | Listing] = {
-        job.id: job for jobs_of_a_kind in (listings, tickets) for job in jobs_of_a_kind
-    }
+    current: dict[int, Ticket | Listing] = {job.id: job for job in listings}
+    current |= {ticket.id: ticket for ticket in tickets}
     found = {job_id: job for job_id, job in sorted(current.items()) if selection.matches(job_id, job.request)}
     return named + [job for job in found.values() if job.id not in selection.ids and job.request.sweep not in found]
 
@@ -81,7 +81,7 @@ def latest(machine: Machine, *, with_log: bool = False) -> int:
     job_ids = [job.id for job in current if isinstance(job, Ticket | Listing) and (job.request.log or not with_log)]
     if file := next((file for file in history.files(machine.folder) if file.uid == uid), None):
         records = (each for each in history.read(file) if not each.sweep and (each.log or not with_log))
-        job_ids += [record.id for record, _ in zip(records, range(1000), strict=False)]
+        job_ids += [record.id for record in islice(records, 1000)]
     if not job_ids:
         raise UsageError(f"you have no job{' with a log' if with_log else ''} yet.\nTo see all jobs: gpuctl status")
     return max(job_ids)

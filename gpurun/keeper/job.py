@@ -269,7 +269,7 @@ class KeptJob:
         registration, machine = self.registration, self.keeper.machine
         assert registration is not None
         registration.note_end()
-        if self.life.cause == causes.LEFT and not self.life.detail and accounting.has_only_left(self.ticket):
+        if self.life.cause == causes.LEFT and not self.life.detail and accounting.stays_in_spool(self.ticket):
             self.keeper.places.keep(self.ticket)
             registration.remove()
             self.handle(on.Recorded(requeued=False))

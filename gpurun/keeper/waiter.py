@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 RETRY_INTERVAL = 2.0
 _SETTLE = TAKE_WITHIN + 2  # How long a request that will not wait lets the machine settle before it is refused.
-_RESTORE_WITHIN = 35.0  # A keeper of any version puts a deleted ticket back within this time.
 
 
 class Waiter:
@@ -67,12 +66,10 @@ class Waiter:
             fate = accounting.find_job(machine, number)
             if fate is None and job.registration:
                 self._missing_since = self._missing_since or system.now()
-                if system.now() - self._missing_since < _RESTORE_WITHIN:
+                if system.now() - self._missing_since < accounting.RESTORE_WITHIN:
                     return
             if fate is None:
-                raise UsageError(
-                    f"--after {number}: there is no such job.\nTo see the ids: gpuctl status, gpuctl history"
-                )
+                raise UsageError(explain.no_such_dependency(number))
             if isinstance(fate, Record) and not fate.succeeded and number in job.asked.request.after:
                 detail = f"job {number} did not succeed ({explain.outcome(fate)})"
                 job.handle(on.Rejected(causes.DEPENDENCY, detail, Refused.of(GpurunError(f"cancelled: {detail}."))))

@@ -39,7 +39,7 @@ def unrecorded(machine: Machine) -> Iterator[Record]:
     names = machine.folder.names()
     now = time.time()
     for ticket in machine.scan_files(names).dead:
-        if not ticket.opaque and not accounting.has_only_left(ticket) and not accounting.is_recorded(machine, ticket):
+        if not ticket.opaque and not accounting.stays_in_spool(ticket) and not accounting.is_recorded(machine, ticket):
             yield accounting.lost_record(machine, ticket)
     overrides = machine.overrides(names)
     for reservation in reservations.load(machine.folder, names):

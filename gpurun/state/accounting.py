@@ -13,6 +13,8 @@ from gpurun.scheduler import order
 from gpurun.state.machine import Machine, reserved_usage
 from gpurun.state.snapshot import TicketScan
 
+RESTORE_WITHIN = 35.0  # A keeper of any version puts a deleted ticket back within this time.
+
 _RECENT = 86400  # How far back to look for the record of a reservation that was released before its start.
 
 
@@ -51,7 +53,7 @@ def lost_record(machine: Machine, ticket: Ticket) -> Record:
     return record_of(ticket, LOST, ended, ticket.epoch)._replace(detail=detail, requeued=ticket.request.will_retry)
 
 
-def has_only_left(ticket: Ticket) -> bool:
+def stays_in_spool(ticket: Ticket) -> bool:
     """Whether a job whose ticket is given up still waits in its owner's spool, and so gets no record."""
     return ticket.request.spooled and ticket.started is None
 
@@ -113,7 +115,7 @@ def find_job(machine: Machine, job_id: int) -> Ticket | Listing | Record | None:
     entry = machine.entry(job_id)
     if entry and (entry.kept or job_id in machine.scan().live):
         return entry.ticket
-    is_over = entry is not None and not has_only_left(entry.ticket) and not entry.ticket.request.will_retry
+    is_over = entry is not None and not stays_in_spool(entry.ticket) and not entry.ticket.request.will_retry
     if not is_over and (listing := machine.backlog.find(job_id)):
         outcome = cancelled_by_operator(listing)
         return listing_record(listing, outcome) if outcome else listing
@@ -166,7 +168,7 @@ def _reap_tickets(mutex: HeldMutex, machine: Machine, dead: list[Ticket]) -> Non
         if not machine.folder.writes_for(ticket.uid):
             others.append(ticket.id)
             continue
-        if not ticket.opaque and not has_only_left(ticket) and not is_recorded(machine, ticket):
+        if not ticket.opaque and not stays_in_spool(ticket) and not is_recorded(machine, ticket):
             record = lost_record(machine, ticket)
             if not history.append(machine.folder, record):  # The ticket stands in for the record until there is room.
                 continue

@@ -180,6 +180,10 @@ def dependencies(after: Sequence[int], after_any: Sequence[int]) -> str:
     return f"{' and '.join(parts)} first"
 
 
+def no_such_dependency(job_id: int) -> str:
+    return f"--after {job_id}: there is no such job.\nTo see the ids: gpuctl status, gpuctl history"
+
+
 def not_before(begin: float) -> str:
     """`begin` is in seconds since the epoch."""
     return f"it may not begin for another {format_duration(max(begin - time.time(), 1))}"

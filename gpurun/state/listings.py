@@ -8,7 +8,7 @@ from gpurun.model import listing as holds
 from gpurun.model.listing import Listing
 from gpurun.state import explain
 
-# Holds that nobody has asked for, and that `gpuctl wait` therefore does not outwait.
+# Nobody has asked for these holds, so `gpuctl wait` reports them instead of waiting.
 UNEXPECTED_HOLDS = (holds.REBOOT, holds.FAILURES, holds.REFUSED, holds.RENUMBERED, holds.STRANDED)
 _HOLDS = {
     holds.REBOOT: "the machine has been restarted",

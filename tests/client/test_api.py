@@ -5,8 +5,7 @@ import os
 
 import pytest
 from api_programs import script
-from harness import PATIENCE
-from jupyter_client import KernelManager
+from notebooks import kernel
 
 
 def test_a_lease_sets_the_mask_and_leaving_restores_everything_and_frees_the_gpu(four):
@@ -101,19 +100,7 @@ def test_threads_share_one_lease_and_nothing_is_forked(two):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_in_a_jupyter_kernel_a_wait_is_shown_an_interrupt_leaves_the_queue_and_a_restart_releases(one):
     holder = one.hold()
-    manager = KernelManager(transport="ipc", ip=str(one.work / "kernel"), connection_file=str(one.work / "kernel.json"))
-    manager.start_kernel(env=one.options()["env"], cwd=one.work)
-    client = manager.client()
-    client.start_channels()
-
-    def until(kind, text):
-        while True:
-            message = client.get_iopub_msg(timeout=PATIENCE)
-            if message["msg_type"] == kind and text in str(message["content"]):
-                return
-
-    try:
-        client.wait_for_ready(PATIENCE)
+    with kernel(one) as (manager, client, until):
         client.execute("import gpurun; gpurun.acquire(wait=True)", stop_on_error=False)
         until("stream", "job 2 is waiting")
         manager.interrupt_kernel()
@@ -126,9 +113,6 @@ def test_in_a_jupyter_kernel_a_wait_is_shown_an_interrupt_leaves_the_queue_and_a
         manager.restart_kernel()
         one.record(3)
         assert one.mask() == "0"
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
 
 
 def test_multiprocessing_neither_leaks_a_lease_nor_makes_the_next_wait_behind_it(one):

@@ -23,7 +23,7 @@ from gpurun.ledger import reservations
 from gpurun.model import listing as holds
 from gpurun.model.ticket import DEPENDENCY
 from gpurun.spool import dependencies
-from gpurun.spool.rows import ENDED, JOB, RUNNING, Row
+from gpurun.spool.rows import ENDED, Row
 from gpurun.text import printable, shorten
 
 _HERE = click.option("--here", is_flag=True, help="Run jobs here that were queued in another container or allocation.")
@@ -50,7 +50,7 @@ def _without_ids(selection: Selection, job_ids: Sequence[int]) -> Selection:
 
 def _report(
     selection: Selection, rows: Sequence[Row], done: Sequence[Row], what: str, others: Sequence[int] = ()
-) -> int:
+) -> None:
     """Say which rows the command has changed. It fails if a job that was named by its id had started."""
     if done or others:
         say(f"{described([*(row.id for row in done), *others])} {what}.")
@@ -60,12 +60,11 @@ def _report(
         raise UsageError(
             f"{described(started)} had already started.\nFor a running job, see gpuctl cancel and gpuctl extend."
         )
-    return 0
 
 
 @click.command(epilog=select.HELP)
 @select.jobs()
-def hold(selection: Selection) -> int:
+def hold(selection: Selection) -> None:
     """Keep waiting background jobs from starting.
 
     A sweep's running lines go on, and no more start. To undo it, use gpuctl release.
@@ -75,7 +74,7 @@ def hold(selection: Selection) -> int:
     rows = targets.live_rows(own, queue.machine, _without_ids(selection, others), "hold")
     if others:
         queue.order(others, holds.HOLD)
-    return _report(selection, rows, own.hold(rows) if own else [], "held", others)
+    _report(selection, rows, own.hold(rows) if own else [], "held", others)
 
 
 @click.command(epilog=select.HELP)
@@ -130,7 +129,7 @@ def _runnable_here(own: Steering, selection: Selection, rows: Sequence[Row], her
 
 @click.command(epilog=select.HELP)
 @select.jobs(by_user=False)
-def promote(selection: Selection) -> int:
+def promote(selection: Selection) -> None:
     """Move waiting background jobs to the front of your own.
 
     They never pass another user's job.
@@ -138,16 +137,16 @@ def promote(selection: Selection) -> int:
     queue = open_queue(lenient=True)
     own = steering.open_own(queue)
     rows = targets.live_rows(own, queue.machine, selection, "promote")
-    waiting = [row for row in rows if row.kind != JOB or row.state != RUNNING]
+    waiting = [row for row in rows if editing.is_editable(row)]
     if own and waiting:
         own.promote(waiting)
-    return _report(selection, rows, waiting, "moved to the front of your jobs")
+    _report(selection, rows, waiting, "moved to the front of your jobs")
 
 
 @_job_options
 @click.command(epilog=select.HELP)
 @select.jobs(by_user=False)
-def edit(selection: Selection, **values: Any) -> int:
+def edit(selection: Selection, **values: Any) -> None:
     """Change the options of waiting background jobs.
 
     They keep their place. An option replaces its old value, as --after does the old list. For a sweep, the change
@@ -159,7 +158,7 @@ def edit(selection: Selection, **values: Any) -> int:
     own = steering.open_own(queue)
     rows = targets.live_rows(own, queue.machine, selection, "edit")
     edited = Editor(own, settings, say).edit([row for row in rows if editing.is_editable(row)]) if own else []
-    return _report(selection, rows, edited, "changed")
+    _report(selection, rows, edited, "changed")
 
 
 @_job_options
@@ -183,7 +182,7 @@ def retry(selection: Selection, dependents: bool | None, dry_run: bool, here: bo
     rows = targets.rows_to_retry(own, queue.machine, selection, say)
     if own and rows:
         editor = Editor(own, settings, say)
-        rows = editor.without_doomed(_runnable_here(own, selection, rows, here), selection.ids)
+        rows = editor.without_failed_dependencies(_runnable_here(own, selection, rows, here), selection.ids)
         cancelled = _cancelled_dependents(own, editor, rows, here)
         if dry_run:
             for row in (*rows, *(cancelled if dependents else ())):
@@ -199,7 +198,7 @@ def _cancelled_dependents(own: Steering, editor: Editor, rows: Sequence[Row], he
     found = dependencies.dependents(own.spool, rows, f"state = '{ENDED}' AND cause = '{DEPENDENCY}' AND stored")
     found = [row for row in found if here or not own.is_elsewhere(row)]
     keys = {row.key for row in rows}
-    return [row for row in editor.without_doomed([*rows, *found], ()) if row.key not in keys]
+    return [row for row in editor.without_failed_dependencies([*rows, *found], ()) if row.key not in keys]
 
 
 def _retry(editor: Editor, rows: Sequence[Row], cancelled: Sequence[Row], dependents: bool | None, here: bool) -> None:
