@@ -12,7 +12,7 @@ from gpurun.model.plan import Grant, Plan
 from gpurun.model.request import Request
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import RUNNING, WAITING, Ticket
-from gpurun.scheduler import claims, order, placement
+from gpurun.scheduler import order, patience, placement
 from gpurun.scheduler.gpu_state import gpu_states_of_machine
 from gpurun.scheduler.plan import plan
 from gpurun.units import GIB
@@ -38,6 +38,20 @@ class Job:
     def weight(self) -> float:
         numerator, denominator = self.request.fraction or (1, 1)
         return (self.request.gpus or 0) * numerator / denominator
+
+    @property
+    def wait(self) -> float:
+        """How long the job waited. It is infinite if the job never started."""
+        return math.inf if self.started is None else self.started - self.submitted
+
+
+def utilization(jobs: Iterable[Job], gpus: int, length: float) -> float:
+    """The part of `gpus` GPUs that the jobs held during the first `length` seconds."""
+    gpu_seconds = 0.0
+    for job in jobs:
+        if job.started is not None:
+            gpu_seconds += job.weight * max(min(job.started + job.duration, length) - job.started, 0)
+    return gpu_seconds / (gpus * length)
 
 
 def machine(count: int) -> list[Gpu]:
@@ -125,7 +139,8 @@ class _Simulation:
 
     def next_event(self, planned: Plan) -> float:
         """When a job next ends or arrives, or a claim must rest. It is infinite if none of these will happen."""
-        times = [claims.rests_at(claim, self.policy) + 1 for claim in planned.claims.values() if claim]
+        rests = (patience.rests_at(claim, self.policy) for claim in planned.claims.values() if claim)
+        times = [moment + 1 for moment in rests if moment >= self.now]
         if self.ends:
             times.append(self.ends[0][0])
         if self.arrivals:

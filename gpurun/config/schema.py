@@ -129,7 +129,9 @@ POLICY_KEYS: dict[str, _Parser] = {
     "idle_reclaim": period,
     "max_gpus_per_user": _count,
     "max_jobs_per_user": _count,
+    "max_time": period,
     "high_priority": _names,
+    "deadlines": _names,
     "operators": _names,
     "shares": _shares,
 }
@@ -152,7 +154,7 @@ _KEYS_BY_TABLE: dict[str, Mapping[str, _Parser]] = {
 _CAN_BE_OFF = ("idle_reclaim", "max_gpus_per_user", "max_jobs_per_user", "max_time")
 _TABLES = ("defaults", "pools", *_KEYS_BY_TABLE)
 # Version 0.1.0 refuses to run if config.toml has one of these. It does not read config.d.
-NEWER_KEYS = ("policy.ignore_health", "defaults.prefer", "defaults.no_port")
+NEWER_KEYS = ("policy.ignore_health", "policy.max_time", "policy.deadlines", "defaults.prefer", "defaults.no_port")
 
 
 def checked(path: str, tables: Mapping[str, Any], *, personal: bool) -> dict[str, dict[str, Any]]:

@@ -87,7 +87,7 @@ def _choose_as_administrator(
 ) -> tuple[list[Gpu], list[str]]:
     """The GPUs that will be free soonest, whatever the pools' rules and quotas, and warnings. No job is ended."""
     open_pools = tuple(pool._replace(allow=None, mode=None, max_time=None) for pool in snapshot.policy.pools)
-    policy = snapshot.policy._replace(pools=open_pools if request.pool else (), max_gpus_per_user=None)
+    policy = snapshot.policy._replace(pools=open_pools if request.pool else (), max_gpus_per_user=None, max_time=None)
     admission = admit(request, snapshot.gpus, policy, machine.user(machine.caller.uid))
     tickets = list(snapshot.tickets.values())
     states = gpu_states_of_machine(admission.gpus, tickets, policy, snapshot.now, snapshot.reservations).values()

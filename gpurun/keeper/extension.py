@@ -13,6 +13,7 @@ from gpurun.ledger.sockets import Call
 from gpurun.model.gpu import Reading
 from gpurun.model.ticket import Ticket
 from gpurun.scheduler.backfill import backfill_limit
+from gpurun.scheduler.pools import guest_until
 from gpurun.state import explain
 from gpurun.state.snapshot import Snapshot
 from gpurun.units import format_duration
@@ -81,6 +82,11 @@ def _bounds(ticket: Ticket, limit: float, remaining: float, snapshot: Snapshot) 
     for pool in policy.pools:
         if pool.name == ticket.request.pool and pool.max_time is not None:
             yield pool.max_time - limit, f"pool {pool.name} allows {format_duration(pool.max_time)} in all"
+    if policy.max_time is not None and ticket.gpus and ticket.parent is None and not ticket.request.allocation:
+        yield policy.max_time - limit, f"a job may run for at most {format_duration(policy.max_time)} here (max_time)"
+    if ticket.guest:
+        until = guest_until(ticket.gpus, ticket, snapshot.reservations, now) or now
+        yield until - now - remaining, f"pool {ticket.request.pool} is open to its owner only while it is reserved"
     if ticket.request.preemptible or ticket.parent is not None:
         return
     for uuid, (waiter, start) in snapshot.plan().claimed.items():

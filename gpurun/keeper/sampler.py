@@ -5,6 +5,7 @@ from gpurun.driver.variables import MASK
 from gpurun.keeper.notices import Notices
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import IDLE, LINGER, WAITING, Ticket
+from gpurun.scheduler import charges
 from gpurun.scheduler.activity import has_unlisted_load, is_work, unlisted_memory
 from gpurun.scheduler.job_use import Use, family, use_of
 from gpurun.state.snapshot import Snapshot
@@ -16,9 +17,12 @@ _MAX_INTERVAL = 30.0
 class Sampler:
     """Accumulates the samples of one job, and warns its user about what they show."""
 
-    def __init__(self, started: float, notices: Notices) -> None:
+    def __init__(self, started: float, weight: float, notices: Notices) -> None:
+        """`weight` is that of the grant. The job is never charged less."""
         self._started = self._last_sample = self._last_work = started
         self._notices = notices
+        self._granted_weight = weight
+        self._extra_seconds = 0.0  # The GPU-seconds that its use of memory has added to the granted weight.
         self._busy_seconds = 0.0
         self._memory: int | None = None
         self.peak_memory: int | None = None
@@ -36,10 +40,11 @@ class Sampler:
         return max(min(age, _MAX_INTERVAL, _idle_limit(policy) / 4), 0.1)
 
     def sample(self, ticket: Ticket, snapshot: Snapshot, exited: float | None) -> Ticket:
-        """Return `ticket` with whether it is idle and may lose its GPUs. `exited` is when its command ended."""
+        """Return `ticket` with its weight, and whether it is idle. `exited` is when its command ended."""
         policy, now = snapshot.policy, snapshot.now
         use = use_of(ticket, snapshot.gpus, snapshot.tickets.values())
         on_gpu = bool(use.pids) or _has_unattributed_use(ticket, snapshot)
+        weight = self._charge(use, policy, now)
         self._accumulate(use, _is_busy(ticket, snapshot, on_gpu), now)
         idle = now - self._last_work
         self._warn_of_misuse(ticket, use)
@@ -51,7 +56,14 @@ class Sampler:
         elif policy.idle_reclaim is not None and idle >= policy.idle_reclaim:
             yields = IDLE
         idle_since = self._last_work if idle >= _idle_limit(policy) else None
-        return ticket._replace(yields=yields, idle_since=idle_since, busy=round(self.busy or 0, 1))
+        return ticket._replace(yields=yields, idle_since=idle_since, busy=round(self.busy or 0, 1), weight=weight)
+
+    def _charge(self, use: Use, policy: Policy, now: float) -> float:
+        """Charge the time since the last sample, and return the job's mean weight so far."""
+        current = sum(charges.part(size, capacity, policy) for size, capacity in use.sizes)
+        self._extra_seconds += max(current - self._granted_weight, 0) * (now - self._last_sample)
+        extra = self._extra_seconds / (now - self._started) if now > self._started else 0.0
+        return self._granted_weight + round(extra, 2)  # Unrounded, it would have the ticket written at every sample.
 
     def _accumulate(self, use: Use, busy: bool, now: float) -> None:
         if busy:

@@ -1,5 +1,6 @@
 """A ticket's steps from the client's request to the grant, and the message that announces the grant."""
 
+import math
 import os
 from collections.abc import Sequence
 
@@ -15,7 +16,8 @@ from gpurun.protocol import wire
 from gpurun.protocol.messages import Granted, LeaseRequest
 from gpurun.scheduler import cores
 from gpurun.scheduler.activity import is_work
-from gpurun.scheduler.admission import admit, share_of
+from gpurun.scheduler.admission import admit, may_jump, share_of
+from gpurun.scheduler.pools import guest_until
 from gpurun.state import explain
 from gpurun.state.machine import Machine
 from gpurun.state.snapshot import Snapshot
@@ -69,7 +71,9 @@ def admitted(machine: Machine, ticket: Ticket, asked: LeaseRequest, snapshot: Sn
         parent=parent.id if parent else None,
         eligible=tuple(gpu.uuid for gpu in admission.gpus),
         reservations=tuple(reservation.id for reservation in own),
+        guest=admission.guest,
         share=share_of(user, snapshot.policy),
+        may_jump=request.deadline is None or may_jump(user, snapshot.policy),
         weight=admission.weight,
     )
 
@@ -127,11 +131,16 @@ def granted(machine: Machine, ticket: Ticket, grant: Grant, snapshot: Snapshot) 
     process = processes.process(ticket.job.pid)
     session = process.session if process else ticket.job.session  # A detached job starts its own while it waits.
     by_uuid = request.ids == "uuid" if request.ids else _index_risk(machine, ticket, snapshot) is not None
+    until = guest_until(grant.gpus, ticket, snapshot.reservations, snapshot.now) if ticket.guest else None
+    if until is not None:
+        request = request._replace(time=min(request.time or math.inf, math.ceil(until - snapshot.now)))
     ends = None
     if request.time is not None:
         ends = snapshot.now + request.time + snapshot.policy.grace
     return ticket._replace(
+        request=request,
         state=RUNNING,
+        guest=until is not None,
         job=ticket.job._replace(since=processes.ticks(), session=session),
         epoch=system.epoch(),
         eligible=(),
@@ -194,6 +203,10 @@ def _notes(ticket: Ticket, asked: LeaseRequest, gpus: Sequence[Gpu], snapshot: S
     out_of_service = [gpu for gpu in snapshot.gpus if gpu.fault]
     if asked.request.gpus is None and not ticket.request.devices and out_of_service:
         notes.append(f"GPU {devices.labels(out_of_service)} is out of service, so -g all leaves it out.")
+    if ticket.guest:
+        notes.append(
+            f"pool {ticket.request.pool} is open to you only while it is reserved, so the job must end by then."
+        )
     if note := numbering.order_note(ticket.request.mask, snapshot.gpus):
         notes.append(note)
     notes += [f"GPU {gpu.label} {problem}." for gpu in gpus for problem in gpu.health]

@@ -77,7 +77,9 @@ class Policy(NamedTuple):
     idle_reclaim: float | None = None
     max_gpus_per_user: int | None = None
     max_jobs_per_user: int | None = None
+    max_time: float | None = None
     high_priority: tuple[str, ...] = ()
+    deadlines: tuple[str, ...] | None = None  # None is everyone.
     operators: tuple[str, ...] = ()
     shares: tuple[tuple[str, float], ...] = ()
     pools: tuple[Pool, ...] = ()
@@ -85,4 +87,4 @@ class Policy(NamedTuple):
     @property
     def names_users(self) -> bool:
         """Whether admission needs a user's name and groups, which can be slow to look up."""
-        return bool(self.high_priority or self.shares or any(pool.allow for pool in self.pools))
+        return bool(self.high_priority or self.deadlines or self.shares or any(pool.allow for pool in self.pools))

@@ -58,9 +58,12 @@ class Claim(NamedTuple):
     gpus: tuple[str, ...] = ()
     since: float | None = None
     moved: float | None = None  # When `gpus` last changed. Jobs that started on them after that are backfill.
-    idle_since: float | None = None  # When a whole GPU first stood idle for it with no end in sight.
+    idle_since: float | None = None  # Since when a whole GPU has stood idle for it, with its start far off.
     rests: int = 0  # How many times the claim was given up for keeping a GPU idle too long.
-    resting_on: tuple[int, ...] = ()  # The long-running jobs that made it give up.
+    resting_on: tuple[int, ...] = ()  # The long-running jobs that it does not keep GPUs idle for.
+    passed_since: float | None = None  # When it first made no claim because that would have cost others too much.
+    jumped: bool = False  # It went ahead of others for its deadline when it claimed `gpus`.
+    evicted: tuple[tuple[int, float], ...] = ()  # The jobs and sweeps that were evicted for it, by id, and when.
 
 
 class Ticket(NamedTuple):
@@ -80,7 +83,9 @@ class Ticket(NamedTuple):
 
     eligible: tuple[str, ...] = ()
     reservations: tuple[int, ...] = ()  # The ids of the reservations that it may use.
+    guest: bool = False  # Its pool is open to its owner only through one of those reservations.
     share: float = 1.0
+    may_jump: bool = True  # The policy lets its deadline reorder the queue.
     paused: str | None = None
     claim: Claim | None = None
 
@@ -90,7 +95,7 @@ class Ticket(NamedTuple):
     by_uuid: bool = False  # Its mask names GPUs by UUID, and not by index.
     minors: tuple[int, ...] = ()  # The device nodes that the fence opens for it.
     renumbered: bool = False  # It can open no other GPU, so CUDA counts its own from 0.
-    weight: float = 0.0  # In GPUs, for accounting: three thirds weigh 1.
+    weight: float = 0.0  # In GPUs, for accounting: three thirds weigh 1. For a running job, the mean so far.
     started: float | None = None
     urgent: bool = False  # It went ahead of others for its deadline.
     ends: float | None = None  # When it will have been killed at the latest.
@@ -107,6 +112,15 @@ class Ticket(NamedTuple):
         """When the user asked for it. A background job may have waited without a ticket since then."""
         request = self.request
         return request.submitted if request.job_id and request.submitted is not None else self.arrived
+
+    @property
+    def origin(self) -> int:
+        """The id that is the same for every run of this job. A sweep's line may get a new id, so it is the sweep's."""
+        return self.request.sweep or self.id
+
+    def evicted_at(self, origin: int) -> float | None:
+        """When the job with this `origin` was evicted for this waiter, if it was."""
+        return dict(self.claim.evicted).get(origin) if self.claim and self.claim.evicted else None
 
     @property
     def ordinals(self) -> tuple[str, ...]:
@@ -129,6 +143,11 @@ class Reservation(NamedTuple):
     name: str = ""
     labels: tuple[str, ...] = ()
 
+    @property
+    def is_personal(self) -> bool:
+        """Whether it is for one user, who may then fill it whatever their quota. A group's members may not."""
+        return self.holder is None or not self.holder.startswith("@")
+
 
 class Record(NamedTuple):
     """A line of history. Times are seconds since the epoch."""
@@ -150,6 +169,7 @@ class Record(NamedTuple):
     parent: int | None = None
     sweep: int | None = None
     late: bool = False
+    urgent: bool = False  # It went ahead of others for its deadline.
     busy: float | None = None  # The part of the run in which samples saw GPU work.
     peak_memory: int | None = None
     log: str | None = None

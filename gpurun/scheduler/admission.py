@@ -8,10 +8,15 @@ from gpurun.model.gpu import Gpu
 from gpurun.model.request import Request
 from gpurun.model.settings import Policy, User
 from gpurun.model.ticket import Reservation, Ticket
+from gpurun.scheduler import charges
 from gpurun.scheduler.filters import candidate_gpus
 from gpurun.scheduler.fit import Admission, fit
 from gpurun.scheduler.pools import admit_to_pool
+from gpurun.scheduler.quotas import ROUNDING
 from gpurun.text import counted
+from gpurun.units import format_duration
+
+_BYTE_ROUNDING = 1e-6  # A booking is rounded down to whole bytes, so 1/8 can weigh a little less than an eighth.
 
 
 def admit(
@@ -41,9 +46,19 @@ def admit(
 
     # If the whole machine is too small, the refusal should say so, rather than cite the rules of one pool.
     fit(request, candidates, "this machine")
+    _check_time(request, policy)
     admission = admit_to_pool(request, candidates, gpus, policy, user, reservations)
     _check_quota(admission, policy, reservations)
-    return admission
+    request = admission.request
+    if policy.max_time is not None:
+        request = request._replace(time=min(request.time or policy.max_time, policy.max_time))
+    weight = max(admission.weight, (request.gpus or 0) * charges.floor(policy))
+    return admission._replace(request=request, weight=weight)
+
+
+def may_jump(user: User, policy: Policy) -> bool:
+    """Whether this user's deadlines may reorder the queue."""
+    return policy.deadlines is None or user.uid == 0 or user.is_among(policy.deadlines)
 
 
 def share_of(user: User, policy: Policy) -> float:
@@ -57,10 +72,14 @@ def share_of(user: User, policy: Policy) -> float:
 
 def _check_priority(request: Request, policy: Policy, user: User) -> None:
     if request.priority > 0 and user.uid != 0 and not user.is_among(policy.high_priority):
-        raise UsageError(
-            "--priority high is only for the users that the policy lists under high_priority.\n"
-            "Leave it out, or give a --deadline."
-        )
+        fix = "Leave it out, or give a --deadline." if may_jump(user, policy) else "Leave it out."
+        raise UsageError(f"--priority high is only for the users that the policy lists under high_priority.\n{fix}")
+
+
+def _check_time(request: Request, policy: Policy) -> None:
+    if policy.max_time is not None and request.time is not None and request.time > policy.max_time:
+        longest = format_duration(policy.max_time)
+        raise UsageError(f"a job may run for at most {longest} here (max_time). Use -t {longest}.")
 
 
 def _check_quota(admission: Admission, policy: Policy, reservations: Sequence[Reservation]) -> None:
@@ -68,7 +87,15 @@ def _check_quota(admission: Admission, policy: Policy, reservations: Sequence[Re
     limit = policy.max_gpus_per_user
     if limit is None:
         return
-    needed = admission.weight if admission.request.booked else (admission.request.gpus or 0)
-    reserved = sum(len(reservation.gpus) for reservation in reservations)
-    if needed > max(limit, reserved):
-        raise UsageError(f"each user may hold {counted(limit, 'GPU')} here (max_gpus_per_user). Ask for -g {limit}.")
+    count = admission.request.gpus or 0
+    reserved = sum(len(reservation.gpus) for reservation in reservations if reservation.is_personal)
+    allowed, booked = max(limit, reserved) + ROUNDING, admission.request.booked
+    quota = f"each user may hold {counted(limit, 'GPU')} here (max_gpus_per_user)"
+    if (admission.weight if booked else count) > allowed:
+        raise UsageError(f"{quota}. Ask for -g {limit}.")
+    # A tiny booking must not be a way to keep more GPUs from exclusive jobs than the quota allows.
+    if count > allowed and admission.weight + _BYTE_ROUNDING < count * charges.floor(policy):
+        raise UsageError(
+            f"{quota}, and a job that books less than 1/{policy.max_shared} of each GPU cannot spread over more.\n"
+            f"Ask for -g {limit}."
+        )

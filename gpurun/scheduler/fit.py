@@ -18,6 +18,7 @@ class Admission(NamedTuple):
     request: Request  # With "all" replaced by a number, and the pool's mode and time limit applied.
     gpus: list[Gpu]  # The GPUs that it may be granted.
     weight: float  # How many GPUs it is accounted as.
+    guest: bool = False  # Its pool is open to the user only through a reservation.
 
 
 def fit(request: Request, offered: Sequence[Gpu], where: str, parent: Ticket | None = None) -> Admission:

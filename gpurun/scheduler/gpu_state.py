@@ -26,12 +26,16 @@ class Occupant(NamedTuple):
     leaving: bool = False  # It is being ended already.
     started: float = 0.0
     width: int = 1  # How many GPUs the job holds.
+    origin: int = 0  # Its `Ticket.origin`.
 
-    def gives_way_to(self, request: Request) -> bool:
-        """Whether this job is ending anyway, or can be evicted for `request`."""
+    def gives_way_to(self, waiter: Ticket) -> bool:
+        """Whether this job is ending anyway, or can be evicted for `waiter`, which may evict a job only once."""
         if self.leaving or self.yields == LINGER:
             return True
-        return self.yields is not None and not request.preemptible
+        if self.yields is None or waiter.request.preemptible:
+            return False
+        evicted_at = waiter.evicted_at(self.origin)
+        return evicted_at is None or self.started <= evicted_at or self.yields != PREEMPTED
 
 
 class GpuState:
@@ -94,16 +98,16 @@ class GpuState:
             <= self.capacity
         )
 
-    def ready(self, request: Request, occupants: Iterable[Occupant], now: float) -> tuple[float, list[Occupant]] | None:
-        """When `request` will fit beside `occupants`, and which of them must end first. None if it never will.
+    def ready(self, waiter: Ticket, occupants: Iterable[Occupant], now: float) -> tuple[float, list[Occupant]] | None:
+        """When `waiter` will fit beside `occupants`, and which of them must end first. None if it never will.
 
-        Occupants that could be evicted for the request are not waited for, unless they are ending already.
+        Occupants that could be evicted for it are not waited for, unless they are ending already.
         """
-        staying = [occupant for occupant in occupants if occupant.leaving or not occupant.gives_way_to(request)]
+        staying = [occupant for occupant in occupants if occupant.leaving or not occupant.gives_way_to(waiter)]
         staying.sort(key=lambda occupant: (occupant.end, occupant.started, occupant.id))
         ready = now
         must_end = []
-        while not self.admits(request, staying):
+        while not self.admits(waiter.request, staying):
             if not staying:
                 return None
             first_to_end = staying.pop(0)
@@ -121,11 +125,12 @@ class GpuState:
                 return reservation
         return None
 
-    def reserved_for(self, ticket: Ticket, now: float) -> bool:
-        """Whether a reservation that `ticket` may use has begun on this GPU."""
-        return any(
-            reservation.id in ticket.reservations and reservation.start <= now for reservation in self.reservations
-        )
+    def reserved_for(self, ticket: Ticket, now: float) -> Reservation | None:
+        """The reservation that has begun on this GPU, if `ticket` may use it."""
+        for reservation in self.reservations:
+            if reservation.id in ticket.reservations and reservation.start <= now:
+                return reservation
+        return None
 
     def as_occupant(self, ticket: Ticket, start: float) -> Occupant:
         """The occupant that the waiter `ticket` would be if it started on this GPU at `start`."""
@@ -256,7 +261,8 @@ def _occupant(ticket: Ticket, state: GpuState, used: int, now: float) -> Occupan
         size, exclusive = max(used, state.size_of(ticket.request)), ticket.request.exclusive
     else:  # The job has strayed outside its lease, so it has booked nothing here.
         size, exclusive = used, False
-    occupant = Occupant(ticket.id, size, exclusive, started=ticket.started or 0.0, width=len(ticket.gpus))
+    started, width = ticket.started or 0.0, len(ticket.gpus)
+    occupant = Occupant(ticket.id, size, exclusive, started=started, width=width, origin=ticket.origin)
 
     overdue = ticket.ends is not None and ticket.ends < now - _OVERDUE
     if ticket.state == ORPHANED or overdue:  # No keeper can be relied on to enforce its limit or to evict it.

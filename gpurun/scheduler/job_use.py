@@ -15,6 +15,7 @@ class Use(NamedTuple):
     booked: int | None  # Bytes, on the GPU where it has booked most.
     outgrown: bool  # It uses more than it booked on some GPU.
     strayed: list[Gpu]  # GPUs outside the lease on which it computes or renders.
+    sizes: list[tuple[int, int]]  # For each readable GPU of the lease: the larger of booking and use, and its capacity.
 
 
 def family(ticket: Ticket, tickets: Iterable[Ticket]) -> list[Ticket]:
@@ -30,7 +31,7 @@ def use_of(ticket: Ticket, gpus: Sequence[Gpu], tickets: Iterable[Ticket]) -> Us
     """What the job `ticket` uses on `gpus`. Its nested jobs are looked up in `tickets`."""
     job_ids = {member.id for member in family(ticket, tickets)}
     pids: set[int] = set()
-    sizes, bookings, strayed = [], [], []
+    used, bookings, strayed, sizes = [], [], [], []
     outgrown = False
     for gpu in gpus:
         processes = [process for process in gpu.processes if process.job in job_ids]
@@ -43,13 +44,14 @@ def use_of(ticket: Ticket, gpus: Sequence[Gpu], tickets: Iterable[Ticket]) -> Us
             continue
         size = _memory_used(ticket, gpu, processes)
         booking = ticket.request.booking(gpu.capacity)
+        sizes.append((max(size or 0, booking or 0), gpu.capacity))
         if size is not None:
-            sizes.append(size)
+            used.append(size)
         if booking is not None:
             bookings.append(booking)
             if size is not None and size > booking:
                 outgrown = True
-    return Use(pids, max(sizes, default=None), max(bookings, default=None), outgrown, strayed)
+    return Use(pids, max(used, default=None), max(bookings, default=None), outgrown, strayed, sizes)
 
 
 def _memory_used(ticket: Ticket, gpu: Gpu, processes: Sequence[GpuProcess]) -> int | None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import Ticket
+from gpurun.scheduler import charges
 
 # Each GPU that a user holds, or is ahead in line for, counts as this many seconds of future use. Without that, the
 # user with the least past use would take every free GPU at once.
@@ -32,6 +33,27 @@ def accrued(weight: float, duration: float, policy: Policy) -> float:
     return weight * policy.half_life / math.log(2) * (1 - decayed(1.0, duration, policy))
 
 
+def used_so_far(ticket: Ticket, policy: Policy, now: float) -> float:
+    """The usage of a job that has not been charged to its user yet."""
+    run_time = 0.0 if ticket.started is None else now - ticket.started
+    return accrued(charges.for_fair_share(ticket.weight, jumped=ticket.urgent), run_time, policy)
+
+
+class _Commitments:
+    """The future use that each user's jobs count as. A job does not count against one of a higher priority."""
+
+    def __init__(self) -> None:
+        self._seconds: defaultdict[int, dict[int, float]] = defaultdict(dict)  # By uid, and then by priority.
+
+    def add(self, ticket: Ticket) -> None:
+        own, priority = self._seconds[ticket.uid], ticket.request.priority
+        own[priority] = own.get(priority, 0.0) + ticket.weight * _COMMITMENT
+
+    def before(self, ticket: Ticket) -> float:
+        own = self._seconds[ticket.uid]
+        return sum(seconds for priority, seconds in own.items() if priority >= ticket.request.priority)
+
+
 def in_order(
     waiting: Iterable[Ticket],
     running: Sequence[Ticket],
@@ -45,9 +67,10 @@ def in_order(
     `usage` is by uid, and covers the jobs that have ended. `urgent` are the waiters that go ahead for a deadline.
     """
     usage_by_uid = defaultdict(float, usage)
+    commitments = _Commitments()
     for ticket in running:
-        run_time = 0.0 if ticket.started is None else now - ticket.started
-        usage_by_uid[ticket.uid] += accrued(ticket.weight, run_time, policy) + ticket.weight * _COMMITMENT
+        usage_by_uid[ticket.uid] += used_so_far(ticket, policy, now)
+        commitments.add(ticket)
 
     typical_weight = _typical_weight(running)
     ranked = [(_rank(ticket, policy, now, urgent), _own_order(ticket), ticket.id, ticket) for ticket in waiting]
@@ -59,32 +82,11 @@ def in_order(
         arrived, ageing = ticket.arrived, 1.0
         if ticket.weight > typical_weight and now > arrived:
             ageing += (ticket.weight / typical_weight - 1) * (now - arrived) / _WIDTH_AGEING
-        score = usage_by_uid[ticket.uid] / (ticket.share * ageing)
+        score = (usage_by_uid[ticket.uid] + commitments.before(ticket)) / (ticket.share * ageing)
         scored.append((rank, score, arrived, job_id, ticket))
         if not ticket.paused:
-            usage_by_uid[ticket.uid] += ticket.weight * _COMMITMENT
+            commitments.add(ticket)
     return [entry[-1] for entry in sorted(scored)]
-
-
-def at_risk(
-    queue: Sequence[Ticket], running: Iterable[Ticket], starts: Mapping[int, float], policy: Policy, now: float
-) -> set[int]:
-    """The waiters that would miss their deadlines at the estimated `starts`, but could still meet them.
-
-    Each user has at most one urgent job at a time, whether it is waiting or running.
-    """
-    uids_with_urgent_job = {ticket.uid for ticket in running if ticket.urgent}
-    urgent = set()
-    for ticket in sorted(queue, key=lambda ticket: (ticket.request.deadline or 0.0, ticket.arrived, ticket.id)):
-        deadline, time_limit = ticket.request.deadline, ticket.request.time
-        if deadline is None or time_limit is None or ticket.paused or ticket.uid in uids_with_urgent_job:
-            continue
-        # A waiter with no estimate is promised only that it moves to the front after max_wait.
-        start = starts.get(ticket.id, ticket.arrived + policy.max_wait)
-        if now + time_limit <= deadline < start + time_limit:
-            uids_with_urgent_job.add(ticket.uid)
-            urgent.add(ticket.id)
-    return urgent
 
 
 def _own_order(ticket: Ticket) -> tuple[int, float]:
@@ -94,13 +96,17 @@ def _own_order(ticket: Ticket) -> tuple[int, float]:
 
 
 def _behind_promoted(ranked: Sequence[_Ranked]) -> list[_Ranked]:
-    """Give no waiter a better rank than a promoted job of its user has. So that job goes first, and passes nobody."""
-    floors: dict[int, _Rank] = {}  # By uid.
+    """Give no waiter a better rank than a promoted job of its user has. So that job goes first, and passes nobody.
+
+    The user's jobs of a higher priority keep their ranks, or they would fall behind other users' jobs too.
+    """
+    floors: defaultdict[int, dict[int, _Rank]] = defaultdict(dict)  # By uid, and then by priority.
     lowered = []
     for rank, own_order, job_id, ticket in sorted(ranked, key=lambda entry: entry[1:3]):
-        rank = max(rank, floors.get(ticket.uid, rank))
-        if ticket.request.promoted and not ticket.paused and not ticket.request.preemptible:
-            floors[ticket.uid] = rank
+        request, own = ticket.request, floors[ticket.uid]
+        rank = max([rank, *(floor for priority, floor in own.items() if priority >= request.priority)])
+        if request.promoted and not ticket.paused and not request.preemptible:
+            own[request.priority] = rank
         lowered.append((rank, own_order, job_id, ticket))
     return lowered
 

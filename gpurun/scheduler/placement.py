@@ -17,15 +17,6 @@ def place(request: Request, count: int, options: Sequence[GpuState]) -> list[Gpu
     return [state for state in options if state in chosen]
 
 
-def weight(request: Request, states: Sequence[GpuState]) -> float:
-    """How many GPUs a grant is accounted as. A shared job that booked nothing counts as an equal part of each GPU."""
-    if request.exclusive:
-        return len(states)
-    if request.booked:
-        return sum(state.size_of(request) / max(state.gpu.capacity, 1) for state in states)
-    return sum(1 / (len(state.occupants) + 1) for state in states)
-
-
 def _rank(request: Request, state: GpuState) -> tuple[float, ...]:
     """A sort key that puts the best GPU for `request` first."""
     uuid = state.gpu.uuid

@@ -8,19 +8,13 @@ from gpurun.model import plan as why
 from gpurun.model.gpu import Gpu
 from gpurun.model.plan import Eviction, Grant, Plan, Wait
 from gpurun.model.settings import Policy
-from gpurun.model.ticket import PREEMPTED, WAITING, Reservation, Ticket
-from gpurun.scheduler import backfill, claims, order, placement, preemption
+from gpurun.model.ticket import PREEMPTED, WAITING, Claim, Reservation, Ticket
+from gpurun.scheduler import backfill, charges, claims, deadlines, order, placement, preemption, waits
 from gpurun.scheduler.forecast import forecast
-from gpurun.scheduler.gpu_state import (
-    UNKNOWN,
-    GpuState,
-    Occupant,
-    gpu_states_of_machine,
-    gpu_states_within_job,
-)
+from gpurun.scheduler.gpu_state import GpuState, Occupant, gpu_states_of_machine, gpu_states_within_job
+from gpurun.scheduler.lookahead import Others
 from gpurun.scheduler.quotas import Quotas
-
-_OVER_QUOTA = (why.GPU_QUOTA, why.JOB_QUOTA)
+from gpurun.scheduler.similar import Decisions
 
 
 def plan(
@@ -104,30 +98,33 @@ class _Pass:
         self.now = now
         self.waiting = [ticket for ticket in tickets if ticket.state == WAITING and not ticket.gpus]
         self.running = [ticket for ticket in tickets if ticket.gpus]
-        self.live_ids = {ticket.id for ticket in tickets}
-        self.quotas = Quotas(policy, self.running, [each for each in reservations if each.start <= now < each.end])
-        self.urgent: set[int] = set()  # The waiters that go ahead for a deadline.
-        self.long_running: set[int] = set()  # The jobs that have made some waiter's claim rest.
-        self.quota_kept_for: dict[int, int] = {}  # By uid: the overdue waiter that the user's quota is kept for.
-        # A long queue consists mostly of similar requests, which wait for the same reason until a GPU's state changes.
-        self.cached_waits: dict[tuple[object, ...], Wait] = {}
+        current = [each for each in reservations if each.start <= now < each.end]
+        self.quotas = Quotas(policy, states, self.running, current)
+        self.urgent: set[int] = set()  # The waiters that would miss their deadlines in their ordinary places.
+        self.jumpers: set[int] = set()  # Those of them that have passed another user's waiter.
+        self.others = Others(tickets, self.quotas, now)
+        self.quota_kept_for: dict[int, Ticket] = {}  # By uid: the overdue waiter that the user's quota is kept for.
+        self.decisions: Decisions | None = None
 
     def run(self, usage: Mapping[int, float]) -> None:
         """Serve the waiters in order, and add the decisions to `result`."""
         still_waiting = []
-        for ticket in self.queue(usage):
+        self.others.unserved.extend(self.queue(usage))
+        while self.others.unserved:
+            ticket = self.others.unserved.popleft()
             wait = self.serve(ticket)
             if wait is not None:
                 still_waiting.append((ticket, wait))
-        self._record_waits(still_waiting)
+        self.result.waits.update(waits.in_line(still_waiting, self.states, self.now))
 
     def queue(self, usage: Mapping[int, float]) -> list[Ticket]:
         """The waiters in the order in which they are served."""
         queue = order.in_order(self.waiting, self.running, usage, self.policy, self.now)
         if any(ticket.request.deadline is not None for ticket in queue):
             starts = forecast(queue, self.states, self.now)
-            self.urgent = order.at_risk(queue, self.running, starts, self.policy, self.now)
-            queue = order.in_order(self.waiting, self.running, usage, self.policy, self.now, self.urgent)
+            self.urgent = deadlines.at_risk(queue, self.running, starts, self.policy, self.now)
+            before, queue = queue, order.in_order(self.waiting, self.running, usage, self.policy, self.now, self.urgent)
+            self.jumpers = deadlines.jumpers(before, queue, self.urgent)
         return queue
 
     def serve(self, ticket: Ticket) -> Wait | None:
@@ -139,28 +136,32 @@ class _Pass:
         if not request.gpus:
             self.result.grants[ticket.id] = Grant((), 0.0)
             return None
-        self.result.claims[ticket.id] = None
+        # Whatever else happens to its claim, a waiter must not forget which jobs it has evicted.
+        evicted = ticket.claim.evicted if ticket.claim else ()
+        self.result.claims[ticket.id] = Claim(evicted=evicted) if evicted else None
         quota = self.quotas.exceeded_by(ticket)
-        if quota is None and ticket.uid in self.quota_kept_for and not request.allocation:
-            return Wait(why.GPU_QUOTA, behind=self.quota_kept_for[ticket.uid])
+        kept_for = self.quota_kept_for.get(ticket.uid)
+        if quota is None and kept_for and kept_for.request.priority >= request.priority and not request.allocation:
+            return Wait(why.GPU_QUOTA, behind=kept_for.id)
         if quota == why.GPU_QUOTA and self.now - ticket.arrived >= self.policy.max_wait:
             # Hold back the user's later jobs. Otherwise their small jobs could keep the quota full for ever.
-            self.quota_kept_for.setdefault(ticket.uid, ticket.id)
+            self.quota_kept_for.setdefault(ticket.uid, ticket)
         return self._decide_cached(ticket, request.gpus, quota)
 
     def _decide_cached(self, ticket: Ticket, count: int, quota: str | None) -> Wait | None:
         """Like `_decide`, but reuse the answer for a similar request if no GPU's state has changed since."""
-        request = ticket.request
-        shape = (count, request.mode, request.fraction, request.memory, request.time, request.preemptible)
-        key = (shape, ticket.eligible, ticket.reservations, quota)
-        if ticket.claim is None and key in self.cached_waits:
-            return self.cached_waits[key]
+        decisions = self.decisions = self.decisions or Decisions(self.states.values(), self.now)
+        key = (decisions.key(ticket), ticket.id in self.urgent, quota)
+        if key in decisions.by_key:
+            cached, self.result.claims[ticket.id] = decisions.by_key[key]
+            return cached
+        long_running = len(self.others.long_running)
         wait = self._decide(ticket, count, quota)
-        has_claim = ticket.claim is not None or any(state.claimant is ticket for state in self.states.values())
-        if wait is None or wait.cause == why.EVICTING or has_claim:
-            self.cached_waits.clear()
+        has_claimed = any(state.claimant is ticket for state in self.states.values())
+        if wait is None or wait.cause == why.EVICTING or has_claimed or len(self.others.long_running) > long_running:
+            self.decisions = None
         else:
-            self.cached_waits[key] = wait
+            decisions.by_key[key] = wait, self.result.claims[ticket.id]
         return wait
 
     def _decide(self, ticket: Ticket, count: int, quota: str | None) -> Wait | None:
@@ -171,19 +172,19 @@ class _Pass:
         eligible = set(ticket.eligible)
         states = [state for uuid, state in self.states.items() if uuid in eligible]
         reserved = [state for state in states if state.reserved_for(ticket, self.now)]
-        if quota == why.GPU_QUOTA and len(reserved) >= count:  # Reserved GPUs count towards the quota already.
-            states = reserved
-        elif quota:
-            return Wait(quota)
+        if quota:
+            states = [state for state in reserved if _is_outside_quota(state, ticket, self.now)]
+            if quota != why.GPU_QUOTA or len(states) < count:
+                return Wait(quota)
 
         with_room = [state for state in states if state.admits(ticket.request)]
         if self._try_grant(ticket, count, with_room, reserved):
             return None
         if self._try_evict(ticket, count, states):
             return Wait(why.EVICTING)
-        obstacle = self._obstacle(ticket, count, with_room)  # This must not see the ticket's own claim, made below.
+        obstacle = waits.obstacle(ticket, count, with_room, self.now)  # This must not see the claim that is made next.
         cause = self._claim(ticket, count, states)
-        return obstacle or Wait(cause)
+        return obstacle or Wait(quota or cause)
 
     def _try_grant(self, ticket: Ticket, count: int, with_room: list[GpuState], reserved: list[GpuState]) -> bool:
         """Grant `ticket` if it may use enough of the GPUs with room. Those that are reserved for it go first."""
@@ -195,8 +196,8 @@ class _Pass:
         chosen = placement.place(ticket.request, count, options)
 
         uuids = tuple(state.gpu.uuid for state in chosen)
-        weight = placement.weight(ticket.request, chosen)
-        self.result.grants[ticket.id] = Grant(uuids, weight, urgent=ticket.id in self.urgent)
+        weight = charges.at_grant(ticket.request, chosen)
+        self.result.grants[ticket.id] = Grant(uuids, weight, urgent=ticket.id in self.jumpers)
         self.quotas.charge(ticket, uuids)
         for state in chosen:
             state.occupants.append(state.as_occupant(ticket, self.now))
@@ -206,16 +207,16 @@ class _Pass:
         """Evict jobs and keep their GPUs for `ticket`, if that makes enough room for it."""
         freed_at = self.now + self.policy.grace
         options = [state for state in states if _may_take_over(state, ticket, freed_at)]
-        room = preemption.make_room(ticket.request, count, options)
+        room = preemption.make_room(ticket, count, options, self.now)
         if room is None:
             return False
+        self._record_claim(ticket, preemption.recorded(ticket, room, self.now))
         self._evict(room.victims, ticket, freed_at)
         for state in room.states:
             state.incoming.append(state.as_occupant(ticket, freed_at))
             if state.claimant is None:
                 state.claimant, state.claimant_start = ticket, freed_at
         self.quotas.charge(ticket, (state.gpu.uuid for state in room.states))
-        self.result.claims[ticket.id] = ticket.claim
         return True
 
     def _evict(self, victims: Mapping[int, Occupant], waiter: Ticket, freed_at: float) -> None:
@@ -239,42 +240,21 @@ class _Pass:
                     state.claimant = ticket
             self.result.claims[ticket.id] = ticket.claim
             return why.BUSY
-        cause, claim = claims.claim_for(ticket, count, states, self.long_running, self.live_ids, self.now)
-        self.result.claims[ticket.id] = claim
+        cause, claim = claims.claim_for(ticket, count, states, self.others, self.now, urgent=ticket.id in self.urgent)
+        self._record_claim(ticket, claim)
         if claim:
-            self.long_running.update(claim.resting_on)
+            self.others.long_running.update(claim.resting_on)
         return cause
 
-    def _obstacle(self, ticket: Ticket, count: int, with_room: list[GpuState]) -> Wait | None:
-        """The claim or reservation that keeps `ticket` off the GPUs with room, or None if too few have room."""
-        if len(with_room) < count:
-            return None
-        longest_runs = {state: backfill.longest_run(state, ticket, self.now) for state in with_room}
-        # Of the `count` GPUs that allow the longest runs, the last one decides which time limit would start the job.
-        tightest = sorted(with_room, key=lambda state: -longest_runs[state])[count - 1]
-        fits_within = longest_runs[tightest] if 1 <= longest_runs[tightest] < UNKNOWN else None
-        if reservation := tightest.blocking_reservation(ticket, self.now):
-            return Wait(why.RESERVED, behind=reservation.id, fits_within=fits_within)
-        claimant_id = tightest.claimant.id if tightest.claimant else None
-        return Wait(why.CLAIMED, behind=claimant_id, fits_within=fits_within)
+    def _record_claim(self, ticket: Ticket, claim: Claim | None) -> None:
+        if claim and claim.gpus and ticket.id in self.jumpers:
+            claim = claim._replace(jumped=True)
+        self.result.claims[ticket.id] = claim
 
-    def _record_waits(self, waiters: list[tuple[Ticket, Wait]]) -> None:
-        """Record each waiter's place in line and estimated start, and whether it is at the front for something."""
-        within_quota = (ticket for ticket, wait in waiters if wait.cause not in _OVER_QUOTA)
-        starts = forecast(within_quota, self.states, self.now)
-        claimants = {state.claimant.id for state in self.states.values() if state.claimant}
-        awaited: set[int | str] = set()  # What earlier waiters wait for: GPUs by UUID, and users' quotas by uid.
-        ahead = None
-        for place, (ticket, wait) in enumerate(waiters, 1):
-            needs = (ticket.uid,) if wait.cause in _OVER_QUOTA else ticket.eligible
-            front = not ticket.paused and (ticket.id in claimants or not awaited.issuperset(needs))
-            self.result.waits[ticket.id] = Wait(
-                wait.cause, place, wait.behind, wait.fits_within, starts.get(ticket.id), ahead, front
-            )
-            if front:
-                awaited.update(needs)
-            if not ticket.paused:
-                ahead = ticket.id
+
+def _is_outside_quota(state: GpuState, ticket: Ticket, now: float) -> bool:
+    reservation = state.reserved_for(ticket, now)
+    return reservation is not None and reservation.is_personal
 
 
 def _may_take_over(state: GpuState, ticket: Ticket, start: float) -> bool:

@@ -7,7 +7,7 @@ from gpurun.errors import UsageError
 from gpurun.model.gpu import Gpu
 from gpurun.model.request import Request
 from gpurun.model.settings import Policy, Pool, User
-from gpurun.model.ticket import Reservation
+from gpurun.model.ticket import Reservation, Ticket
 from gpurun.scheduler.fit import Admission, fit
 from gpurun.text import did_you_mean, printable
 from gpurun.units import format_duration
@@ -16,26 +16,28 @@ _NO_POOL = Pool("")  # Stands for the GPUs that are in no pool, which have no ru
 
 
 class _Membership:
-    """Which GPUs are in which pool, as it applies to a user with these reservations."""
+    """Which GPUs are in which pool, and which of them a user with these reservations may have."""
 
     def __init__(self, pools: Sequence[Pool], gpus: Sequence[Gpu], reservations: Sequence[Reservation]) -> None:
         self._members = {pool: {gpu.uuid for gpu in devices.named(pool.gpus, gpus, strict=False)} for pool in pools}
         self._pooled: set[str] = set().union(*self._members.values())
-        self._reserved: set[str] = set()
-        for reservation in reservations:
-            self._reserved.update(reservation.gpus)
-            if reservation.holder:  # What an administrator has reserved for a user is open to them, whatever its pool.
-                self._pooled.difference_update(reservation.gpus)
+        self._members[_NO_POOL] = {gpu.uuid for gpu in gpus} - self._pooled
+        self._reserved = {uuid for reservation in reservations for uuid in reservation.gpus}
+        self._given = {uuid for reservation in reservations if reservation.holder for uuid in reservation.gpus}
 
     def includes(self, pool: Pool, gpu: Gpu) -> bool:
-        if pool is _NO_POOL:
-            return gpu.uuid not in self._pooled
         return gpu.uuid in self._members[pool]
 
     def has_reserved_gpu(self, pool: Pool) -> bool:
-        if pool is _NO_POOL:
-            return bool(self._reserved - self._pooled)
-        return bool(self._reserved & self._pooled & self._members[pool])
+        return bool(self._reserved & self._members[pool])
+
+    def for_guest(self, pool: Pool, offered: Sequence[Gpu]) -> list[Gpu]:
+        """What a user may have of a pool that is closed to them: the GPUs that an administrator has reserved for them.
+
+        The GPUs in no pool are kept too, but only if there are any of the former.
+        """
+        kept = [gpu for gpu in offered if gpu.uuid in self._given or not self.includes(pool, gpu)]
+        return kept if any(self.includes(pool, gpu) for gpu in kept) else []
 
     def describe(self, pool: Pool) -> str:
         """How a message refers to the GPUs of `pool`."""
@@ -67,12 +69,30 @@ def admit_to_pool(
         try:
             if request.devices and len(offered) < len(candidates):
                 raise UsageError("--devices names GPUs of different pools, and a job stays within one.")
-            return fit(_apply_rules(pool, request, user), offered, membership.describe(pool))
+            if _is_open(pool, user):
+                return fit(_apply_rules(pool, request), offered, membership.describe(pool))
+            return _admit_guest(pool, request, offered, membership)
         except UsageError as refusal:
             refusals.append(refusal)
     if refusals:
         raise refusals[0]
     raise UsageError(f"pool {request.pool} has none of the GPUs that this request allows.")
+
+
+def _admit_guest(pool: Pool, request: Request, offered: Sequence[Gpu], membership: _Membership) -> Admission:
+    """Admit `request` to a pool that is closed to its user. A reservation waives that, but none of the other rules."""
+    reserved = membership.for_guest(pool, offered)
+    if not reserved or (request.devices and len(reserved) < len(offered)):
+        allowed = ", ".join(pool.allow) if pool.allow else "nobody"
+        raise UsageError(f"pool {pool.name} is open only to {allowed}.\nTo see the pools: gpuctl config")
+    where = f"the part of pool {pool.name} that is reserved for you"
+    return fit(_apply_rules(pool, request), reserved, where)._replace(guest=True)
+
+
+def guest_until(gpus: Sequence[str], ticket: Ticket, reservations: Sequence[Reservation], now: float) -> float | None:
+    """When the first of the reservations ends that give a guest these GPUs, or None if there are none."""
+    current = (each for each in reservations if each.id in ticket.reservations and each.start <= now)
+    return min((each.end for each in current if not set(each.gpus).isdisjoint(gpus)), default=None)
 
 
 def _pools_named(name: str, pools: Sequence[Pool]) -> list[Pool]:
@@ -111,11 +131,8 @@ def _is_open(pool: Pool, user: User) -> bool:
     return pool.allow is None or user.is_among(pool.allow)
 
 
-def _apply_rules(pool: Pool, request: Request, user: User) -> Request:
+def _apply_rules(pool: Pool, request: Request) -> Request:
     """`request` with the pool's name, mode and time limit. Raises UsageError if it breaks one of the pool's rules."""
-    if not _is_open(pool, user):
-        allowed = ", ".join(pool.allow) if pool.allow else "nobody"
-        raise UsageError(f"pool {pool.name} is open only to {allowed}.\nTo see the pools: gpuctl config")
     if pool.mode is not None and pool.mode != request.mode:
         if request.mode_chosen:
             raise UsageError(

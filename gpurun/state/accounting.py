@@ -9,7 +9,7 @@ from gpurun.ledger import history, reservations, tickets
 from gpurun.ledger.locks import HeldMutex
 from gpurun.model.listing import CANCEL, Listing, Outcome
 from gpurun.model.ticket import CANCELLED, EXPIRED, LOST, RELEASED, Record, Reservation, Ticket
-from gpurun.scheduler import order
+from gpurun.scheduler import charges, order
 from gpurun.state.machine import Machine, reserved_usage
 from gpurun.state.snapshot import TicketScan
 
@@ -36,6 +36,7 @@ def record_of(ticket: Ticket, cause: str, ended: float, epoch: float) -> Record:
         parent=ticket.parent,
         sweep=request.sweep,
         late=request.deadline is not None and ended > request.deadline + epoch,
+        urgent=ticket.urgent,
         log=request.log,
     )
 
@@ -132,6 +133,7 @@ def charge_job(mutex: HeldMutex, machine: Machine, record: Record, released: flo
     if record.started is None or not record.gpus:
         return
     weight = record.weight if record.parent is None else 0.0  # The outer job is charged for a nested one.
+    weight = charges.for_fair_share(weight, jumped=record.urgent)
     usage = order.accrued(weight, record.ended - record.started, machine.policy)
     usage = order.decayed(usage, time.time() - record.ended, machine.policy)
     _charge(mutex, machine, record.uid, usage, dict.fromkeys(record.gpus, released or system.now()))

@@ -11,7 +11,7 @@ from gpurun.model import ticket as causes
 from gpurun.model.gpu import GpuProcess
 from gpurun.model.plan import Plan, Wait
 from gpurun.model.ticket import LINGERING, ORPHANED, Record, Reservation, Ticket
-from gpurun.scheduler.gpu_state import GpuState, gpu_states_of_machine, gpu_states_within_job
+from gpurun.scheduler.gpu_state import GpuState, Occupant, gpu_states_of_machine, gpu_states_within_job
 from gpurun.state.snapshot import Snapshot
 from gpurun.text import counted, gpu_range, printable, shorten
 from gpurun.units import format_duration, format_size
@@ -21,7 +21,7 @@ _SHOWN_PER_GPU = 3
 ABOUT_TO_START = "about to start"
 _STOPPED = "it is stopped, and others go past until it is resumed"
 _SHORTAGE_DETAILS = {
-    why.RESTING: ", and other jobs may start first while jobs with no time limit hold the rest",
+    why.RESTING: ", and other jobs may start first while long-running jobs hold the rest",
     why.OUT_OF_REACH: ", as some are out of service, reserved or used outside gpurun",
 }
 _OUTCOMES = {
@@ -86,7 +86,7 @@ def holders(ticket: Ticket, states: Sequence[GpuState], snapshot: Snapshot, plan
 
 
 def _describe_use(ticket: Ticket, state: GpuState, snapshot: Snapshot) -> str:
-    parts = [_describe_occupant(snapshot.tickets[occupant.id], state, snapshot) for occupant in state.occupants]
+    parts = [_describe_occupant(occupant, state, snapshot) for occupant in state.occupants]
     parts += map(unmanaged_process, state.unmanaged_processes)
     if state.unmanaged and not state.unmanaged_processes:
         amount = format_size(state.unmanaged_memory) if state.unmanaged_memory else f"{state.gpu.utilization}%"
@@ -106,15 +106,22 @@ def _describe_idle(ticket: Ticket, state: GpuState, snapshot: Snapshot, plan: Pl
         claimant, _ = plan.claimed[state.gpu.uuid]
         if claimant != ticket.id and claimant in snapshot.tickets:
             return f"idle, kept for {job(snapshot.tickets[claimant])}"
+    for job_id, grant in plan.grants.items():
+        if state.gpu.uuid in grant.gpus and job_id != ticket.id and job_id in snapshot.tickets:
+            return f"about to go to {job(snapshot.tickets[job_id])}"
     return "idle"
 
 
-def _describe_occupant(ticket: Ticket, state: GpuState, snapshot: Snapshot) -> str:
+def _describe_occupant(occupant: Occupant, state: GpuState, snapshot: Snapshot) -> str:
+    ticket = snapshot.tickets[occupant.id]
     notes = [job(ticket)]
     if state.gpu.uuid not in ticket.gpus:
         notes.append("outside its lease")
     elif (booked := ticket.request.booking(state.gpu.capacity)) is not None:
-        notes.append(f"booked {format_size(booked)}")
+        overrun = f" but uses {format_size(occupant.size)}" if occupant.size > booked else ""
+        notes.append(f"booked {format_size(booked)}{overrun}")
+    elif not occupant.exclusive and occupant.size > state.size_of(ticket.request):
+        notes.append(f"uses {format_size(occupant.size)}")
     if ticket.state in (LINGERING, ORPHANED):
         notes.append(ticket.state)
     if ticket.ends is not None and ticket.state != ORPHANED:
@@ -136,6 +143,11 @@ def summary(states: Sequence[GpuState], snapshot: Snapshot) -> str:
 
 def reason(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
     """Why a request waits, worded to follow "because"."""
+    text = _cause(ticket, wait, snapshot)
+    return text if ticket.may_jump else f"{text}. Only the users listed under deadlines move up for a deadline"
+
+
+def _cause(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
     policy = snapshot.policy
     match wait.cause:
         case why.PAUSED:

@@ -145,7 +145,7 @@ class Machine:
             usage[uid] += order.decayed(max(account.usage, 0), time_of_day - account.usage_at, self.policy)
         for ticket in unrecorded:
             if ticket.started is not None and ticket.gpus and ticket.parent is None:
-                usage[ticket.uid] += order.accrued(ticket.weight, max(now - ticket.started, 0), self.policy)
+                usage[ticket.uid] += order.used_so_far(ticket, self.policy, now)
         for reservation in stored:
             if reservation.holder is None and reservation.start < time_of_day:
                 usage[reservation.uid] += reserved_usage(

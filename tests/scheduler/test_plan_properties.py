@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 from random import Random
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -14,6 +15,7 @@ from gpurun.model.request import EXCLUSIVE, SHARED, Request
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import RUNNING, Ticket
 from gpurun.scheduler.plan import grant_to_first, plan
+from gpurun.scheduler.similar import Decisions
 from gpurun.units import GIB
 
 HOUR = 3600
@@ -90,6 +92,21 @@ def test_serving_only_the_first_waiter_agrees_with_the_whole_plan(scenario):
         assert (first[0].id, first[1]) == next(iter(grants.items()))
     elif sum(not ticket.gpus for ticket in tickets) == 1:
         assert not grants
+
+
+@settings(max_examples=150)
+@given(scenarios())
+def test_reusing_the_decisions_about_similar_waiters_changes_nothing(scenario):
+    gpus, tickets, usage = scenario
+    copies = [
+        ticket._replace(id=100 * n + ticket.id, request=ticket.request._replace(time=time))
+        for n, time in enumerate([None, 20 * HOUR, 2 * HOUR, 600], 1)
+        for ticket in tickets
+        if not ticket.gpus
+    ]
+    reused = plan(gpus, tickets + copies, usage, POLICY, 0)
+    with mock.patch.object(Decisions, "key", lambda _, ticket: ticket.id):
+        assert plan(gpus, tickets + copies, usage, POLICY, 0) == reused
 
 
 @pytest.mark.slow

@@ -1,0 +1,43 @@
+"""Reusing the decision about one waiter for similar ones.
+
+A long queue consists mostly of similar requests, which wait for the same reason until a GPU's state changes.
+"""
+
+from collections.abc import Collection
+
+from gpurun.model.plan import Wait
+from gpurun.model.ticket import Claim, Ticket
+from gpurun.scheduler.backfill import backfill_limit
+from gpurun.scheduler.gpu_state import UNKNOWN, GpuState
+
+
+def footprint(ticket: Ticket) -> tuple[object, ...]:
+    """What decides whether a waiter fits on GPUs that nobody has claimed or reserved."""
+    request = ticket.request
+    return request.gpus, request.mode, request.fraction, request.memory, ticket.eligible
+
+
+class Decisions:
+    """Why waiters must wait, and what they claim. It must be made anew whenever a GPU's state changes."""
+
+    def __init__(self, states: Collection[GpuState], now: float) -> None:
+        self.by_key: dict[tuple[object, ...], tuple[Wait, Claim | None]] = {}
+        self._useful_limit = max((_useful_limit(state, now) for state in states), default=0.0)
+        claims = [state.claimant.claim for state in states if state.claimant]
+        self._evicted = {origin for claim in claims if claim for origin, _ in claim.evicted}
+
+    def key(self, ticket: Ticket) -> tuple[object, ...]:
+        """All that the decision about a waiter takes from its ticket."""
+        request = ticket.request
+        time_limit = request.time if request.time is not None and request.time <= self._useful_limit else None
+        origin = ticket.origin if ticket.origin in self._evicted else None
+        terms = request.preemptible, request.priority, request.allocation, ticket.reservations
+        return footprint(ticket), time_limit, terms, origin, ticket.claim
+
+
+def _useful_limit(state: GpuState, now: float) -> float:
+    """The longest time limit that matters on this GPU. A job with a longer one might as well have none."""
+    if state.reservations:
+        return UNKNOWN
+    is_full = any(occupant.exclusive and not occupant.yields and not occupant.leaving for occupant in state.occupants)
+    return 0.0 if is_full or state.claimant is None else backfill_limit(state.claimant_start, state.policy, now)
