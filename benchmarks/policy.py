@@ -1,10 +1,13 @@
 """Compare gpurun's real plan() with first-fit and strict arrival order, and time one call of plan().
 
-Run it with: .venv/bin/python benchmarks/policy.py [--picture docs/timeline.svg]
+On synthetic workloads: .venv/bin/python benchmarks/policy.py [--picture docs/timeline.svg]
+On job traces:          .venv/bin/python benchmarks/policy.py --trace FILE... [--gpus N] [--json]
 """
 
 import argparse
+import json
 import statistics
+import sys
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
@@ -12,14 +15,18 @@ from pathlib import Path
 from random import Random
 
 import timeline
-from simulation import SCHEDULERS, Job, machine, replay
-from workloads import HOUR, LIMITS, WORKLOADS, Workload
+import trace_files
+import traces
+from simulation import SCHEDULERS, Job, machine, replay, utilization
+from workloads import HOUR, LIMITS, WORKLOADS
 
 from gpurun.model.request import SHARED, Request
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import RUNNING, Ticket
 from gpurun.scheduler.plan import plan
 from gpurun.units import format_duration
+
+_MAX_GPUS = 256
 
 
 def run(name: str, limits: str, scheduler: str, seed: int) -> list[Job]:
@@ -43,7 +50,7 @@ def row(case: tuple[str, str, str], seeds: int) -> str:
         name,
         limits if scheduler == "gpurun" else "any",
         scheduler,
-        f"{_utilization(jobs, workload, seeds):.1%}",
+        f"{utilization(jobs, workload.gpus, workload.length) / seeds:.1%}",
         f"{workload.wide} {_waits(jobs_by_kind[workload.wide])}",
         "; ".join(f"{kind} {_waits(jobs_by_kind[kind])}" for kind in other_kinds),
         _missed_deadlines(jobs),
@@ -51,19 +58,9 @@ def row(case: tuple[str, str, str], seeds: int) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _utilization(jobs: list[Job], workload: Workload, seeds: int) -> float:
-    """The part of the GPUs that was held while jobs were arriving."""
-    gpu_seconds = 0.0
-    for job in jobs:
-        if job.started is not None:
-            end = min(job.started + job.duration, workload.length)
-            gpu_seconds += job.weight * max(end - job.started, 0)
-    return gpu_seconds / (seeds * workload.gpus * workload.length)
-
-
 def _waits(jobs: list[Job]) -> str:
     """The mean and the longest wait, or the part of the jobs that never start."""
-    waits = [job.started - job.submitted for job in jobs if job.started is not None]
+    waits = [job.wait for job in jobs if job.started is not None]
     if len(waits) < len(jobs):
         return f"{1 - len(waits) / len(jobs):.0%} never start"
     return " / ".join(format_duration(round(wait / 60) * 60) for wait in (statistics.mean(waits), max(waits)))
@@ -99,12 +96,47 @@ def plan_cost(waiters: int) -> float:
     return min(times)
 
 
+def compare_on_traces(paths: list[Path], gpus: int, *, as_json: bool) -> None:
+    """Print the results for these trace files. Each is named by its stem, unless two have the same one."""
+    names = [path.stem for path in paths]
+    if len(set(names)) < len(names):
+        names = [str(path) for path in paths]
+    try:
+        jobs = {name: trace_files.read(path, gpus) for name, path in zip(names, paths, strict=True)}
+    except trace_files.TraceError as error:
+        sys.exit(f"policy.py: {error}")
+    results = traces.measure(jobs, gpus)
+    if as_json:
+        print(json.dumps([result._asdict() for result in results], indent=2))
+    else:
+        print("\n".join(traces.table(results, gpus)))
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--only", choices=WORKLOADS)
-    parser.add_argument("--picture", type=Path, help="draw the lab's timeline to this SVG file")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    synthetic = parser.add_argument_group("synthetic workloads")
+    synthetic.add_argument("--seeds", type=int, default=5, help="how many random seeds to run (default: 5)")
+    synthetic.add_argument("--only", choices=WORKLOADS, help="run only this workload")
+    synthetic.add_argument("--picture", type=Path, metavar="FILE", help="draw the lab's timeline to this SVG file")
+    recorded = parser.add_argument_group("job traces")
+    recorded.add_argument(
+        "--trace",
+        type=Path,
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help=f"replay CSV files with the columns {', '.join(trace_files.COLUMNS)} and, optionally, fraction",
+    )
+    recorded.add_argument("--gpus", type=int, default=8, metavar="N", help="the machine's size (default: 8)")
+    recorded.add_argument("--json", action="store_true", help="print the results as JSON, with waits in seconds")
     options = parser.parse_args()
+    if not 1 <= options.gpus <= _MAX_GPUS:
+        parser.error(f"--gpus must be from 1 to {_MAX_GPUS}")
+    if options.json and not options.trace:
+        parser.error("--json needs --trace")
+    if options.trace:
+        compare_on_traces(options.trace, options.gpus, as_json=options.json)
+        return
 
     names = [options.only] if options.only else list(WORKLOADS)
     cases = []

@@ -196,7 +196,7 @@ _gpuctl() {
         case $3 in
         esac ;;
     history)
-        flags='--last -n --user -u --since --json --csv --help' kind=''
+        flags='--last -n --user -u --since --json --csv --trace --help' kind=''
         case $3 in
         --last|-n) kind='' ;;
         --user|-u) kind='' ;;

@@ -212,6 +212,7 @@ complete -c gpuctl -n '__fish_seen_subcommand_from history' -l user -s u -d 'Lis
 complete -c gpuctl -n '__fish_seen_subcommand_from history' -l since -d 'Start from this time' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from history' -l json -d 'Print JSON'
 complete -c gpuctl -n '__fish_seen_subcommand_from history' -l csv -d 'Print CSV'
+complete -c gpuctl -n '__fish_seen_subcommand_from history' -l trace -d 'Print an anonymous CSV trace, for the scheduling benchmark'
 complete -c gpuctl -n '__fish_seen_subcommand_from history' -l help -d 'Show this message and exit'
 complete -c gpuctl -n __fish_use_subcommand -xa report -d 'Show each users GPU-hours, waiting times and peak memory'
 complete -c gpuctl -n '__fish_seen_subcommand_from report' -xa ''

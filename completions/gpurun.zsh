@@ -216,6 +216,7 @@ _gpuctl() {
         '--since=[Start from this time]:value: ' \
         '--json[Print JSON]' \
         '--csv[Print CSV]' \
+        '--trace[Print an anonymous CSV trace, for the scheduling benchmark]' \
         '--help[Show this message and exit]' ;;
     report) _arguments '--since=[Start from this time]:value: ' \
         '--json[Print JSON]' \
