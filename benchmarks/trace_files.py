@@ -33,7 +33,7 @@ def read(path: Path, gpus: int) -> list[Job]:
 
     header = [cell.lower() for cell in rows[0][1]] if rows else []
     if missing := [column for column in COLUMNS if column not in header]:
-        raise TraceError(f"{name} has no column {missing[0]}. Its first line must name {','.join(COLUMNS)}.")
+        raise TraceError(f"{name} has no column {missing[0]}. Its first line must be {','.join(COLUMNS)}, with commas.")
     if len(rows) == 1:
         raise TraceError(f"{name} has no jobs. Add one line for each job.")
 
