@@ -65,6 +65,7 @@ class KeptJob:
         self._draft = draft
         self._events: deque[Event] = deque()
         self._next_run: tuple[LeaseRequest, ProcessHandle, Ticket] | None = None  # After a preemption.
+        self._next_run_withdrawn = False  # The supervisor gave it up before the last run had been recorded.
         self._recorder = Recorder(self)
         self._has_failed = False
         keeper.loop.schedule(self._tick, states.deadline(self.life))
@@ -148,6 +149,8 @@ class KeptJob:
     def receive(self, message: ClientMessage) -> None:
         if self.life.state in states.QUEUED:  # A waiting client sends something only to leave.
             self.handle(on.Disconnected())
+        elif isinstance(message, Exited) and message.unused and self._next_run:
+            self._next_run_withdrawn = True
         elif isinstance(message, Exited):
             self.handle(on.Reported(None if message.unused else message.status, message.again))
         elif isinstance(message, LeaseRequest):
@@ -299,6 +302,8 @@ class KeptJob:
             registration.remove()
         log.debug(f"job {record.id} has ended: {explain.outcome(record)}")
         self.handle(on.Recorded(requeue))
+        if requeue and self._next_run_withdrawn:
+            self.handle(on.Disconnected())
 
     def _record_at(self, registration: Registration) -> float:
         """If a waiter of ours may start now, it goes first, since its GPU is idle meanwhile."""

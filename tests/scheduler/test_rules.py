@@ -147,3 +147,17 @@ def test_the_course_recipe_keeps_one_student_from_taking_the_pool(four):
     for booking in (["-f", "1"], ["-m", "1M"], ["-s"]):
         assert "max_gpus_per_user" in four.refusal("-g", "3", *booking)
     assert (four.mask(), four.mask("-x")) == ("0", "3")
+
+
+def test_an_evicted_job_that_goes_straight_back_to_the_spool_gets_no_failed_run(four):
+    """Only three similar jobs have tickets, so the last victim is withdrawn as soon as it has asked again."""
+    four.policy(grace="1s")
+    runs = four.work / "runs"
+    for trap in ("", "", "", "trap '' TERM;"):
+        four.detach("--preemptible", "sh", "-c", f"{trap} echo >>runs; exec sleep 600")
+    four.until(lambda: runs.exists() and runs.read_text() == "\n" * 4, "the four jobs to run")
+    wide = four.hold("-g", "4")
+    four.record(4)
+    wide.finish()
+    four.until(lambda: runs.read_text() == "\n" * 8, "the four jobs to run again")
+    assert [job["cause"] for job in four.json("history")["jobs"] if job["id"] != wide.id] == ["preempted"] * 4
