@@ -2,14 +2,17 @@
 
 import csv
 import math
+import sys
 from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
 
 from simulation import Job
 
+from gpurun.errors import BadValue
 from gpurun.model.request import EXCLUSIVE, SHARED, Request
 from gpurun.text import printable, shorten
+from gpurun.units import parse_fraction
 
 COLUMNS = ("submit_s", "duration_s", "gpus", "user")
 _MAX_SECONDS = 1e10
@@ -36,6 +39,8 @@ def read(path: Path, gpus: int) -> list[Job]:
         raise TraceError(f"{name} has no column {missing[0]}. Its first line must be {','.join(COLUMNS)}, with commas.")
     if len(rows) == 1:
         raise TraceError(f"{name} has no jobs. Add one line for each job.")
+    if unknown := [_quoted(column) for column in header if column not in (*COLUMNS, "fraction", "")]:
+        print(f"{name}: ignoring the unknown columns {', '.join(unknown)}.", file=sys.stderr)
 
     uids: dict[str, int] = {}
     jobs = []
@@ -79,14 +84,12 @@ def _number(cells: Mapping[str, str], column: str) -> float:
 
 
 def _fraction(text: str) -> Fraction:
-    numerator, _, denominator = text.partition("/")
+    """Rounded to a simple fraction, so that three jobs of 0.3333 or of 0.33334 fill one GPU."""
     try:
-        part = float(numerator) / float(denominator or 1)
-    except (ValueError, ZeroDivisionError):
-        part = math.nan
-    if not 0 < part <= 1:
-        raise TraceError(f"fraction is {_quoted(text)}. Give a number above 0 and up to 1, or leave it empty.")
-    return max(Fraction(part).limit_denominator(1000), Fraction(1, 1000))
+        part = Fraction(*parse_fraction(text))
+    except BadValue:
+        raise TraceError(f"fraction is {_quoted(text)}. Give one such as 0.25, 1/3 or 1, or leave it empty.") from None
+    return max(part.limit_denominator(1000), Fraction(1, 1000))
 
 
 def _quoted(text: str) -> str:

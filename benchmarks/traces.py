@@ -87,4 +87,4 @@ def _mean_ratio(results: Sequence[Result], baselines: Mapping[str, Result], fiel
     """Traces in which either scheduler has no wait are left out, because they have no ratio."""
     pairs = ((getattr(result, field), getattr(baselines[result.trace], field)) for result in results)
     ratios = [wait / baseline for wait, baseline in pairs if wait and baseline]
-    return f"{statistics.geometric_mean(ratios):.2f}x" if ratios else ""
+    return f"{statistics.geometric_mean(ratios):.2f}x" if ratios else "no waits"

@@ -207,7 +207,7 @@ def _parse_table(path: str, heading: str, table: Mapping[str, Any], parsers: Map
     values: dict[str, Any] = {}
     for key, value in table.items():
         check_key(path, heading, key, parsers)
-        if value == "off" and key in _CAN_BE_OFF:
+        if (value == "off" and key in _CAN_BE_OFF) or (key, value) == ("deadlines", "everyone"):
             values[key] = None
             continue
         try:

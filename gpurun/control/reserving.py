@@ -5,12 +5,14 @@ import time
 from collections.abc import Iterator, Sequence
 
 from gpurun.control.permissions import require_administrator
+from gpurun.driver.devices import named
 from gpurun.errors import Unavailable, UsageError
 from gpurun.host import system, users
 from gpurun.keeper import transitions
 from gpurun.ledger import drains, locks, reservations
 from gpurun.model.gpu import Gpu
 from gpurun.model.request import Request
+from gpurun.model.settings import Pool
 from gpurun.model.ticket import Reservation
 from gpurun.protocol.messages import LeaseRequest
 from gpurun.scheduler.admission import admit
@@ -71,9 +73,9 @@ def _check_allowed(machine: Machine, length: float, at: float | None, holder: st
 def _choose_as_for_a_job(machine: Machine, request: Request, snapshot: Snapshot) -> list[Gpu]:
     """The GPUs that a job would get now, so that a reservation never passes the queue, a quota or a pool's rules."""
     asked = LeaseRequest(request, os.getpid(), mark=0, arrived=snapshot.now)
-    # Unlike a job, a new reservation may not use the caller's other reservations.
-    without_reservations = snapshot._replace(reservations=[])
-    ticket = transitions.admitted(machine, transitions.new_ticket(machine, asked), asked, without_reservations)
+    # Unlike a job, it may not use the caller's other reservations, and max_reservation replaces the machine's max_time.
+    terms = snapshot._replace(reservations=[], policy=snapshot.policy._replace(max_time=None))
+    ticket = transitions.admitted(machine, transitions.new_ticket(machine, asked), asked, terms)
     plan = snapshot.plan(ticket)
     if grant := plan.grants.get(ticket.id):
         return [gpu for gpu in snapshot.gpus if gpu.uuid in grant.gpus]
@@ -114,6 +116,10 @@ def _warnings(chosen: Sequence[GpuState], snapshot: Snapshot, start: float) -> I
     for state in chosen:
         if state.gpu.fault:
             yield f"GPU {state.gpu.label} {printable(state.gpu.fault)}."
+    gpus = [state.gpu for state in chosen]
+    pools = [pool.name for pool in snapshot.policy.pools if _has_any(pool, gpus, snapshot)]
+    if len(pools) > 1:
+        yield f"these GPUs are in the pools {', '.join(pools)}. A job stays within one, and can name it with --pool."
     for state in chosen:
         staying = [occupant for occupant in state.occupants if occupant.end > start and not occupant.yields]
         names = [explain.job(snapshot.tickets[occupant.id]) for occupant in staying]
@@ -121,6 +127,10 @@ def _warnings(chosen: Sequence[GpuState], snapshot: Snapshot, start: float) -> I
             names.append("unmanaged work")
         if names:
             yield f"GPU {state.gpu.label} may still be in use then, by {', '.join(names)}."
+
+
+def _has_any(pool: Pool, gpus: Sequence[Gpu], snapshot: Snapshot) -> bool:
+    return any(gpu in gpus for gpu in named(pool.gpus, snapshot.gpus, strict=False))
 
 
 def own_reservations(machine: Machine) -> list[Reservation]:

@@ -91,7 +91,7 @@ def _competing_default_pools(policy: Policy) -> Iterator[Finding]:
 
 
 def _unknown_users(policy: Policy) -> Iterator[Finding]:
-    names = [*policy.high_priority, *policy.operators, *dict(policy.shares)]
+    names = [*policy.high_priority, *policy.operators, *(policy.deadlines or ()), *dict(policy.shares)]
     for pool in policy.pools:
         names.extend(pool.allow or ())
     unknown = sorted({printable(name) for name in names if not users.exists(name)})

@@ -11,6 +11,7 @@ from gpurun.keeper.registration import answer
 from gpurun.keeper.states import HOLDING
 from gpurun.ledger.sockets import Call
 from gpurun.model.gpu import Reading
+from gpurun.model.settings import Policy
 from gpurun.model.ticket import Ticket
 from gpurun.scheduler.backfill import backfill_limit
 from gpurun.scheduler.pools import guest_until
@@ -76,17 +77,26 @@ class Extension:
         return f"now ends in {format_duration(remaining + seconds)}"
 
 
-def _bounds(ticket: Ticket, limit: float, remaining: float, snapshot: Snapshot) -> Iterator[tuple[float, str]]:
-    """Each bound on the seconds that may be added, with its reason."""
-    policy, now = snapshot.policy, snapshot.now
+def can_ask_for_more(ticket: Ticket, policy: Policy) -> bool:
+    """Whether the job's time limit is still below every `max_time`."""
+    return all(seconds > 0 for seconds, _ in _max_time_bounds(ticket, ticket.request.time or 0.0, policy))
+
+
+def _max_time_bounds(ticket: Ticket, limit: float, policy: Policy) -> Iterator[tuple[float, str]]:
     for pool in policy.pools:
         if pool.name == ticket.request.pool and pool.max_time is not None:
             yield pool.max_time - limit, f"pool {pool.name} allows {format_duration(pool.max_time)} in all"
     if policy.max_time is not None and ticket.gpus and ticket.parent is None and not ticket.request.allocation:
         yield policy.max_time - limit, f"a job may run for at most {format_duration(policy.max_time)} here (max_time)"
+
+
+def _bounds(ticket: Ticket, limit: float, remaining: float, snapshot: Snapshot) -> Iterator[tuple[float, str]]:
+    """Each bound on the seconds that may be added, with its reason."""
+    policy, now = snapshot.policy, snapshot.now
+    yield from _max_time_bounds(ticket, limit, policy)
     if ticket.guest:
         until = guest_until(ticket.gpus, ticket, snapshot.reservations, now) or now
-        yield until - now - remaining, f"pool {ticket.request.pool} is open to its owner only while it is reserved"
+        yield until - now - remaining, f"it may use pool {ticket.request.pool} only while that is reserved"
     if ticket.request.preemptible or ticket.parent is not None:
         return
     for uuid, (waiter, start) in snapshot.plan().claimed.items():

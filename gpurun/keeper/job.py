@@ -12,7 +12,7 @@ from gpurun.keeper import events as on
 from gpurun.keeper import states, transitions
 from gpurun.keeper.clients import Client, ClientMessage
 from gpurun.keeper.events import Action, Event
-from gpurun.keeper.extension import Extension
+from gpurun.keeper.extension import Extension, can_ask_for_more
 from gpurun.keeper.mutex import Busy
 from gpurun.keeper.notices import Notices
 from gpurun.keeper.recorder import Recorder
@@ -243,7 +243,9 @@ class KeptJob:
             case on.WarnOfLimit(left):
                 text = f"job {job_id} will be ended in {format_duration(round(left) or left)}."
                 self.notices.forget("limit")
-                self.notices.advise("limit", f"{text} For more time: gpuctl extend {job_id} 1h")
+                if can_ask_for_more(self.ticket, self.keeper.machine.policy):
+                    text += f" For more time: gpuctl extend {job_id} 1h"
+                self.notices.advise("limit", text)
             case on.TellSupervisor(cause):
                 self.client.send(Ending(cause), droppable=True)
             case on.SayEnding(detail):
@@ -301,8 +303,11 @@ class KeptJob:
                 log.warning(f"job {record.id} is released without being charged", error)
             registration.remove()
         log.debug(f"job {record.id} has ended: {explain.outcome(record)}")
-        self.handle(on.Recorded(requeue))
-        if requeue and self._next_run_withdrawn:
+        self._go_on_after_record(requeue)
+
+    def _go_on_after_record(self, requeued: bool) -> None:
+        self.handle(on.Recorded(requeued))
+        if requeued and self._next_run_withdrawn:
             self.handle(on.Disconnected())
 
     def _record_at(self, registration: Registration) -> float:

@@ -45,6 +45,7 @@ class Reports:
             return
         plain = wait.cause == why.BUSY and ticket.request.mask is None
         news = Queued(ticket.id, wait.place, reason, summary, holders, wait.start, wait.fits_within, plain)
+        news = news._replace(evicts=wait.cause == why.EVICTING)
         job.waiter.report(news, wait, unsettled=not job.asked.request.wait and self._is_unsettled(plan))
 
     def _describe(self, ticket: Ticket, plan: Plan) -> tuple[str, tuple[str, ...]]:

@@ -18,6 +18,7 @@ from gpurun.model.gpu import Reading
 from gpurun.model.plan import Eviction
 from gpurun.protocol.messages import Reply
 from gpurun.scheduler.job_use import family
+from gpurun.scheduler.pools import longest_time
 from gpurun.state import explain
 from gpurun.state.confinement import ConfinedJob
 from gpurun.state.snapshot import Snapshot
@@ -255,11 +256,20 @@ class RunningJob:
             self._signaller.confirm(self.sampler.pids)  # Again, for the nested jobs that the first has let us follow.
             self._signaller.terminate(only=self.sampler.pids)
         ticket = job.ticket
-        if self._machine.confinement.exact and ticket.parent and ticket.parent not in snapshot.tickets:
-            job.handle(on.Evicted(causes.CANCELLED, f"job {ticket.parent}, which it ran inside, has ended"))
+        if ticket.parent and ticket.parent not in snapshot.tickets:
+            self._outlive_parent(snapshot)
         has_waiters = any(other.state == causes.WAITING for other in snapshot.tickets.values())
         if has_waiters and not job.life.cause and (ticket.yields or ticket.request.preemptible):
             self._give_way(reading)
+
+    def _outlive_parent(self, snapshot: Snapshot) -> None:
+        """A nested job that is known only by its mark may have that by chance, so it goes on within `max_time`."""
+        job, ticket = self._job, self._job.ticket
+        longest = longest_time(ticket.gpus, snapshot.gpus, snapshot.policy)
+        if self._machine.confinement.exact:
+            job.handle(on.Evicted(causes.CANCELLED, f"job {ticket.parent}, which it ran inside, has ended"))
+        elif snapshot.now - self._run.started >= longest and not ticket.request.allocation:
+            job.handle(on.Evicted(causes.TIME_LIMIT, f"time limit of {format_duration(longest)}"))
 
     def _program_runs(self) -> bool:
         """The guard's lease may be for a worker, while the program that it worked for has joined and goes on."""

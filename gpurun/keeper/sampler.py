@@ -2,6 +2,7 @@
 
 from gpurun.driver import devices
 from gpurun.driver.variables import MASK
+from gpurun.host import system
 from gpurun.keeper.notices import Notices
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import IDLE, LINGER, WAITING, Ticket
@@ -22,6 +23,7 @@ class Sampler:
         self._started = self._last_sample = self._last_work = started
         self._notices = notices
         self._granted_weight = weight
+        self._last_charge = system.now()  # For a job that is taken over, `weight` covers the time until now.
         self._extra_seconds = 0.0  # The GPU-seconds that its use of memory has added to the granted weight.
         self._busy_seconds = 0.0
         self._memory: int | None = None
@@ -61,7 +63,8 @@ class Sampler:
     def _charge(self, use: Use, policy: Policy, now: float) -> float:
         """Charge the time since the last sample, and return the job's mean weight so far."""
         current = sum(charges.part(size, capacity, policy) for size, capacity in use.sizes)
-        self._extra_seconds += max(current - self._granted_weight, 0) * (now - self._last_sample)
+        self._extra_seconds += max(current - self._granted_weight, 0) * max(now - self._last_charge, 0)
+        self._last_charge = now
         extra = self._extra_seconds / (now - self._started) if now > self._started else 0.0
         return self._granted_weight + round(extra, 2)  # Unrounded, it would have the ticket written at every sample.
 

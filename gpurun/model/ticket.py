@@ -63,7 +63,8 @@ class Claim(NamedTuple):
     resting_on: tuple[int, ...] = ()  # The long-running jobs that it does not keep GPUs idle for.
     passed_since: float | None = None  # When it first made no claim because that would have cost others too much.
     jumped: bool = False  # It went ahead of others for its deadline when it claimed `gpus`.
-    evicted: tuple[tuple[int, float], ...] = ()  # The jobs and sweeps that were evicted for it, by id, and when.
+    evicted: tuple[int, ...] = ()  # The `Ticket.origin` of each job that was evicted for it.
+    evicted_at: float | None = None  # When the last of those was.
 
 
 class Ticket(NamedTuple):
@@ -117,10 +118,6 @@ class Ticket(NamedTuple):
     def origin(self) -> int:
         """The id that is the same for every run of this job. A sweep's line may get a new id, so it is the sweep's."""
         return self.request.sweep or self.id
-
-    def evicted_at(self, origin: int) -> float | None:
-        """When the job with this `origin` was evicted for this waiter, if it was."""
-        return dict(self.claim.evicted).get(origin) if self.claim and self.claim.evicted else None
 
     @property
     def ordinals(self) -> tuple[str, ...]:

@@ -99,6 +99,7 @@ class Queued(NamedTuple):
     start: float | None = None
     fits_within: float | None = None
     plain: bool = False  # The reason adds nothing to the summary.
+    evicts: bool = False  # It starts when the jobs that give way to it have ended.
 
 
 @message("Granted")

@@ -65,8 +65,8 @@ def _row(config: Config, key: str, value: Any, parse: Callable[[Any], Any]) -> S
     if key == "policy.shares":
         shares = ", ".join(f"{name} = {share:g}" for name, share in value)
         return SettingRow(key, dict(value), shares or "equal", _source(config, key))
-    if key == "policy.deadlines" and not value:
-        return SettingRow(key, value, "everyone" if value is None else "nobody", _source(config, key))
+    if key == "policy.deadlines" and value is None:
+        return SettingRow(key, value, "everyone", _source(config, key))
     return SettingRow(key, value, _format_value(value, parse), _source(config, key))
 
 

@@ -9,20 +9,27 @@ _SMALLEST_FRACTION = 0.001
 
 
 def rows(records: Iterable[Record]) -> Iterator[dict[str, object]]:
-    """One row for each run of a job that held GPUs, in order of submission. A nested job is part of its parent."""
-    runs = [
-        (record, record.started)
-        for record in sorted(records, key=lambda record: (record.submitted, record.id))
-        if record.started is not None and record.gpus and record.parent is None
-        if record.cause not in (EXPIRED, RELEASED)
-    ]
+    """One row for each run of a job that held GPUs, in order of submission. `records` are sorted by their ends."""
+    runs = sorted(_runs(records), key=lambda run: run[0])
     aliases: dict[int, str] = {}
-    for record, started in runs:
+    for submitted, duration, record in runs:
         part = round(record.weight / len(record.gpus), 4)
         yield {
-            "submit_s": round(record.submitted - runs[0][0].submitted, 3),
-            "duration_s": round(max(record.ended - started, 0), 3),
+            "submit_s": round(submitted - runs[0][0], 3),
+            "duration_s": round(duration, 3),
             "gpus": len(record.gpus),
             "user": aliases.setdefault(record.uid, f"u{len(aliases) + 1}"),
             "fraction": max(part, _SMALLEST_FRACTION) if part < 1 else 1,
         }
+
+
+def _runs(records: Iterable[Record]) -> Iterator[tuple[float, float, Record]]:
+    """When each run was submitted, and its length. A job's later run is submitted when the one before has ended."""
+    last_ends: dict[int, float] = {}
+    for record in records:
+        is_job = (
+            record.cause not in (EXPIRED, RELEASED) and record.parent is None
+        )  # A nested job is part of its parent.
+        if is_job and record.started is not None and record.gpus:
+            yield max(record.submitted, last_ends.get(record.id, 0)), max(record.ended - record.started, 0), record
+            last_ends[record.id] = record.ended

@@ -91,11 +91,9 @@ def _check_quota(admission: Admission, policy: Policy, reservations: Sequence[Re
     reserved = sum(len(reservation.gpus) for reservation in reservations if reservation.is_personal)
     allowed, booked = max(limit, reserved) + ROUNDING, admission.request.booked
     quota = f"each user may hold {counted(limit, 'GPU')} here (max_gpus_per_user)"
-    if (admission.weight if booked else count) > allowed:
-        raise UsageError(f"{quota}. Ask for -g {limit}.")
+    each = admission.weight / count if booked else 1.0
+    if count * each > allowed:
+        raise UsageError(f"{quota}. Ask for -g {limit if each < charges.floor(policy) else int(allowed / each)}.")
     # A tiny booking must not be a way to keep more GPUs from exclusive jobs than the quota allows.
-    if count > allowed and admission.weight + _BYTE_ROUNDING < count * charges.floor(policy):
-        raise UsageError(
-            f"{quota}, and a job that books less than 1/{policy.max_shared} of each GPU cannot spread over more.\n"
-            f"Ask for -g {limit}."
-        )
+    if count > allowed and each + _BYTE_ROUNDING < charges.floor(policy):
+        raise UsageError(f"{quota}, and a booking this small cannot be spread over more. Ask for -g {limit}.")

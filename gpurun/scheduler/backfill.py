@@ -15,9 +15,8 @@ def longest_run(state: GpuState, ticket: Ticket, now: float) -> float:
     """The longest time limit with which `ticket` may start on this GPU now. UNKNOWN means that it needs none."""
     if state.incoming:
         return 0.0
-    if ticket.request.preemptible:  # A waiter cannot evict a job twice, so such a job must keep off its claim.
-        was_evicted = state.claimant is not None and state.claimant.evicted_at(ticket.origin) is not None
-        return 0.0 if was_evicted else UNKNOWN
+    if ticket.request.preemptible:
+        return UNKNOWN
     limit = UNKNOWN
     for reservation in state.reservations:
         if reservation.id not in ticket.reservations:

@@ -26,11 +26,11 @@ class _Option(NamedTuple):
 
 
 def claim_for(
-    ticket: Ticket, count: int, states: Sequence[GpuState], others: Others, now: float, *, urgent: bool
+    ticket: Ticket, count: int, states: Sequence[GpuState], others: Others, now: float, *, at_risk: bool
 ) -> tuple[str, Claim | None]:
     """Claim the `count` GPUs that will serve `ticket` soonest, by setting their `claimant`.
 
-    Returns why the ticket waits, and the claim that it should record. An `urgent` waiter has a deadline to meet.
+    Returns why the ticket waits, and the claim that it should record. A waiter `at_risk` may miss its deadline.
     """
     previous = ticket.claim or Claim()
     resting_on = tuple(job_id for job_id in previous.resting_on if job_id in others.live_ids)
@@ -45,10 +45,14 @@ def claim_for(
     if len(chosen) < count:
         return why.RESTING, _unless_empty(no_gpus)
 
-    if count > 1 and not previous.gpus and not urgent and not ticket.request.allocation:
+    if count > 1 and not previous.gpus and not ticket.request.allocation:
         too_long = _not_worth_waiting_for(ticket, chosen, options, others, now)
-        chosen = _soonest(options, count, previous, avoided | too_long)
-        if len(chosen) < count:
+        affordable = _soonest(options, count, previous, avoided | too_long)
+        if len(affordable) == count:
+            chosen = affordable
+        elif at_risk:  # It claims them all the same, which costs as much as passing others in the queue does.
+            no_gpus = no_gpus._replace(jumped=True)
+        else:
             passed_since = now if previous.passed_since is None else previous.passed_since
             return why.RESTING, _resting_on(no_gpus, too_long)._replace(passed_since=passed_since)
 
@@ -85,7 +89,7 @@ def _options(ticket: Ticket, states: Sequence[GpuState], now: float) -> list[_Op
 def _option(ticket: Ticket, state: GpuState, now: float) -> _Option | None:
     """What `ticket` would have to wait for on this GPU, or None if the GPU is not worth claiming."""
     request = ticket.request
-    fits = state.ready(ticket, state.occupants, now)
+    fits = state.ready(request, state.occupants, now)
     if fits is None:
         return None
     ready, must_end = fits

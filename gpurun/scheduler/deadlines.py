@@ -18,7 +18,7 @@ def at_risk(
     for ticket in running:
         if ticket.urgent:
             taken[ticket.uid] = max(ticket.request.priority, taken.get(ticket.uid, ticket.request.priority))
-    urgent = set()
+    found = set()
     for ticket in sorted(filter(_may_jump, queue), key=_by_need):
         deadline, time_limit, priority = ticket.request.deadline, ticket.request.time, ticket.request.priority
         if deadline is None or time_limit is None or (ticket.uid in taken and taken[ticket.uid] >= priority):
@@ -27,16 +27,16 @@ def at_risk(
         start = starts.get(ticket.id, ticket.arrived + policy.max_wait)
         if has_jumped(ticket) or now + time_limit <= deadline < start + time_limit:
             taken[ticket.uid] = priority
-            urgent.add(ticket.id)
-    return urgent
+            found.add(ticket.id)
+    return found
 
 
-def jumpers(before: Sequence[Ticket], after: Sequence[Ticket], urgent: Set[int]) -> set[int]:
-    """The `urgent` waiters that have passed another user's waiter for the same GPUs, between these two orders."""
+def jumpers(before: Sequence[Ticket], after: Sequence[Ticket], risky: Set[int]) -> set[int]:
+    """The `risky` waiters that have passed another user's waiter for the same GPUs, between these two orders."""
     old_places = {ticket.id: place for place, ticket in enumerate(before)}
     found = set()
     for place, ticket in enumerate(after):
-        if ticket.id in urgent:
+        if ticket.id in risky:
             passed = (other for other in after[place + 1 :] if old_places[other.id] < old_places[ticket.id])
             if has_jumped(ticket) or any(_is_rival(other, ticket) for other in passed):
                 found.add(ticket.id)

@@ -16,7 +16,7 @@ class _Timeline:
 
     def earliest_start(self, ticket: Ticket) -> float | None:
         """When `ticket` can start on this GPU, or None if it never fits."""
-        fits = self._state.ready(ticket, self._occupants, self._last_start)
+        fits = self._state.ready(ticket.request, self._occupants, self._last_start)
         if fits is None:
             return None
         start, _ = fits

@@ -28,14 +28,11 @@ class Occupant(NamedTuple):
     width: int = 1  # How many GPUs the job holds.
     origin: int = 0  # Its `Ticket.origin`.
 
-    def gives_way_to(self, waiter: Ticket) -> bool:
-        """Whether this job is ending anyway, or can be evicted for `waiter`, which may evict a job only once."""
+    def gives_way_to(self, request: Request) -> bool:
+        """Whether this job is ending anyway, or can be evicted for `request`."""
         if self.leaving or self.yields == LINGER:
             return True
-        if self.yields is None or waiter.request.preemptible:
-            return False
-        evicted_at = waiter.evicted_at(self.origin)
-        return evicted_at is None or self.started <= evicted_at or self.yields != PREEMPTED
+        return self.yields is not None and not request.preemptible
 
 
 class GpuState:
@@ -98,16 +95,16 @@ class GpuState:
             <= self.capacity
         )
 
-    def ready(self, waiter: Ticket, occupants: Iterable[Occupant], now: float) -> tuple[float, list[Occupant]] | None:
-        """When `waiter` will fit beside `occupants`, and which of them must end first. None if it never will.
+    def ready(self, request: Request, occupants: Iterable[Occupant], now: float) -> tuple[float, list[Occupant]] | None:
+        """When `request` will fit beside `occupants`, and which of them must end first. None if it never will.
 
         Occupants that could be evicted for it are not waited for, unless they are ending already.
         """
-        staying = [occupant for occupant in occupants if occupant.leaving or not occupant.gives_way_to(waiter)]
+        staying = [occupant for occupant in occupants if occupant.leaving or not occupant.gives_way_to(request)]
         staying.sort(key=lambda occupant: (occupant.end, occupant.started, occupant.id))
         ready = now
         must_end = []
-        while not self.admits(waiter.request, staying):
+        while not self.admits(request, staying):
             if not staying:
                 return None
             first_to_end = staying.pop(0)

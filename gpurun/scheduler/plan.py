@@ -100,10 +100,11 @@ class _Pass:
         self.running = [ticket for ticket in tickets if ticket.gpus]
         current = [each for each in reservations if each.start <= now < each.end]
         self.quotas = Quotas(policy, states, self.running, current)
-        self.urgent: set[int] = set()  # The waiters that would miss their deadlines in their ordinary places.
+        self.at_risk: set[int] = set()  # The waiters that would miss their deadlines in their ordinary places.
         self.jumpers: set[int] = set()  # Those of them that have passed another user's waiter.
         self.others = Others(tickets, self.quotas, now)
         self.quota_kept_for: dict[int, Ticket] = {}  # By uid: the overdue waiter that the user's quota is kept for.
+        self.evictors = preemption.evictors(self.waiting)
         self.decisions: Decisions | None = None
 
     def run(self, usage: Mapping[int, float]) -> None:
@@ -122,9 +123,12 @@ class _Pass:
         queue = order.in_order(self.waiting, self.running, usage, self.policy, self.now)
         if any(ticket.request.deadline is not None for ticket in queue):
             starts = forecast(queue, self.states, self.now)
-            self.urgent = deadlines.at_risk(queue, self.running, starts, self.policy, self.now)
-            before, queue = queue, order.in_order(self.waiting, self.running, usage, self.policy, self.now, self.urgent)
-            self.jumpers = deadlines.jumpers(before, queue, self.urgent)
+            self.at_risk = deadlines.at_risk(queue, self.running, starts, self.policy, self.now)
+            before, queue = (
+                queue,
+                order.in_order(self.waiting, self.running, usage, self.policy, self.now, self.at_risk),
+            )
+            self.jumpers = deadlines.jumpers(before, queue, self.at_risk)
         return queue
 
     def serve(self, ticket: Ticket) -> Wait | None:
@@ -146,12 +150,23 @@ class _Pass:
         if quota == why.GPU_QUOTA and self.now - ticket.arrived >= self.policy.max_wait:
             # Hold back the user's later jobs. Otherwise their small jobs could keep the quota full for ever.
             self.quota_kept_for.setdefault(ticket.uid, ticket)
+        if request.preemptible and ticket.origin in self.evictors:
+            return self._decide_for_victim(ticket, request.gpus, quota)
         return self._decide_cached(ticket, request.gpus, quota)
+
+    def _decide_for_victim(self, ticket: Ticket, count: int, quota: str | None) -> Wait | None:
+        """Like `_decide`, but without the GPUs from which a waiter could evict this job a second time."""
+        evictors = [waiter for waiter in self.evictors[ticket.origin] if waiter.id not in self.result.grants]
+        barred = {uuid for waiter in evictors for uuid in waiter.eligible}
+        eligible = tuple(uuid for uuid in ticket.eligible if uuid not in barred)
+        if evictors and len(eligible) < count:
+            return Wait(why.CLAIMED, behind=evictors[0].id)
+        return self._decide_cached(ticket._replace(eligible=eligible), count, quota)
 
     def _decide_cached(self, ticket: Ticket, count: int, quota: str | None) -> Wait | None:
         """Like `_decide`, but reuse the answer for a similar request if no GPU's state has changed since."""
         decisions = self.decisions = self.decisions or Decisions(self.states.values(), self.now)
-        key = (decisions.key(ticket), ticket.id in self.urgent, quota)
+        key = (decisions.key(ticket), ticket.id in self.at_risk, quota)
         if key in decisions.by_key:
             cached, self.result.claims[ticket.id] = decisions.by_key[key]
             return cached
@@ -240,7 +255,7 @@ class _Pass:
                     state.claimant = ticket
             self.result.claims[ticket.id] = ticket.claim
             return why.BUSY
-        cause, claim = claims.claim_for(ticket, count, states, self.others, self.now, urgent=ticket.id in self.urgent)
+        cause, claim = claims.claim_for(ticket, count, states, self.others, self.now, at_risk=ticket.id in self.at_risk)
         self._record_claim(ticket, claim)
         if claim:
             self.others.long_running.update(claim.resting_on)

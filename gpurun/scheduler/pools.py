@@ -1,6 +1,7 @@
 """Choosing the pool for a request, and applying that pool's rules."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 
 from gpurun.driver import devices
 from gpurun.errors import UsageError
@@ -93,6 +94,15 @@ def guest_until(gpus: Sequence[str], ticket: Ticket, reservations: Sequence[Rese
     """When the first of the reservations ends that give a guest these GPUs, or None if there are none."""
     current = (each for each in reservations if each.id in ticket.reservations and each.start <= now)
     return min((each.end for each in current if not set(each.gpus).isdisjoint(gpus)), default=None)
+
+
+def longest_time(uuids: Collection[str], gpus: Sequence[Gpu], policy: Policy) -> float:
+    """The longest that the machine and their pools let a job hold these GPUs. It is infinite if there is no limit."""
+    limits = [policy.max_time]
+    for pool in policy.pools:
+        if any(gpu.uuid in uuids for gpu in devices.named(pool.gpus, gpus, strict=False)):
+            limits.append(pool.max_time)
+    return min((limit for limit in limits if limit is not None), default=math.inf)
 
 
 def _pools_named(name: str, pools: Sequence[Pool]) -> list[Pool]:

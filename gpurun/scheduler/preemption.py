@@ -1,10 +1,10 @@
 """Making room for a request by evicting as few jobs as possible."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpurun.model.request import Request
-from gpurun.model.ticket import PREEMPTED, Claim, Ticket
+from gpurun.model.ticket import PREEMPTED, STOPPED, Claim, Ticket
 from gpurun.scheduler.gpu_state import GpuState, Occupant
 
 # The driver frees a job's memory some time after the job has ended, and shows it as unmanaged work until then.
@@ -21,16 +21,16 @@ class Preemption(NamedTuple):
 
 def make_room(waiter: Ticket, count: int, states: Sequence[GpuState], now: float) -> Preemption | None:
     """How to free `count` of these GPUs for `waiter`, or None if evictions cannot do that."""
-    room = _least_harmful(waiter, count, states)
+    room = _least_harmful(waiter.request, count, states)
     if room is not None and not room.victims:
         return room
     return _still_clearing(waiter, count, states, now) or room
 
 
-def _least_harmful(waiter: Ticket, count: int, states: Sequence[GpuState]) -> Preemption | None:
+def _least_harmful(request: Request, count: int, states: Sequence[GpuState]) -> Preemption | None:
     victims_by_gpu = {}
     for state in states:
-        victims = _victims_on(state, waiter)
+        victims = _victims_on(state, request)
         if victims is not None:
             victims_by_gpu[state] = victims
     if len(victims_by_gpu) < count:
@@ -41,17 +41,20 @@ def _least_harmful(waiter: Ticket, count: int, states: Sequence[GpuState]) -> Pr
 def _still_clearing(waiter: Ticket, count: int, states: Sequence[GpuState], now: float) -> Preemption | None:
     """The GPUs that jobs have just been evicted from for `waiter`, if only their leftover memory can be in its way."""
     claim = waiter.claim
-    if claim is None or not claim.evicted:
+    if claim is None or claim.evicted_at is None:
         return None
-    last_eviction = max(when for _, when in claim.evicted)
     kept = [
         state
         for state in states
-        if state.gpu.uuid in claim.gpus and not state.gpu.fault and now < last_eviction + state.policy.grace + _SETTLE
+        if state.gpu.uuid in claim.gpus
+        and not state.gpu.fault
+        and now < claim.evicted_at + state.policy.grace + _SETTLE
     ]
     if len(kept) < count or not all(_is_clearing(state, waiter) for state in kept):
         return None
-    return Preemption(kept, {victim.id: victim for state in kept for victim in _victims_on(state, waiter) or ()})
+    return Preemption(
+        kept, {victim.id: victim for state in kept for victim in _victims_on(state, waiter.request) or ()}
+    )
 
 
 def recorded(waiter: Ticket, room: Preemption, now: float) -> Claim | None:
@@ -60,18 +63,32 @@ def recorded(waiter: Ticket, room: Preemption, now: float) -> Claim | None:
     # A victim's own keeper may have acted on the plan before the waiter's keeper has seen it.
     leaving = [occupant for state in room.states for occupant in state.occupants if occupant.leaving]
     victims = {occupant.origin for occupant in (*room.victims.values(), *leaving) if occupant.yields}
-    evicted = claim.evicted + tuple((origin, now) for origin in sorted(victims - dict(claim.evicted).keys()))
-    if not evicted:
+    if new := sorted(victims.difference(claim.evicted)):
+        claim = claim._replace(evicted=(*claim.evicted, *new)[-_MAX_REMEMBERED:], evicted_at=now)
+    if not claim.evicted:
         return waiter.claim
     gpus = tuple(sorted(state.gpu.uuid for state in room.states))
     since = now if claim.since is None else claim.since
     moved = claim.moved if gpus == claim.gpus else now
-    return claim._replace(gpus=gpus, since=since, moved=moved, idle_since=None, evicted=evicted[-_MAX_REMEMBERED:])
+    return claim._replace(gpus=gpus, since=since, moved=moved, idle_since=None)
+
+
+def evictors(waiting: Iterable[Ticket]) -> dict[int, list[Ticket]]:
+    """By `Ticket.origin`, the waiters that have evicted a job. It must stay off the GPUs that they can use.
+
+    A waiter that is stopped may stay so for days, so it keeps nothing from starting.
+    """
+    found: dict[int, list[Ticket]] = {}
+    for waiter in waiting:
+        if waiter.claim and waiter.paused != STOPPED:
+            for origin in waiter.claim.evicted:
+                found.setdefault(origin, []).append(waiter)
+    return found
 
 
 def _is_clearing(state: GpuState, waiter: Ticket) -> bool:
     """Whether the waiter fits on this GPU, or could once the memory that belongs to no job is free."""
-    staying = [occupant for occupant in state.occupants if not occupant.gives_way_to(waiter)] + state.incoming
+    staying = [occupant for occupant in state.occupants if not occupant.gives_way_to(waiter.request)] + state.incoming
     if not staying:
         return True
     if waiter.request.exclusive or any(occupant.exclusive for occupant in staying):
@@ -79,11 +96,10 @@ def _is_clearing(state: GpuState, waiter: Ticket) -> bool:
     return sum(occupant.size for occupant in staying) + state.size_of(waiter.request) <= state.capacity
 
 
-def _victims_on(state: GpuState, waiter: Ticket) -> list[Occupant] | None:
-    """The jobs to evict so that `waiter` fits on this GPU, or None if evictions are not enough."""
-    request = waiter.request
+def _victims_on(state: GpuState, request: Request) -> list[Occupant] | None:
+    """The jobs to evict so that `request` fits on this GPU, or None if evictions are not enough."""
     staying = [occupant for occupant in state.occupants if not occupant.leaving] + state.incoming
-    evictable = [occupant for occupant in staying if occupant.gives_way_to(waiter)]
+    evictable = [occupant for occupant in staying if occupant.gives_way_to(request)]
     evictable.sort(key=lambda occupant: (-occupant.size, occupant.id))
     victims = []
     while not state.admits(request, staying):

@@ -23,16 +23,13 @@ class Decisions:
     def __init__(self, states: Collection[GpuState], now: float) -> None:
         self.by_key: dict[tuple[object, ...], tuple[Wait, Claim | None]] = {}
         self._useful_limit = max((_useful_limit(state, now) for state in states), default=0.0)
-        claims = [state.claimant.claim for state in states if state.claimant]
-        self._evicted = {origin for claim in claims if claim for origin, _ in claim.evicted}
 
     def key(self, ticket: Ticket) -> tuple[object, ...]:
         """All that the decision about a waiter takes from its ticket."""
         request = ticket.request
         time_limit = request.time if request.time is not None and request.time <= self._useful_limit else None
-        origin = ticket.origin if ticket.origin in self._evicted else None
         terms = request.preemptible, request.priority, request.allocation, ticket.reservations
-        return footprint(ticket), time_limit, terms, origin, ticket.claim
+        return footprint(ticket), time_limit, terms, ticket.claim
 
 
 def _useful_limit(state: GpuState, now: float) -> float:

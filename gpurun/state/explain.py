@@ -144,7 +144,7 @@ def summary(states: Sequence[GpuState], snapshot: Snapshot) -> str:
 def reason(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
     """Why a request waits, worded to follow "because"."""
     text = _cause(ticket, wait, snapshot)
-    return text if ticket.may_jump else f"{text}. Only the users listed under deadlines move up for a deadline"
+    return text if ticket.may_jump else f"{text} (its deadline moves it up only for users listed under deadlines)"
 
 
 def _cause(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
@@ -156,6 +156,8 @@ def _cause(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
             return f"each user may run {counted(policy.max_jobs_per_user or 0, 'job')} at once"
         case why.GPU_QUOTA:
             text = f"each user may hold {counted(policy.max_gpus_per_user or 0, 'GPU')} at once"
+            if ticket.request.booked and not wait.behind and policy.max_shared > 1:
+                return f"{text}, and a booking counts as what the job uses, and as at least 1/{policy.max_shared} GPU"
             return f"{text}, and job {wait.behind} has waited long for them" if wait.behind else text
         case why.EVICTING:
             return "jobs that give way to it are being ended"

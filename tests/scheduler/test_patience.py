@@ -1,7 +1,5 @@
 """When a claim is worth the GPUs that it keeps idle."""
 
-import math
-
 import pytest
 from queues import HOUR, THIRD, holder, run, waiter
 from simulation import Job, machine, replay
@@ -78,4 +76,19 @@ def test_a_job_that_runs_for_weeks_does_not_make_the_others_wait_for_it(limits):
     wide = job(1, HOUR, gpus=2)
     replay([job(0, 14 * DAY), wide, *stream], machine(2), plan, Policy())
     assert max(each.wait for each in stream[:13]) < 4 * HOUR
-    assert wide.wait < math.inf
+    assert wide.started < stream[-1].submitted
+
+
+@pytest.mark.parametrize("max_wait", [0, 12 * HOUR, 30 * DAY])
+def test_a_backlog_of_long_jobs_that_never_runs_out_does_not_starve_a_wide_one(max_wait):
+    backlog = [Job("small", 1, 0, 12 * HOUR + n % 11 * 1000, Request(), sweep=1) for n in range(8 * 40)]
+    wide = Job("wide", 2, 7 * HOUR, HOUR, Request(8))
+    replay([*backlog, wide], machine(8), plan, Policy(max_wait=max_wait))
+    assert wide.wait < 7 * DAY < backlog[-1].started - 7 * DAY
+
+
+def test_a_claim_that_only_a_deadline_allows_keeps_its_place_and_counts_as_a_jump():
+    wide = waiter(2, gpus=2, arrived=-1, time=HOUR, deadline=5 * HOUR)
+    first = run(2, [holder(1, [0], started=-DAY), wide, *narrow(5)])
+    assert not first.grants
+    assert run(2, [wide._replace(claim=first.claims[2]), *narrow(5)], now=HOUR).grants[2].urgent

@@ -8,7 +8,7 @@ from gpurun.model import plan as why
 from gpurun.model.gpu import GpuProcess
 from gpurun.model.request import SHARED
 from gpurun.model.settings import Policy
-from gpurun.model.ticket import LINGER, ORPHANED, Reservation
+from gpurun.model.ticket import LINGER, ORPHANED, STOPPED, Reservation
 from gpurun.units import GIB
 
 
@@ -148,6 +148,16 @@ def test_as_few_jobs_as_possible_are_evicted():
     assert not run(4, [*singles, holder(3, [2, 3]), waiter(9, gpus=3)]).evictions
     assert not run(2, [singles[0]._replace(ending="preempted"), singles[1], waiter(9)]).evictions
     assert list(run(2, [holder(1, [0])._replace(yields=LINGER), singles[1], waiter(9)]).evictions) == [1]
+
+
+def test_an_evicted_job_stays_off_the_gpus_of_its_evictor_unless_that_is_stopped():
+    wide = waiter(2, gpus=2, among=[0, 1])
+    wide = wide._replace(claim=run(2, [holder(1, [0], preemptible=True), wide]).claims[2])
+    gpus, victim = machine(3), waiter(1, preemptible=True)
+    gpus[0] = gpus[0]._replace(processes=(GpuProcess(5, uid=0),))
+    assert run(gpus[:2], [victim, wide], now=HOUR).waits[1][:3] == (why.CLAIMED, 2, 2)
+    assert run(gpus, [victim, wide], now=HOUR).grants[1].gpus == ("GPU-2",)
+    assert list(run(gpus[:2], [victim, wide._replace(paused=STOPPED)], now=HOUR).grants) == [1]
 
 
 def test_an_orphan_has_no_limit_and_is_not_preemptible():

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 import sys
 
@@ -38,6 +39,7 @@ def test_evicted_jobs_wait_while_the_driver_frees_their_memory(three):
     quick = [three.detach("--preemptible", "sh", "-c", "echo >>runs; exec sleep 600") for _ in range(2)]
     runs = three.work / "runs"
     three.until(lambda: runs.exists() and runs.read_text() == "\n" * 3, "the three jobs to run")
+    assert "Would start after ending" in three.run("gpurun", "--dry-run", "-g", "3", "true").stdout
     wide = three.queue("-g", "3")
     three.until((three.work / "term").exists, "TERM")
     three.gpus[0].processes = [Process(0, 8 * GIB)]
@@ -58,7 +60,7 @@ def test_evicted_jobs_wait_while_the_driver_frees_their_memory(three):
 @pytest.mark.root
 def test_pool_rules_hold_inside_a_reservation_and_a_guest_must_end_with_it(three):
     three.configure(COURSE)
-    three.run("gpuctl", "reserve", "-g", "all", "-t", "1h", "--for", "@7000")
+    assert "pools debug, staff" in three.run("gpuctl", "reserve", "-g", "all", "-t", "1h", "--for", "@7000").stderr
     three.refusal("-d", "-x", "-g", "3", **STUDENT)
     assert "can never be granted" in three.refusal("-g", "3", **STUDENT)
     assert "only shared jobs" in three.refusal("-x", "--pool", "debug", **STUDENT)
@@ -67,7 +69,7 @@ def test_pool_rules_hold_inside_a_reservation_and_a_guest_must_end_with_it(three
     assert (short.mask, jobs[short.id]["mode"], jobs[short.id]["time_limit"]) == ("0", "shared", 1800)
     assert (guest.mask, 3000 < jobs[guest.id]["time_limit"] <= 3600) == ("1,2", True)
     assert "only while it is reserved" in guest.said
-    assert "only while it is reserved" in three.run("gpuctl", "extend", guest.id, "1h", status=75, **STUDENT).stderr
+    assert "only while that is reserved" in three.run("gpuctl", "extend", guest.id, "1h", status=75, **STUDENT).stderr
 
 
 @pytest.mark.root
@@ -133,10 +135,30 @@ def test_max_time_is_every_jobs_limit_and_the_longest_that_it_can_get(two):
     assert [job["time_limit"] for job in two.jobs().values()] == [7200, 7200]
     assert "max_time" in two.run("gpuctl", "extend", pooled.id, "1m", status=75).stderr
     plain.finish()
-    assert "max_time" in two.run("gpuctl", "reserve", "-t", "3h", status=125).stderr
+    two.run("gpuctl", "reserve", "-t", "3h")  # It is max_reservation that limits a reservation.
     two.drop_in("time.toml", '[policy]\nmax_time = "1s"')
     background = two.detach("-w", "sleep", "600")
     assert two.record(background)["cause"] == "time-limit"
+
+
+def test_a_nested_job_that_escapes_its_parent_is_still_bound_by_max_time(one):
+    one.policy(max_time="3s", grace="1s", idle_warn="1s")  # Samples come often.
+    outer = one.spawn("gpurun", "sh", "-c", "(setsid gpurun sleep 600 &); exec sleep 600")
+    assert [one.record(job_id)["cause"] for job_id in (1, 2)] == ["time-limit"] * 2
+    assert "gpuctl extend" not in outer.said
+
+
+def test_a_keeper_that_takes_a_job_over_does_not_charge_its_past_again(one):
+    one.policy(idle_warn="1s")  # Samples come often.
+    one.spawn("gpurun", "-m", "1M", *CUDA_JOB, 20 * 1024, "busy").line()
+    one.until(lambda: one.ticket(1)["weight"] > 0.3, "its use to be charged")
+    one.kill_keeper(1)
+    ticket = one.ticket(1)
+    long_ago = ticket | {"started": ticket["started"] - 36000, "weight": 0.125, "busy": 0.5}
+    (one.ledger / "1.json").write_text(json.dumps(long_ago))
+    one.run("gpurun", "--no-gpu", "true")
+    one.until(lambda: one.ticket(1).get("busy") != 0.5, "a sample by the new keeper")
+    assert one.ticket(1)["weight"] == 0.125
 
 
 def test_the_course_recipe_keeps_one_student_from_taking_the_pool(four):

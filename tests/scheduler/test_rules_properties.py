@@ -26,7 +26,7 @@ SHAPES = st.sampled_from([{"mode": EXCLUSIVE}, {"mode": SHARED}]) | BOOKINGS.map
 
 @settings(max_examples=150)
 @given(
-    st.lists(st.tuples(st.integers(0, 4), st.integers(0, 6)), min_size=1, max_size=4),
+    st.lists(st.tuples(st.integers(0, 4), st.sampled_from([0, 1, 6, 90])), min_size=1, max_size=4),
     st.integers(1, 4),
     st.sampled_from([None, 99]),
     st.booleans(),
@@ -37,7 +37,7 @@ def test_a_request_evicts_each_job_once_at_most_and_then_starts(victims, count, 
     tickets = {n + 1: holder(n + 1, [n], preemptible=True, sweep=sweep) for n in range(len(victims))}
     tickets[9] = waiter(9, uid=2, gpus=count, among=range(4))
     evictions, ends, leftovers = Counter(), {}, {}
-    for now in range(1, 60):
+    for now in range(1, 120):
         for job_id in [job_id for job_id, end in ends.items() if end <= now]:
             del ends[job_id]
             leftovers[tickets[job_id].gpus[0]] = now + victims[job_id - 1][1]
@@ -57,7 +57,8 @@ def test_a_request_evicts_each_job_once_at_most_and_then_starts(victims, count, 
             tickets[job_id] = tickets[job_id]._replace(ending=PREEMPTED)
     assert 9 in result.grants
     assert max(evictions.values(), default=0) <= 1
-    assert len(evictions) == max(count + len(victims) - 4, 0)
+    if all(seconds < 30 for _, seconds in victims):  # It waits no longer than that for one GPU's memory.
+        assert len(evictions) == max(count + len(victims) - 4, 0)
 
 
 @st.composite

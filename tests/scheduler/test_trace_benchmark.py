@@ -54,6 +54,7 @@ def test_a_sites_history_is_exported_without_names_and_replays(one, tmp_path):
     for record in (
         job,
         job._replace(id=2, submitted=900, gpus=("GPU-0",), weight=1 / 3),
+        job._replace(started=1800, ended=1900),
         job._replace(id=3, parent=1),
         job._replace(id=4, started=None),
         job._replace(id=5, cause=EXPIRED),
@@ -61,11 +62,11 @@ def test_a_sites_history_is_exported_without_names_and_replays(one, tmp_path):
     ):
         history.append(folder, record)
     exported = one.run("gpuctl", "history", "--trace").stdout
-    assert exported == f"{HEADER},fraction\n0,600,1,u1,0.3333\n100,600,2,u1,1\n"
+    assert exported == f"{HEADER},fraction\n0,600,1,u1,0.3333\n100,600,2,u1,1\n800,100,2,u1,1\n"
     (tmp_path / "site.csv").write_text(exported)
     assert trace_files.read(tmp_path / "site.csv", 2)[0].request.fraction == (1, 3)
     results = json.loads(benchmark("--trace", tmp_path / "site.csv", "--gpus", "2", "--json").stdout)
-    assert {row["wide_mean_wait"] for row in results} == {500}
+    assert {row["wide_mean_wait"] for row in results} == {450}
 
 
 def test_a_file_as_a_spreadsheet_saves_it_is_read(tmp_path):
