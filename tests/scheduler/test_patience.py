@@ -47,15 +47,16 @@ def test_a_job_for_one_gpu_claims_it_whatever_that_costs():
     assert (result.claims[2].gpus, result.grants) == (("GPU-0",), {})
 
 
-def test_the_allowance_of_a_waiter_that_was_passed_over_doubles_every_day():
+@pytest.mark.parametrize(("max_wait", "period"), [(3 * HOUR, 6 * HOUR), (12 * HOUR, DAY), (30 * DAY, DAY)])
+def test_the_allowance_of_a_waiter_that_was_passed_over_doubles_at_least_every_day(max_wait, period):
     wide = waiter(2, gpus=2, arrived=-1)
     wide = wide._replace(claim=run(2, [holder(1, [0], started=-DAY), wide, *narrow(1)]).claims[2])
 
     def claims(now):
         tickets = [holder(3, [0], started=now - 7 * HOUR), wide, *narrow(1, arrived=now)]
-        return bool(run(2, tickets, now=now).claims[2].gpus)
+        return bool(run(2, tickets, policy=Policy(max_wait=max_wait), now=now).claims[2].gpus)
 
-    assert [claims(days * DAY) for days in (0, 1, 2)] == [False, False, True]
+    assert [claims(periods * period) for periods in (0, 1, 2)] == [False, False, True]
 
 
 @pytest.mark.parametrize(("time", "rests"), [(30 * DAY, True), (HOUR, False)])
@@ -92,3 +93,11 @@ def test_a_claim_that_only_a_deadline_allows_keeps_its_place_and_counts_as_a_jum
     first = run(2, [holder(1, [0], started=-DAY), wide, *narrow(5)])
     assert not first.grants
     assert run(2, [wide._replace(claim=first.claims[2]), *narrow(5)], now=HOUR).grants[2].urgent
+
+
+def test_a_jump_is_still_charged_after_its_claim_has_become_the_reason_for_its_place():
+    earlier = waiter(2, uid=1, gpus=2, arrived=-2, time=9 * HOUR)
+    hurried = waiter(3, uid=2, gpus=2, arrived=-1, time=HOUR, deadline=3 * HOUR)
+    first = run(2, [holder(1, [0], uid=3, ends=HOUR), earlier, hurried])
+    assert len(first.claims[3].gpus) == 2
+    assert run(2, [earlier, hurried._replace(claim=first.claims[3])], now=HOUR).grants[3].urgent
