@@ -20,6 +20,7 @@ def agent_of(box, job):
     return box.ticket(job.id)["keeper"]
 
 
+@pytest.mark.slow
 def test_calls_that_share_an_agent_keep_their_own_environment_directory_umask_and_soft_limits(two):
     other = two.work / "other"
     other.mkdir()
@@ -70,6 +71,7 @@ def test_each_batch_allocation_has_its_own_agent_and_gpus(four):
     assert len({agent_of(four, job) for job in jobs}) == 3
 
 
+@pytest.mark.slow
 def test_another_copy_of_gpurun_and_an_upgraded_one_start_their_own_agents(four):
     copy = Copy(four.folder / "copy")
     jobs = [four.hold(), four.hold(env=copy.env), four.hold(env=copy.env)]

@@ -37,6 +37,7 @@ def test_no_process_is_left_30_seconds_after_the_last_job(request, mode):
     assert time.monotonic() - ended < 30
 
 
+@pytest.mark.slow
 def test_launches_that_race_the_agents_exit_succeed(two):
     env = two.patched(BRIEF_AGENT)
     loops = [two.spawn("sh", "-c", "for _ in 1 2 3 4 5 6; do gpurun true || exit; done", env=env) for _ in range(2)]
@@ -58,6 +59,7 @@ def test_a_client_that_connects_just_as_the_agent_exits_starts_another(one):
 
 
 @pytest.mark.parametrize("mode", ["two", pytest.param("site", marks=pytest.mark.root)])
+@pytest.mark.slow
 def test_a_job_that_started_an_agent_can_end_and_frees_its_gpu(request, mode):
     box = request.getfixturevalue(mode)
     box.run("gpurun", "--kill-leftovers", "-g", "all", "JOB_ID=7", "gpurun", "true")
@@ -94,6 +96,7 @@ def test_an_agent_that_is_idle_or_only_waits_does_not_hold_the_driver_open(one):
     assert one.helpers("gpurun-reader")
 
 
+@pytest.mark.slow
 def test_a_reader_exits_if_shutting_nvml_down_leaves_a_device_open(one):
     env = one.patched("import gpurun.driver.nodes as nodes; nodes.has_any_open = lambda _: True")
     assert one.mask(env=env) == "0"
@@ -101,6 +104,7 @@ def test_a_reader_exits_if_shutting_nvml_down_leaves_a_device_open(one):
     assert one.mask(env=env) == "0" and not one.log_path().exists()
 
 
+@pytest.mark.slow
 def test_the_agent_keeps_no_descriptor_of_a_job_that_has_ended(two):
     def after(launches):
         for _ in range(launches):
@@ -114,6 +118,7 @@ def test_the_agent_keeps_no_descriptor_of_a_job_that_has_ended(two):
     wait_until(lambda: agent.num_fds() <= before and agent.num_threads() == 1, "descriptors to be closed")
 
 
+@pytest.mark.slow
 def test_waiters_start_after_gpuruns_files_have_been_removed(one):
     copy = Copy(one.folder / "copy")
     holder, waiter = one.hold(env=copy.env), one.queue(env=copy.env)

@@ -32,12 +32,14 @@ def test_too_few_open_files_are_refused_with_the_number_that_is_needed(one):
 
 @pytest.mark.root
 @pytest.mark.parametrize("words", ["", pytest.param("-d", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_low_limit_on_processes_is_named(one, words):
     one.folder.chmod(0o1777)
     worked = [outcome(one, "-u", value, words, uid=61020 + bool(words)) for value in (1, 2, 3, 4, 5, 30)]
     assert not worked[0] and worked[-1]
 
 
+@pytest.mark.slow
 def test_an_agent_that_is_short_of_descriptors_leaves_further_clients_to_another(one):
     script = "ulimit -n 100; gpurun sh -c 'echo; exec sleep 600' & read"
     script += "; for _ in $(seq 12); do gpurun -w true & done; wait"

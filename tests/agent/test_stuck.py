@@ -19,6 +19,7 @@ def others_are_served(box, **options):
     assert len(box.helpers("gpurun-agent")) == 1
 
 
+@pytest.mark.slow
 def test_a_stopped_terminal(two):
     holder = Terminal(two, "gpurun", "--devices", "0", "-t", "2s", "sh", "-c", "trap '' TERM; echo up; exec cat")
     holder.expect("up")
@@ -31,6 +32,7 @@ def test_a_stopped_terminal(two):
     two.until(lambda: two.ticket(1).get("ending") == "time-limit", "the limit of the job on that terminal")
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_its_grant(two):
     holder = two.hold("--devices", "0")
     read_end, write_end = os.pipe()
@@ -74,6 +76,7 @@ def test_a_home_folder_that_hangs(two):
     assert stuck.poll() is None
 
 
+@pytest.mark.slow
 def test_a_driver_that_hangs(two):
     limited = two.hold("-t", "3s")
     two.hardware.hang = True

@@ -7,6 +7,7 @@ from harness import UNTIL_GO, is_alive
 
 
 @pytest.mark.parametrize("flags", [[], ["-d"]])
+@pytest.mark.slow
 def test_a_job_does_not_begin_before_its_time_and_keeps_nothing_from_others(one, flags):
     one.spawn("gpurun", *flags, "--begin", "1h", "true")
     one.until(lambda: "may not begin for another 59m" in one.jobs().get(1, {}).get("reason", ""), "it to be listed")
@@ -36,6 +37,7 @@ def test_a_step_without_a_gpu_starts_on_a_full_machine_and_has_its_time_limit(re
     assert box.mask("--no-gpu", "gpurun", "-w") == "0"
 
 
+@pytest.mark.slow
 def test_a_job_without_a_ticket_gives_up_at_its_timeout(one):
     one.hold()
     job_id = one.detach("--after", 1, "--wait-timeout", "0.2s", "true")

@@ -30,6 +30,7 @@ def kill_dispatcher(box):
     wait_until(lambda: not is_alive(dispatcher.pid), "the dispatcher to die")
 
 
+@pytest.mark.slow
 def test_after_a_reboot_waiting_jobs_are_held_and_run_as_they_were_submitted(one):
     running = one.detach("sh", "-c", UNTIL_GO)
     script = 'echo "$SECRET $PWD $(umask) $(ulimit -Sn) $(ulimit -Hs) $(nproc)"'
@@ -51,6 +52,7 @@ def test_after_a_reboot_waiting_jobs_are_held_and_run_as_they_were_submitted(one
 
 
 @pytest.mark.parametrize("command", [["gpuctl"], ["gpurun", "-w", "true"]])
+@pytest.mark.slow
 def test_the_queue_goes_on_at_the_next_command_after_all_its_processes_were_killed(one, command):
     lost = one.detach("sleep", "600")
     for name in "abcd":
@@ -61,6 +63,7 @@ def test_the_queue_goes_on_at_the_next_command_after_all_its_processes_were_kill
     assert one.record(lost)["cause"] == "lost"
 
 
+@pytest.mark.slow
 def test_a_dead_dispatcher_is_replaced_and_no_exit_status_is_lost(one):
     running = one.detach("sh", "-c", f"{UNTIL_GO}; exit 9")
     for name in "abcde":
@@ -83,6 +86,7 @@ def test_a_job_whose_supervisor_is_killed_is_not_run_again_while_it_lives(two):
     assert order(two) == ["x"]
 
 
+@pytest.mark.slow
 def test_two_logins_never_both_start_a_job(four):
     four.shell("for n in $(seq 12); do gpurun -d --hold sh -c 'echo $0 >>order' $n; done")
     four.power_cut()
@@ -116,6 +120,7 @@ def test_a_job_from_a_container_or_an_allocation_does_not_run_outside_it(one, in
     one.run("gpuctl", "wait", job_id)
 
 
+@pytest.mark.slow
 def test_an_environment_is_stored_once_and_privately_and_is_erased_on_success_or_after_a_week(one):
     ids = [one.detach("--hold", word, **SECRET) for word in ("true", "true", "false")]
     assert count_secret(one) == 1
@@ -132,6 +137,7 @@ def test_an_environment_is_stored_once_and_privately_and_is_erased_on_success_or
 
 
 @pytest.mark.parametrize("flags", [[], ["--grid", "n=1"]])
+@pytest.mark.slow
 def test_a_job_that_is_not_stored_runs_but_is_lost_with_its_dispatcher(one, flags):
     words = ("--no-store", "--hold", *flags, "sh", "-c", 'echo "$SECRET" >>order', "{n}", "--token=hunter2")
     first, second = one.detach(*words, **SECRET), one.detach(*words, **SECRET)
@@ -158,6 +164,7 @@ def test_without_a_state_folder_a_job_is_kept_in_memory_with_a_warning(bare_site
 
 @pytest.mark.parametrize("command", [["gpuctl"], ["gpurun", "-d", "true"]])
 @pytest.mark.parametrize("offset", [0, 4096])
+@pytest.mark.slow
 def test_a_damaged_spool_is_set_aside_with_a_message(one, command, offset):
     job_id = one.detach("--hold", "echo", "queued")
     one.kill_all()
@@ -171,6 +178,7 @@ def test_a_damaged_spool_is_set_aside_with_a_message(one, command, offset):
     one.run("gpuctl", "wait", one.detach("true"))
 
 
+@pytest.mark.slow
 def test_a_spool_that_is_newer_or_that_others_can_write_is_left_alone(one):
     one.detach("--hold", "true")
     one.kill_all()
@@ -195,6 +203,7 @@ def test_jobs_outlast_the_deletion_of_the_state_folder(one):
     assert [one.run("gpuctl", "logs", job_id).stdout for job_id in ids] == ["a\n", "b\n", "c\n", "d\n"]
 
 
+@pytest.mark.slow
 def test_a_job_whose_id_is_issued_again_is_renumbered_and_held(one):
     one.hold()
     one.detach(*NOTE, "a")
@@ -211,6 +220,7 @@ def test_a_job_whose_id_is_issued_again_is_renumbered_and_held(one):
     assert order(one) == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_a_script_whose_folder_is_replaced_runs_from_the_new_one_or_the_folder_is_named(one):
     def write_script(text):
         (one.work / "sub").mkdir()
@@ -305,6 +315,7 @@ def test_older_jobs_are_listed_again_even_if_a_submission_follows_the_ledgers_de
     one.until(lambda: list(one.jobs()) == ids, "all three to be listed")
 
 
+@pytest.mark.slow
 def test_a_command_that_dies_between_the_spool_and_the_ledger_is_completed_by_the_next(one):
     job_id = one.detach("--hold", "true")
     one.kill_all()

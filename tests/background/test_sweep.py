@@ -19,6 +19,7 @@ def numbers(count):
     return "".join(f"{number}\n" for number in range(1, count + 1))
 
 
+@pytest.mark.slow
 def test_a_lines_text_becomes_words_or_part_of_a_word_and_never_reaches_a_shell(two):
     text = """a 'b c' ""\n$(touch x) `touch x`; * ~ >x {}\n"""
     assert sorted(sweep(two, text, *SHOW, "{}", "n={}").stdout.splitlines()) == [
@@ -109,6 +110,7 @@ def test_a_sweep_outlasts_a_mistake_in_the_policy_file(one):
     assert running.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_a_long_sweep_keeps_few_requests_in_the_queue_and_one_cancel_ends_it(two):
     job_id = int(sweep(two, numbers(10_000), "-d", "sh", "-c", "exec sleep 600", "{}").stdout)
 
@@ -124,6 +126,7 @@ def test_a_long_sweep_keeps_few_requests_in_the_queue_and_one_cancel_ends_it(two
     assert "9998 not run" in two.run("gpuctl", "logs", job_id).stdout
 
 
+@pytest.mark.slow
 def test_a_detached_sweep_ends_with_a_status_that_others_can_wait_on(two):
     job_id = int(sweep(two, numbers(3), "-d", "echo").stdout)
     two.run("gpurun", "--after", job_id, "true")
@@ -144,6 +147,7 @@ def test_on_a_terminal_there_is_a_progress_bar_and_ctrl_c_ends_the_jobs(two):
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_a_sweep_takes_turns_with_other_users(one):
     one.run("gpuctl")
     sweep(one, numbers(10_000), "-d", "sh", "-c", "sleep 0.2", "{}", uid=61001)

@@ -58,6 +58,7 @@ def test_the_lines_of_a_stopped_sweep_are_passed_over(one):
     assert (sweep.wait(60), ran(one)) == (0, [1, 2, 3])
 
 
+@pytest.mark.slow
 def test_when_a_foreground_sweep_is_killed_no_further_line_starts_and_retry_runs_the_rest(one):
     write_lines(one, 4)
     sweep = one.spawn("gpurun", "--each-line", "lines", "sh", "-c", f"echo $0 >>ran; {UNTIL_GO}")
@@ -84,6 +85,7 @@ def test_a_sweep_outlasts_the_removal_of(one, removed):
     assert sweep.wait(60) == 0 and "6 of 6 lines done" in sweep.said
 
 
+@pytest.mark.slow
 def test_it_is_said_once_when_the_first_lines_all_fail_at_once(two):
     write_lines(two, 8)
     said = two.run("gpurun", "--each-line", "lines", "sh", "-c", "echo no module torch; exit 1", status=1).stderr
@@ -94,6 +96,7 @@ def test_it_is_said_once_when_the_first_lines_all_fail_at_once(two):
     )
 
 
+@pytest.mark.slow
 def test_a_foreground_sweep_exits_at_max_failures_and_can_be_released(one):
     write_lines(one, 4)
     words = (

@@ -31,6 +31,7 @@ def wait_for_empty_queue(box):
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_it_runs_once_on_each_node_with_its_mask_rank_and_the_first_node(cluster):
     show = "echo $(hostname) $CUDA_VISIBLE_DEVICES $GPURUN_NODE_RANK $GPURUN_FIRST_NODE"
     done = cluster.run(*cluster.login, *ON, "-w", "--nodes", "2", "-g", "2", "sh", "-c", show)
@@ -80,6 +81,7 @@ def test_detached_jobs_dependencies_and_arrays_keep_their_arguments_as_text(clus
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_a_sweep_inside_an_allocation_stays_in_it(two):
     box = with_cluster(two)
     box.configure('[slurm]\nargs = ["--partition=second"]')

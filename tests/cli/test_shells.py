@@ -22,6 +22,7 @@ def init(shell, flags=""):
     return f"{command} | source" if shell == "fish" else f'eval "$({command})"'
 
 
+@pytest.mark.slow
 def test_the_profile_line_is_silent_can_be_run_twice_wraps_commands_and_turns_the_guard_on(two, shell):
     two.hold()
     line = init(shell, "--guard --wrap printenv,ncu")
@@ -40,6 +41,7 @@ def test_wrap_takes_only_plain_names_and_a_login_survives_a_missing_compiler(one
     assert ("the guard is off" in done.stderr, "function ncu" in done.stdout) == (True, True)
 
 
+@pytest.mark.slow
 def test_tab_completes_options_pools_gpus_jobs_and_the_wrapped_command(one, shell):
     if shell == "bash" and not os.path.exists(BASH_COMPLETION):
         pytest.skip("needs bash-completion")

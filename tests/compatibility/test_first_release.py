@@ -41,6 +41,7 @@ def test_jobs_of_both_versions_never_share_a_gpu(two, old):
     two.until(lambda: sorted(two.history()) == list(range(1, 13)), "twelve jobs with ids of their own")
 
 
+@pytest.mark.slow
 def test_each_sees_waits_behind_extends_and_cancels_the_others_jobs(one, versions):
     first, second = versions
     holder = one.hold("-n", "resnet", "-t", "1h", **first)
@@ -62,6 +63,7 @@ def test_each_sees_waits_behind_extends_and_cancels_the_others_jobs(one, version
         assert [job["cause"] for job in one.json("history", **viewer)["jobs"]] == ["cancelled"] * 3
 
 
+@pytest.mark.slow
 def test_what_the_release_stored_is_read_whole(four, old):
     four.run("gpurun", "-n", "good", "-g", "2", "true", **old)
     four.run("gpuctl", "wait", four.detach("-m", "4G", "sh", "-c", "exit 3", **old), status=3, **old)
@@ -90,6 +92,7 @@ def upgradable(two):
     return copy
 
 
+@pytest.mark.slow
 def test_a_guard_and_a_shell_init_file_of_the_release_work_after_an_upgrade_in_place(two, upgradable):
     two.shell("gpuctl shell-init bash --guard --wrap printenv > saved.sh")
     upgradable.install()
@@ -100,6 +103,7 @@ def test_a_guard_and_a_shell_init_file_of_the_release_work_after_an_upgrade_in_p
     assert two.jobs()[3]["pid"] == guarded.pid
 
 
+@pytest.mark.slow
 def test_jobs_of_the_release_go_on_through_an_upgrade_in_place_and_doctor_names_them(two, upgradable):
     holder, waiters = two.hold("-g", "2"), [two.queue("-g", "2") for _ in range(2)]
     detached = two.detach("-g", "2", "true")
@@ -141,6 +145,7 @@ def use_the_queue(site, **options):
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_an_old_client_works_with_a_new_root_keeper(site, old):
     use_the_queue(site, **old)
 

@@ -60,6 +60,7 @@ def test_an_unreadable_log_is_a_short_error(one):
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_users_get_roots_log_about_them_and_root_gets_everyones(site):
     site.path(paths.ROOT_LOGS).mkdir(exist_ok=True)
     site.path(f"{paths.ROOT_LOGS}/notes.txt").write_text("not a log\n")

@@ -22,6 +22,7 @@ def seen_by(site, line):
     return [[gpu.uuid[4:] for gpu in site.gpus].index(uuid) for uuid in line.split()[1:]]
 
 
+@pytest.mark.slow
 def test_a_user_opens_the_gpus_of_their_lease_and_no_others(site):
     assert site.openable(uid=ANN) == []
     assert site.openable() == site.openable(uid=999) == EVERY_GPU
@@ -50,6 +51,7 @@ def test_masks_count_as_cuda_does_inside_the_fence(site):
     assert "cuInit failed with 100" in site.run(*CUDA_JOB, uid=ANN, status=1).stderr
 
 
+@pytest.mark.slow
 def test_copying_a_jobs_mark_and_environment_gains_nothing(site):
     job = site.hold("-g", "all", uid=ANN)
     ticket = site.ticket(job.id)
@@ -86,6 +88,7 @@ def test_the_job_is_the_callers_own_process(site):
     assert {line.partition("=")[0] for line in set(found) - set(expected)} == added
 
 
+@pytest.mark.slow
 def test_the_policy_binds_whatever_the_environment_says(site):
     site.configure('[policy]\nmax_gpus_per_user = 1\n[pools.lab]\ngpus = [0, 1]\nallow = ["@7200"]')
     (site.work / "lax.toml").touch()
@@ -111,6 +114,7 @@ def test_users_can_neither_write_nor_lock_the_ledger_nor_signal_a_keeper(site):
     assert len(complaints) == 7 and all("denied" in line or "not permitted" in line for line in complaints), complaints
 
 
+@pytest.mark.slow
 def test_a_time_limit_ends_workers_that_hide_from_everything_but_the_cgroup(site):
     site.policy(grace="0.2s")
     hide = "(trap '' TERM; setsid env -i prlimit --locks=5: sh -c 'echo $$; exec sleep 600' 2>&- &)"
@@ -133,6 +137,7 @@ def test_killing_the_command_frees_nothing_while_a_worker_lives(site):
     waiter.started()
 
 
+@pytest.mark.slow
 def test_leftovers_lose_a_gpu_only_once_they_have_closed_it(site):
     site.policy(linger="0.1s", idle_warn="1s")
     # No driver answers here, so the descriptor that stands for an open GPU is one that only names the node.
@@ -151,6 +156,7 @@ if os.fork() == 0:
     assert job.line() == ""
 
 
+@pytest.mark.slow
 def test_the_fence_holds_when_a_keeper_dies(site):
     job = site.shell_in_job("--devices", "0", uid=ANN)
     site.kill_agents()  # The job's agent would start another keeper.
@@ -201,6 +207,7 @@ def test_a_fence_that_was_taken_down_returns_with_the_rules_of_running_jobs(site
     assert (job.ask("openable"), site.openable(uid=ANN)) == ("3", [])
 
 
+@pytest.mark.slow
 def test_nested_calls_divide_a_job_and_are_fenced_from_each_other(site):
     job = site.shell_in_job("--devices", "2,3", uid=ANN)
     assert job.ask("CUDA_VISIBLE_DEVICES=1 gpurun openable") == "1"
@@ -223,6 +230,7 @@ def test_a_nested_job_that_slips_out_of_its_cgroup_ends_with_the_outer_one(site)
     assert not is_alive(inner)
 
 
+@pytest.mark.slow
 def test_a_job_detached_from_inside_another_leaves_it(site):
     job = site.shell_in_job("--devices", "1", uid=ANN)
     detached = int(job.ask("gpurun -d --devices 0 sh -c 'openable; exec sleep 600'"))
@@ -232,6 +240,7 @@ def test_a_job_detached_from_inside_another_leaves_it(site):
     site.until(lambda: site.run("gpuctl", "logs", detached, uid=ANN).stdout == "5\n", "its output")
 
 
+@pytest.mark.slow
 def test_preemption_binds_and_requeues(site):
     site.policy(grace="0.2s")
     guest = site.detach("--preemptible", "-g", "all", "sh", "-c", "trap '' TERM; openable; sleep 600", uid=ANN)
@@ -264,6 +273,7 @@ def test_operators_may_cancel_and_extend_and_others_may_not(site):
     assert site.states(uid=BOB)[3] == "drained"
 
 
+@pytest.mark.slow
 def test_a_reservation_is_its_holders_alone_and_opens_nothing_by_itself(site):
     number = int(site.run("gpuctl", "reserve", "-t", "1h", "--devices", "2", uid=ANN).stdout)
     assert "reserved for 7101" in site.refusal("--devices", "2", uid=BOB, status=75)
@@ -280,6 +290,7 @@ def test_root_reads_a_log_only_with_its_owners_rights(site):
     assert "Permission denied" in site.run("gpuctl", "logs", job, status=125).stderr
 
 
+@pytest.mark.slow
 def test_the_python_api_enters_and_leaves_the_fence(site):
     program = """import gpurun, multiprocessing.resource_tracker, os, subprocess
 look = lambda: print(os.environ.get("CUDA_VISIBLE_DEVICES"), subprocess.getoutput("openable"))
@@ -328,6 +339,7 @@ def test_a_job_goes_above_a_cgroup_that_its_user_could_walk_out_of(site):
     assert job.ask(f"echo $$ 2>&- > {site.cgroup('user.slice/user@.service/app')}/cgroup.procs; echo $?") != "0"
 
 
+@pytest.mark.slow
 def test_exempt_cgroups_and_those_outside_the_scope_are_not_fenced(bare_site):
     site = bare_site
     if not fence.Fence.new().can_exempt():

@@ -46,6 +46,7 @@ def in_kernel_units(flag, value):
     return str(value if flag in ("-t", "-n", "-u") else value * 1024)
 
 
+@pytest.mark.slow
 def test_the_keeper_gets_a_hard_limit_that_root_cannot_raise(site):
     usual = {"-n": 1024, "-v": 8000000, "-s": 4096, "-f": 1000000, "-t": 86400, "-d": 4000000, "-u": 200}
     for flag, hard in usual.items():
@@ -66,6 +67,7 @@ def test_the_keeper_works_with_every_limit_at_its_least(site):
     assert history.stat().st_size > ROTATE_AT
 
 
+@pytest.mark.slow
 def test_a_lower_limit_is_refused_with_its_flag_and_the_least_value(site):
     for flag, least in LEAST.items():
         done = site.run(*limited({flag: least - 1}), "gpurun", "echo", "ran", status=125)

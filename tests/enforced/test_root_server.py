@@ -133,6 +133,7 @@ def test_root_never_holds_the_callers_stderr(site):
     assert len(holders) == 2 and {uid for process in holders for uid in process.uids()} == {ANN}
 
 
+@pytest.mark.slow
 def test_each_reason_for_not_being_root_is_named(site):
     def doctor(**options):
         return " ".join(site.run("gpuctl", "doctor", uid=ANN, status=1, **options).stdout.split())
@@ -161,6 +162,7 @@ def test_each_reason_for_not_being_root_is_named(site):
     assert "cgroup v2 is not mounted" in site.install(status=125).stderr
 
 
+@pytest.mark.slow
 def test_another_users_process_or_job_is_refused(site):
     job, bystander = site.hold(uid=BOB), site.spawn("cat", uid=BOB)
     for request in (
@@ -179,6 +181,7 @@ def test_another_users_process_or_job_is_refused(site):
     assert cgroups.of(bystander.pid) == f"{site.scope}/login"
 
 
+@pytest.mark.slow
 def test_a_request_gains_nothing_by_what_it_claims(site):
     holder, first = site.hold("-g", "all", uid=BOB), site.queue("-g", "all", uid=ANN)
     assert "mode is out of range" in raw(site, ask(fraction=[1, 1000])).line()
@@ -239,6 +242,7 @@ def test_a_keeper_that_outlives_the_launcher_serves_nobody(site):
     assert not site.path("/var/tmp/gpurun").exists()
 
 
+@pytest.mark.slow
 def test_requests_are_limited_for_each_user(bare_site):
     site = bare_site
     site.configure("", "max_requests = 2")

@@ -38,6 +38,7 @@ def snapshot(site):
     return changed, sorted(path.name for path in site.cgroup("").rglob("*") if path.is_dir())
 
 
+@pytest.mark.slow
 def test_it_shows_what_it_will_change_and_asks(bare_site):
     site, before = bare_site, snapshot(bare_site)
     plan = " ".join(site.run(GPUCTL, "install", "--dry-run").stdout.split())
@@ -76,6 +77,7 @@ def test_uninstall_puts_everything_back(bare_site):
     assert site.openable(uid=ANN) == EVERY_GPU
 
 
+@pytest.mark.slow
 def test_uninstall_waits_for_the_jobs_and_keeps_their_history(site):
     job = site.hold(uid=ANN)
     assert "gpuctl cancel 1" in site.run("gpuctl", "uninstall", "--yes", status=125).stderr
@@ -89,6 +91,7 @@ def test_uninstall_waits_for_the_jobs_and_keeps_their_history(site):
     assert [path.name for path in site.path("/var/lib").glob("*gpurun*")] == ["gpurun"]
 
 
+@pytest.mark.slow
 def test_the_scope_can_change_under_running_jobs_and_launches(site):
     job = site.shell_in_job("--devices", "0", uid=ANN)
     site.cgroup("other").mkdir()
@@ -187,6 +190,7 @@ def test_the_guard_alone_and_then_the_fence_with_jobs_from_cooperative_mode(bare
     assert site.ticket(waiter.id)["uid"] == BOB
 
 
+@pytest.mark.slow
 def test_it_installs_before_the_driver_has_made_its_nodes(bare_site):
     site = bare_site
     site.shell("rm /dev/nvidia* /usr/lib/libnvidia-ml.so.1")

@@ -31,6 +31,7 @@ def wait_for_keepers(*staying):
     wait_until(lambda: not others(), "the keepers to end")
 
 
+@pytest.mark.slow
 def test_while_the_ledger_is_made(one):
     for step, env in enumerate(crashes(one)):
         assert one.mask(env=env) == one.mask(env=env | {"CRASH_AT": "0"}) == "0"

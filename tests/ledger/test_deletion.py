@@ -21,6 +21,7 @@ def delete(box):
 
 
 @pytest.mark.parametrize("keeper", ["the same", "another", "stopped", "killed"])
+@pytest.mark.slow
 def test_a_job_keeps_its_gpu_and_ids_go_on(two, keeper):
     holder = two.hold()
     if keeper in ("stopped", "killed"):
@@ -48,6 +49,7 @@ def test_cancel_and_doctor_say_how_to_end_a_job_that_has_lost_its_ticket_and_its
     assert "gpuctl cannot cancel it" in one.finding("jobs", "warning")["cure"]
 
 
+@pytest.mark.slow
 def test_keepers_put_their_files_back_and_waiters_keep_their_order(one):
     holder, first, second = one.hold(), one.queue(**OTHER_CONTEXT), one.queue()
     delete(one)
@@ -101,6 +103,7 @@ def test_in_enforced_mode_a_job_keeps_its_gpu_and_its_device_rules(site):
 
 @pytest.mark.root
 @pytest.mark.parametrize("flags", [(), ("--devices", "0")], ids=["any GPU", "one GPU"])
+@pytest.mark.slow
 def test_a_client_that_loses_its_agent_and_its_ticket_just_after_the_grant_runs_and_ends(site, flags):
     """The client is in its job's cgroup by then, so the next agent starts there. With one GPU, it waits for itself."""
     holder = site.hold("-g", "all", uid=7102)

@@ -55,6 +55,7 @@ def test_junk_in_the_ledger_changes_nothing(one):
 
 @pytest.mark.parametrize("keeper_dies", [False, True])
 @pytest.mark.parametrize("damage", ["truncate", "garbage", "delete", "newer"])
+@pytest.mark.slow
 def test_a_live_ticket_that_cannot_be_read_still_holds_its_gpu_and_no_other(two, damage, keeper_dies):
     holder = two.hold()
     keeper, path = two.ticket(1)["keeper"], two.ledger / "1.json"
@@ -137,6 +138,7 @@ def test_the_default_ledger_is_shared_and_a_private_tmp_is_refused(one):
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_users_share_one_queue_whatever_their_umask(one):
     one.folder.chmod(0o1777)
     holder = one.hold(uid=A, umask=0o377)
@@ -224,6 +226,7 @@ def test_the_time_limit_holds_when_the_control_socket_cannot_be_put_back(one):
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_a_ticket_that_was_taken_for_dead_is_read_again_once_a_keeper_takes_it_over(one):
     one.run("gpuctl")
     one.hold(uid=A)
