@@ -5,18 +5,17 @@ import time
 from collections.abc import Iterator, Sequence
 
 from gpurun.control.permissions import require_administrator
-from gpurun.driver.devices import named
 from gpurun.errors import Unavailable, UsageError
 from gpurun.host import system, users
 from gpurun.keeper import transitions
 from gpurun.ledger import drains, locks, reservations
 from gpurun.model.gpu import Gpu
 from gpurun.model.request import Request
-from gpurun.model.settings import Pool
 from gpurun.model.ticket import Reservation
 from gpurun.protocol.messages import LeaseRequest
 from gpurun.scheduler.admission import admit
 from gpurun.scheduler.gpu_state import UNKNOWN, GpuState, gpu_states_of_machine
+from gpurun.scheduler.pools import pools_holding
 from gpurun.state import accounting, explain
 from gpurun.state.machine import Machine
 from gpurun.state.poller import read_once
@@ -116,8 +115,8 @@ def _warnings(chosen: Sequence[GpuState], snapshot: Snapshot, start: float) -> I
     for state in chosen:
         if state.gpu.fault:
             yield f"GPU {state.gpu.label} {printable(state.gpu.fault)}."
-    gpus = [state.gpu for state in chosen]
-    pools = [pool.name for pool in snapshot.policy.pools if _has_any(pool, gpus, snapshot)]
+    uuids = [state.gpu.uuid for state in chosen]
+    pools = [pool.name for pool in pools_holding(uuids, snapshot.gpus, snapshot.policy)]
     if len(pools) > 1:
         yield f"these GPUs are in the pools {', '.join(pools)}. A job stays within one, and can name it with --pool."
     for state in chosen:
@@ -127,10 +126,6 @@ def _warnings(chosen: Sequence[GpuState], snapshot: Snapshot, start: float) -> I
             names.append("unmanaged work")
         if names:
             yield f"GPU {state.gpu.label} may still be in use then, by {', '.join(names)}."
-
-
-def _has_any(pool: Pool, gpus: Sequence[Gpu], snapshot: Snapshot) -> bool:
-    return any(gpu in gpus for gpu in named(pool.gpus, snapshot.gpus, strict=False))
 
 
 def own_reservations(machine: Machine) -> list[Reservation]:

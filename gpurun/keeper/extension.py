@@ -77,7 +77,7 @@ class Extension:
         return f"now ends in {format_duration(remaining + seconds)}"
 
 
-def can_ask_for_more(ticket: Ticket, policy: Policy) -> bool:
+def is_below_max_time(ticket: Ticket, policy: Policy) -> bool:
     """Whether the job's time limit is still below every `max_time`."""
     return all(seconds > 0 for seconds, _ in _max_time_bounds(ticket, ticket.request.time or 0.0, policy))
 

@@ -12,7 +12,7 @@ from gpurun.keeper import events as on
 from gpurun.keeper import states, transitions
 from gpurun.keeper.clients import Client, ClientMessage
 from gpurun.keeper.events import Action, Event
-from gpurun.keeper.extension import Extension, can_ask_for_more
+from gpurun.keeper.extension import Extension, is_below_max_time
 from gpurun.keeper.mutex import Busy
 from gpurun.keeper.notices import Notices
 from gpurun.keeper.recorder import Recorder
@@ -243,7 +243,7 @@ class KeptJob:
             case on.WarnOfLimit(left):
                 text = f"job {job_id} will be ended in {format_duration(round(left) or left)}."
                 self.notices.forget("limit")
-                if can_ask_for_more(self.ticket, self.keeper.machine.policy):
+                if is_below_max_time(self.ticket, self.keeper.machine.policy):
                     text += f" For more time: gpuctl extend {job_id} 1h"
                 self.notices.advise("limit", text)
             case on.TellSupervisor(cause):

@@ -44,8 +44,8 @@ class Reports:
             job.reject(error)
             return
         plain = wait.cause == why.BUSY and ticket.request.mask is None
-        news = Queued(ticket.id, wait.place, reason, summary, holders, wait.start, wait.fits_within, plain)
-        news = news._replace(evicts=wait.cause == why.EVICTING)
+        evicts = wait.cause == why.EVICTING
+        news = Queued(ticket.id, wait.place, reason, summary, holders, wait.start, wait.fits_within, plain, evicts)
         job.waiter.report(news, wait, unsettled=not job.asked.request.wait and self._is_unsettled(plan))
 
     def _describe(self, ticket: Ticket, plan: Plan) -> tuple[str, tuple[str, ...]]:

@@ -257,18 +257,19 @@ class RunningJob:
             self._signaller.terminate(only=self.sampler.pids)
         ticket = job.ticket
         if ticket.parent and ticket.parent not in snapshot.tickets:
-            self._outlive_parent(snapshot)
+            self._handle_ended_parent(snapshot)
         has_waiters = any(other.state == causes.WAITING for other in snapshot.tickets.values())
         if has_waiters and not job.life.cause and (ticket.yields or ticket.request.preemptible):
             self._give_way(reading)
 
-    def _outlive_parent(self, snapshot: Snapshot) -> None:
-        """A nested job that is known only by its mark may have that by chance, so it goes on within `max_time`."""
+    def _handle_ended_parent(self, snapshot: Snapshot) -> None:
+        """End a nested job with its parent, or at `max_time` if it is not certain that it ran inside that job."""
         job, ticket = self._job, self._job.ticket
-        longest = longest_time(ticket.gpus, snapshot.gpus, snapshot.policy)
         if self._machine.confinement.exact:
             job.handle(on.Evicted(causes.CANCELLED, f"job {ticket.parent}, which it ran inside, has ended"))
-        elif snapshot.now - self._run.started >= longest and not ticket.request.allocation:
+            return
+        longest = longest_time(ticket.gpus, snapshot.gpus, snapshot.policy)
+        if snapshot.now - self._run.started >= longest and not ticket.request.allocation:
             job.handle(on.Evicted(causes.TIME_LIMIT, f"time limit of {format_duration(longest)}"))
 
     def _program_runs(self) -> bool:

@@ -64,7 +64,7 @@ class Claim(NamedTuple):
     passed_since: float | None = None  # When it first made no claim because that would have cost others too much.
     jumped: bool = False  # It went ahead of others for its deadline when it claimed `gpus`.
     evicted: tuple[int, ...] = ()  # The `Ticket.origin` of each job that was evicted for it.
-    evicted_at: float | None = None  # When the last of those was.
+    evicted_at: float | None = None  # When the last of those jobs was evicted.
 
 
 class Ticket(NamedTuple):

@@ -27,9 +27,8 @@ def _runs(records: Iterable[Record]) -> Iterator[tuple[float, float, Record]]:
     """When each run was submitted, and its length. A job's later run is submitted when the one before has ended."""
     last_ends: dict[int, float] = {}
     for record in records:
-        is_job = (
-            record.cause not in (EXPIRED, RELEASED) and record.parent is None
-        )  # A nested job is part of its parent.
-        if is_job and record.started is not None and record.gpus:
+        is_reservation = record.cause in (EXPIRED, RELEASED)
+        is_nested = record.parent is not None  # It counts as part of its parent.
+        if not is_reservation and not is_nested and record.started is not None and record.gpus:
             yield max(record.submitted, last_ends.get(record.id, 0)), max(record.ended - record.started, 0), record
             last_ends[record.id] = record.ended

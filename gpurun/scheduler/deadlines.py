@@ -31,12 +31,12 @@ def at_risk(
     return found
 
 
-def jumpers(before: Sequence[Ticket], after: Sequence[Ticket], risky: Set[int]) -> set[int]:
-    """The `risky` waiters that have passed another user's waiter for the same GPUs, between these two orders."""
+def jumpers(before: Sequence[Ticket], after: Sequence[Ticket], at_risk_ids: Set[int]) -> set[int]:
+    """The waiters at risk that have passed another user's waiter for the same GPUs, between these two orders."""
     old_places = {ticket.id: place for place, ticket in enumerate(before)}
     found = set()
     for place, ticket in enumerate(after):
-        if ticket.id in risky:
+        if ticket.id in at_risk_ids:
             passed = (other for other in after[place + 1 :] if old_places[other.id] < old_places[ticket.id])
             if has_jumped(ticket) or any(_is_rival(other, ticket) for other in passed):
                 found.add(ticket.id)

@@ -11,7 +11,7 @@ from gpurun.model.ticket import Claim
 from gpurun.scheduler.gpu_state import UNKNOWN, Occupant
 
 _PATIENCE_GROWTH = 4.0  # After each rest, a claim may leave a GPU idle this many times longer.
-_DOUBLING_PERIOD = 24 * 3600.0  # How often the allowance of a waiter that is passed over doubles, at the slowest.
+_MAX_DOUBLING_PERIOD = 24 * 3600.0  # The allowance of a waiter that is passed over doubles at least this often.
 _MAX_DOUBLINGS = 60
 
 
@@ -27,7 +27,7 @@ def rests_at(claim: Claim, policy: Policy) -> float:
 
 def allowance(claim: Claim, count: int, policy: Policy, now: float) -> float:
     """The seconds of waiting, summed over the jobs that it holds back, that a claim for `count` GPUs may cause."""
-    period = min(_DOUBLING_PERIOD, 2 * policy.max_wait)
+    period = min(_MAX_DOUBLING_PERIOD, 2 * policy.max_wait)
     passed_for = 0.0 if claim.passed_since is None else now - claim.passed_since
     doublings = min(passed_for / period, _MAX_DOUBLINGS) if period else _MAX_DOUBLINGS
     return count * patience(claim, policy) * math.pow(2, doublings)

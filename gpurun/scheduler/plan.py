@@ -124,10 +124,8 @@ class _Pass:
         if any(ticket.request.deadline is not None for ticket in queue):
             starts = forecast(queue, self.states, self.now)
             self.at_risk = deadlines.at_risk(queue, self.running, starts, self.policy, self.now)
-            before, queue = (
-                queue,
-                order.in_order(self.waiting, self.running, usage, self.policy, self.now, self.at_risk),
-            )
+            before = queue
+            queue = order.in_order(self.waiting, self.running, usage, self.policy, self.now, self.at_risk)
             self.jumpers = deadlines.jumpers(before, queue, self.at_risk)
         return queue
 

@@ -96,12 +96,16 @@ def guest_until(gpus: Sequence[str], ticket: Ticket, reservations: Sequence[Rese
     return min((each.end for each in current if not set(each.gpus).isdisjoint(gpus)), default=None)
 
 
+def pools_holding(uuids: Collection[str], gpus: Sequence[Gpu], policy: Policy) -> list[Pool]:
+    """The pools that have any of the GPUs `uuids`. `gpus` are all of the machine's."""
+    return [
+        pool for pool in policy.pools if any(gpu.uuid in uuids for gpu in devices.named(pool.gpus, gpus, strict=False))
+    ]
+
+
 def longest_time(uuids: Collection[str], gpus: Sequence[Gpu], policy: Policy) -> float:
     """The longest that the machine and their pools let a job hold these GPUs. It is infinite if there is no limit."""
-    limits = [policy.max_time]
-    for pool in policy.pools:
-        if any(gpu.uuid in uuids for gpu in devices.named(pool.gpus, gpus, strict=False)):
-            limits.append(pool.max_time)
+    limits = [policy.max_time, *(pool.max_time for pool in pools_holding(uuids, gpus, policy))]
     return min((limit for limit in limits if limit is not None), default=math.inf)
 
 

@@ -52,9 +52,8 @@ def _still_clearing(waiter: Ticket, count: int, states: Sequence[GpuState], now:
     ]
     if len(kept) < count or not all(_is_clearing(state, waiter) for state in kept):
         return None
-    return Preemption(
-        kept, {victim.id: victim for state in kept for victim in _victims_on(state, waiter.request) or ()}
-    )
+    victims = {victim.id: victim for state in kept for victim in _victims_on(state, waiter.request) or ()}
+    return Preemption(kept, victims)
 
 
 def recorded(waiter: Ticket, room: Preemption, now: float) -> Claim | None:
