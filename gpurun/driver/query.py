@@ -26,6 +26,7 @@ _P2P_CAPS_INDEX_NVLINK = 2
 _P2P_STATUS_OK = 0
 _TEMPERATURE_GPU = 0
 
+_ALL_SAMPLES = 0  # In place of a time, this asks for all that the driver still has, which covers the last seconds.
 _CPU_MASK_WORDS = 32  # Of 64 bits each.
 _TOPOLOGY_OFFSET = 5  # Added to NVML's topology levels, so that NVLink is closer than any of them.
 _START_ERRORS = {
@@ -226,10 +227,10 @@ def _read_instances(parent: Gpu, parent_device: Device) -> list[Gpu]:
 
 def _with_use(gpu: Gpu, device: Device, detailed: bool, has_kernel_memory: bool) -> Gpu:
     """Add the signs that the GPU is in use. A GPU that can show none of them is unfit, since it may be busy."""
-    gpu = _with_processes(gpu, device)
-    gpu = _with_memory(gpu, device)
     if (rates := device.try_get("UtilizationRates")) is not None:
         gpu = gpu._replace(utilization=rates.gpu)
+    gpu = _with_processes(gpu, device)
+    gpu = _with_memory(gpu, device)
     if has_kernel_memory:
         gpu = gpu._replace(memory_tells=False)
     if detailed or not gpu.lists_processes or any(process.graphics for process in gpu.processes):
@@ -266,7 +267,25 @@ def _with_processes(gpu: Gpu, device: Device) -> Gpu:
         _with_host_facts(GpuProcess(pid, memory, compute=pid in compute, graphics=pid in graphics))
         for pid, memory in (graphics | compute).items()
     )
+    if gpu.utilization and len(listed) > 1 and not mps_clients:  # Under MPS, the load may be put down to the server.
+        listed = _with_loads(listed, device)
     return gpu._replace(processes=listed, lists_processes=compute_list is not None)
+
+
+def _with_loads(listed: tuple[GpuProcess, ...], device: Device) -> tuple[GpuProcess, ...]:
+    """Add the utilization of each process on a busy GPU, if the driver's samples account for the load.
+
+    The driver has no sample for an idle process. So an answer that has no load, an unknown pid or an impossible
+    value would make busy processes look idle, and is not used.
+    """
+    samples = device.try_get("ProcessUtilization", _ALL_SAMPLES) or ()
+    loads: dict[int, int] = {}
+    for sample in samples:
+        if load := max(sample.smUtil, sample.encUtil, sample.decUtil, min(sample.memUtil, 1)):
+            loads[sample.pid] = max(load, loads.get(sample.pid, 0))
+    if not loads or max(loads.values()) > 100 or not loads.keys() <= {process.pid for process in listed}:
+        return listed
+    return tuple(process._replace(utilization=loads.get(process.pid, 0)) for process in listed)
 
 
 def _memory_by_pid(get: Callable[[str], Any], kind: str) -> dict[int, int | None] | None:

@@ -18,7 +18,10 @@ from gpurun.model.gpu import Reading
 
 # The keys are "call", "gpu" and "arguments", and either "answer" or "error" unless the call never returned.
 Call = dict[str, Any]
-_RECORDED_FIELDS = ("pid", "usedGpuMemory", "total", "reserved", "free", "used", "gpu", "state", "status")
+_RECORDED_FIELDS = (
+    *("pid", "usedGpuMemory", "total", "reserved", "free", "used", "gpu", "state", "status"),
+    *("smUtil", "memUtil", "encUtil", "decUtil"),
+)
 
 
 class Recording(NamedTuple):

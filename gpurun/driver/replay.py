@@ -117,6 +117,10 @@ def _set_answer(device: Device, name: str, answer: Any) -> None:
     elif name.startswith("GetMemoryInfo"):
         device.memory, device.used = int(answer["total"]), int(answer["used"])
         device.reserved = int(answer.get("reserved", 0))
+    elif name == "GetProcessUtilization":
+        loads = {int(sample["pid"]) + _PID_OFFSET: int(sample["smUtil"]) for sample in answer}
+        for process in device.processes:
+            process.utilization = loads.get(process.pid, 0)
     elif "RunningProcesses" in name:
         kind = _LIST_KINDS[name.removeprefix("Get").partition("RunningProcesses")[0]]
         for entry in answer:

@@ -22,6 +22,7 @@ class Process:
     pid: int  # 0 for a process in another PID namespace, of which only the memory shows.
     memory: int = 0  # -1 for unknown.
     kinds: int = COMPUTE
+    utilization: int = 0  # It is not added to the GPU's.
 
 
 @dataclass

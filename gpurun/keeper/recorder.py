@@ -53,5 +53,7 @@ class Recorder:
         if life.run and life.run.reported and life.run.status is None and not life.cause:
             record = record._replace(cause=causes.LEFT, detail="it gave its GPUs back before it started")
         if job.running:
-            record = record._replace(busy=job.running.sampler.busy, peak_memory=job.running.sampler.peak_memory)
+            sampler = job.running.sampler
+            busy, gpu_busy = sampler.busy_time.overall(digits=3), sampler.busy_time.by_gpu(digits=3)
+            record = record._replace(busy=busy, gpu_busy=gpu_busy, peak_memory=sampler.peak_memory)
         return record

@@ -17,6 +17,8 @@ from gpurun.protocol import wire
 from gpurun.protocol.messages import VERBS, Command, Refused, Reply
 from gpurun.state.machine import Machine
 
+_NOT_PLANNED_ON = ("busy", "gpu_busy", "unused", "warning", "job")  # No plan depends on these fields of a ticket.
+
 
 class Listener(Protocol):
     """Takes what arrives on a control socket."""
@@ -68,7 +70,7 @@ class Registration:
         with log.on_failure(f"cannot update the ticket of job {ticket.id}", LedgerError):
             if self.lock.in_place:  # Otherwise the file name may be another job's by now. `restore` handles that.
                 self.lock.write(ticket)
-        if before._replace(busy=ticket.busy, job=ticket.job) != ticket:  # No plan depends on those two fields.
+        if before._replace(**{name: getattr(ticket, name) for name in _NOT_PLANNED_ON}) != ticket:
             self.announce_change()
 
     def announce_change(self) -> None:

@@ -40,7 +40,7 @@ class RunningJob:
     def __init__(self, job: "KeptJob", confined: ConfinedJob, *, since_grant: bool) -> None:
         assert job.registration is not None
         self.confined = confined
-        self.sampler = Sampler(job.ticket.started or system.now(), job.ticket.weight, job.notices)
+        self.sampler = Sampler(job.ticket, job.notices)
         self._job = job
         self._registration = job.registration
         self._keeper = job.keeper

@@ -3,13 +3,14 @@
 from gpurun.driver import devices
 from gpurun.driver.variables import MASK
 from gpurun.host import system
+from gpurun.keeper.busy_time import BusyTime
 from gpurun.keeper.notices import Notices
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import IDLE, LINGER, WAITING, Ticket
 from gpurun.scheduler import charges
-from gpurun.scheduler.activity import has_unlisted_load, is_work, unlisted_memory
-from gpurun.scheduler.job_use import Use, family, use_of
+from gpurun.scheduler.job_use import Use, family, loads_of, use_of
 from gpurun.state.snapshot import Snapshot
+from gpurun.text import gpu_range
 from gpurun.units import format_duration, format_size
 
 _MAX_INTERVAL = 30.0
@@ -18,23 +19,18 @@ _MAX_INTERVAL = 30.0
 class Sampler:
     """Accumulates the samples of one job, and warns its user about what they show."""
 
-    def __init__(self, started: float, weight: float, notices: Notices) -> None:
-        """`weight` is that of the grant. The job is never charged less."""
-        self._started = self._last_sample = self._last_work = started
+    def __init__(self, ticket: Ticket, notices: Notices) -> None:
+        """The job is never charged less than the weight that `ticket` has now."""
+        now = system.now()
+        self._started = ticket.started or now
         self._notices = notices
-        self._granted_weight = weight
-        self._last_charge = system.now()  # For a job that is taken over, `weight` covers the time until now.
+        self._granted_weight = ticket.weight
+        self._last_charge = now  # For a job that is taken over, the weight covers the time until now.
         self._extra_seconds = 0.0  # The GPU-seconds that its use of memory has added to the granted weight.
-        self._busy_seconds = 0.0
-        self._memory: int | None = None
+        self._warning = self._warned_of = ""  # The warning about idle GPUs that stands, and its topic.
+        self.busy_time = BusyTime(ticket, now)
         self.peak_memory: int | None = None
         self.pids: set[int] = set()  # The job's processes on its GPUs, in the last sample.
-
-    @property
-    def busy(self) -> float | None:
-        """The part of the run so far in which the job did GPU work."""
-        sampled = self._last_sample - self._started
-        return round(self._busy_seconds / sampled, 3) if sampled > 0 else None
 
     def interval(self, now: float, policy: Policy) -> float:
         """Short at first, so that short jobs are measured too, and always well within the idle limits."""
@@ -45,20 +41,30 @@ class Sampler:
         """Return `ticket` with its weight, and whether it is idle. `exited` is when its command ended."""
         policy, now = snapshot.policy, snapshot.now
         use = use_of(ticket, snapshot.gpus, snapshot.tickets.values())
-        on_gpu = bool(use.pids) or _has_unattributed_use(ticket, snapshot)
-        weight = self._charge(use, policy, now)
-        self._accumulate(use, _is_busy(ticket, snapshot, on_gpu), now)
-        idle = now - self._last_work
+        loads = loads_of(ticket, snapshot.gpus, snapshot.tickets.values(), policy)
+        self.busy_time.add(loads, now)
+        self.pids = use.pids
+        if use.memory:
+            self.peak_memory = max(self.peak_memory or 0, use.memory)
         self._warn_of_misuse(ticket, use)
-        self._warn_of_idling(ticket, idle, snapshot)
 
+        last_work = max(self.busy_time.last_work, default=now)
+        on_gpu = any(load.present for load in loads)
         yields = None
         if exited is not None and now - exited >= policy.linger and not on_gpu and not _may_work(ticket, snapshot):
             yields = LINGER
-        elif policy.idle_reclaim is not None and idle >= policy.idle_reclaim:
+        elif policy.idle_reclaim is not None and now - last_work >= policy.idle_reclaim:
             yields = IDLE
-        idle_since = self._last_work if idle >= _idle_limit(policy) else None
-        return ticket._replace(yields=yields, idle_since=idle_since, busy=round(self.busy or 0, 1), weight=weight)
+        is_idle = now - last_work >= _idle_limit(policy)
+        ticket = ticket._replace(
+            yields=yields,
+            idle_since=last_work if is_idle else None,
+            unused=() if is_idle else self._unused(ticket, now - policy.idle_warn),
+            busy=self.busy_time.overall(digits=1),
+            gpu_busy=self.busy_time.by_gpu(digits=1),
+            weight=self._charge(use, policy, now),
+        )
+        return ticket._replace(warning=self._warn_of_idling(ticket, now - last_work, snapshot))
 
     def _charge(self, use: Use, policy: Policy, now: float) -> float:
         """Charge the time since the last sample, and return the job's mean weight so far."""
@@ -68,14 +74,9 @@ class Sampler:
         extra = self._extra_seconds / (now - self._started) if now > self._started else 0.0
         return self._granted_weight + round(extra, 2)  # Unrounded, it would have the ticket written at every sample.
 
-    def _accumulate(self, use: Use, busy: bool, now: float) -> None:
-        if busy:
-            self._busy_seconds += now - self._last_sample
-        if busy or (self._memory is not None and use.memory != self._memory):
-            self._last_work = now
-        self._last_sample, self._memory, self.pids = now, use.memory, use.pids
-        if use.memory:
-            self.peak_memory = max(self.peak_memory or 0, use.memory)
+    def _unused(self, ticket: Ticket, since: float) -> tuple[str, ...]:
+        last_work = zip(ticket.labels, self.busy_time.last_work, strict=False)
+        return tuple(label for label, moment in last_work if moment <= since)
 
     def _warn_of_misuse(self, ticket: Ticket, use: Use) -> None:
         if use.outgrown:
@@ -85,25 +86,34 @@ class Sampler:
             where = f"GPU {devices.labels(use.strayed)}, outside its lease (GPU {','.join(ticket.labels)})"
             self._notices.advise("strayed", f"job {ticket.id} is using {where}. {_why_strayed(ticket, use)}")
 
-    def _warn_of_idling(self, ticket: Ticket, idle: float, snapshot: Snapshot) -> None:
-        policy = snapshot.policy
-        if idle < policy.idle_warn:
-            self._notices.forget("idle")
-        elif _is_waited_for(ticket, snapshot):
-            advice = f"job {ticket.id} has done no GPU work for {format_duration(idle)}, and others wait."
-            if policy.idle_reclaim:
-                advice += f" After {format_duration(policy.idle_reclaim)} it will be ended."
-            if ticket.job.program and self.peak_memory is None:  # The guard took this lease, and nothing has used it.
-                advice += f" If it needs no GPU, start it with {MASK}= (empty) next time."
-            self._notices.advise("idle", advice)
+    def _warn_of_idling(self, ticket: Ticket, idle: float, snapshot: Snapshot) -> str:
+        """Warn once for each time that the job leaves GPUs idle while others wait. Returns the warning that stands."""
+        is_idle = idle >= snapshot.policy.idle_warn
+        topic = "idle" if is_idle else "unused" if ticket.unused else ""
+        if topic != self._warned_of:
+            self._notices.forget(self._warned_of)
+            self._warned_of = self._warning = ""
+        if topic and not self._warning and _is_waited_for(ticket, ticket.unused or ticket.labels, snapshot):
+            self._warned_of = topic
+            self._warning = self._idle_warning(ticket, idle, snapshot) if is_idle else _unused_warning(ticket, snapshot)
+            self._notices.advise(topic, self._warning)
+        return self._warning
+
+    def _idle_warning(self, ticket: Ticket, idle: float, snapshot: Snapshot) -> str:
+        text = f"job {ticket.id} has done no GPU work for {format_duration(idle)}, and others wait."
+        if snapshot.policy.idle_reclaim:
+            text += f" After {format_duration(snapshot.policy.idle_reclaim)} it will be ended."
+        if ticket.job.program and self.peak_memory is None:  # The guard took this lease, and nothing has used it.
+            text += f" If it needs no GPU, start it with {MASK}= (empty) next time."
+        return text
 
 
-def _is_busy(ticket: Ticket, snapshot: Snapshot, on_gpu: bool) -> bool:
-    """Doubt counts as busy: a GPU that cannot be read or reports no load, and load that may be another sharer's."""
-    gpus = [gpu for gpu in snapshot.gpus if gpu.uuid in ticket.gpus]
-    if len(gpus) < len(ticket.gpus) or any(not gpu.capacity for gpu in gpus):
-        return True
-    return on_gpu and any(gpu.utilization != 0 for gpu in gpus)
+def _unused_warning(ticket: Ticket, snapshot: Snapshot) -> str:
+    period, used = format_duration(snapshot.policy.idle_warn), len(ticket.gpus) - len(ticket.unused)
+    return (
+        f"job {ticket.id} has done no work on GPU {gpu_range(list(ticket.unused))} for {period}, and others wait. "
+        f"It uses {used} of its {len(ticket.gpus)} GPUs. If that is all that it needs, ask for -g {used} next time."
+    )
 
 
 def _may_work(ticket: Ticket, snapshot: Snapshot) -> bool:
@@ -111,9 +121,11 @@ def _may_work(ticket: Ticket, snapshot: Snapshot) -> bool:
     return ticket.request.container or len(family(ticket, snapshot.tickets.values())) > 1
 
 
-def _is_waited_for(ticket: Ticket, snapshot: Snapshot) -> bool:
+def _is_waited_for(ticket: Ticket, labels: tuple[str, ...], snapshot: Snapshot) -> bool:
+    """Whether some waiter could use one of the job's GPUs with these labels."""
+    uuids = {uuid for uuid, label in zip(ticket.gpus, ticket.labels, strict=False) if label in labels}
     waiters = [other for other in snapshot.tickets.values() if other.state == WAITING and not other.paused]
-    return any(other.parent == ticket.parent and set(other.eligible) & set(ticket.gpus) for other in waiters)
+    return any(other.parent == ticket.parent and uuids.intersection(other.eligible) for other in waiters)
 
 
 def _why_strayed(ticket: Ticket, use: Use) -> str:
@@ -124,15 +136,3 @@ def _why_strayed(ticket: Ticket, use: Use) -> str:
 
 def _idle_limit(policy: Policy) -> float:
     return min(policy.idle_warn, policy.idle_reclaim or policy.idle_warn)
-
-
-def _has_unattributed_use(ticket: Ticket, snapshot: Snapshot) -> bool:
-    """Whether the job's GPUs have use that belongs to no known job, which must be taken to be this one's."""
-    for gpu in snapshot.gpus:
-        if gpu.uuid not in ticket.gpus:
-            continue
-        if unlisted_memory(gpu, snapshot.policy) or has_unlisted_load(gpu):
-            return True
-        if any(process.job is None and is_work(process, gpu, snapshot.policy) for process in gpu.processes):
-            return True
-    return False

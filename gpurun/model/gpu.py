@@ -22,6 +22,7 @@ class GpuProcess(NamedTuple):
     job: int | None = None  # The ticket that it belongs to.
     cgroup: str | None = None
     graphics: bool = False  # It draws, whether or not it computes too.
+    utilization: int | None = None  # Percent. It is read only where several processes are on a busy GPU.
 
 
 class Gpu(NamedTuple):

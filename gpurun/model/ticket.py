@@ -103,7 +103,10 @@ class Ticket(NamedTuple):
     ending: str | None = None  # Why its keeper is ending it.
     yields: str | None = None  # IDLE or LINGER, once any waiter may have its GPUs.
     idle_since: float | None = None
-    busy: float | None = None  # The part of its run so far in which it did GPU work, to the nearest tenth.
+    busy: float | None = None  # The part of its GPU time so far in which it did work, to the nearest tenth.
+    gpu_busy: tuple[float | None, ...] = ()  # The same for each GPU, if it has several.
+    unused: tuple[str, ...] = ()  # The labels of GPUs on which it has long done no work, while it works on others.
+    warning: str = ""  # What its user has been told about idle GPUs that others wait for.
 
     hidden: bool = False  # Set by observers that cannot see its processes.
     opaque: bool = False  # Set by observers that cannot read it.
@@ -167,7 +170,8 @@ class Record(NamedTuple):
     sweep: int | None = None
     late: bool = False
     urgent: bool = False  # It went ahead of others for its deadline.
-    busy: float | None = None  # The part of the run in which samples saw GPU work.
+    busy: float | None = None  # The part of its GPU time in which samples saw it work.
+    gpu_busy: tuple[float | None, ...] = ()  # The same for each GPU, if it had several.
     peak_memory: int | None = None
     log: str | None = None
 

@@ -77,6 +77,10 @@ class JobStatus(TypedDict):
     outgrown: bool | None  # It uses more memory than it booked.
     strayed: list[int] | None  # The indices of GPUs that it uses outside its lease.
     idle: bool | None  # It has done no GPU work for `idle_warn`.
+    utilization: list[int | None]  # Its own, in percent, on each of its GPUs.
+    busy: float | None  # The part of its GPU time so far, from 0 to 1, in which it did work.
+    gpu_busy: list[float | None]  # The same for each of its GPUs.
+    unused: list[str]  # The labels of its GPUs on which it has done no work for `idle_warn`, while it works on others.
 
 
 class DoubleBookingStatus(TypedDict):
@@ -141,12 +145,13 @@ class HistoryRow(TypedDict):
     outcome: str  # How it ended, as text for people.
     requeued: bool  # It went back into the queue after this run.
     late: bool  # It missed its deadline.
-    busy: float | None  # The part of the run, from 0 to 1, in which samples saw GPU work.
+    busy: float | None  # The part of its GPU time, from 0 to 1, in which samples saw it work.
     peak_memory: int | None  # The largest sample on any one GPU.
     suggested_booking: int | None  # A little more than the peak, in whole GiB.
     parent: int | None
     sweep: int | None
     log: str | None  # The path of a background job's output.
+    gpu_busy: list[float | None]  # As `busy`, for each of its GPUs.
 
 
 class WhyEnded(HistoryRow):
@@ -176,6 +181,7 @@ class UsageRow(TypedDict):
     mean_wait: float | None
     longest_wait: float | None
     peak_memory: int | None
+    unknown_hours: float  # The part of `gpu_hours` for which the driver could not tell whether the job did work.
 
 
 def seconds_waited(job: JobStatus, now: float) -> float:

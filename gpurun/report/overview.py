@@ -9,15 +9,15 @@ from gpurun.model.listing import CANCEL, HELD, Listing
 from gpurun.model.plan import Plan, Wait
 from gpurun.model.request import EXCLUSIVE, PRIORITIES
 from gpurun.model.ticket import LINGERING, ORPHANED, RUNNING, WAITING, Job, Reservation, Ticket
-from gpurun.report import double_bookings
+from gpurun.report import double_bookings, records
 from gpurun.report.documents import VERSION, GpuStatus, JobAhead, JobStatus, Status, UnmanagedProcess, Why
 from gpurun.report.observer import Observation, observe
 from gpurun.scheduler.gpu_state import GpuState, gpu_states_of_machine
-from gpurun.scheduler.job_use import Use, use_of
+from gpurun.scheduler.job_use import Use, loads_of, use_of
 from gpurun.state import explain, listings
 from gpurun.state.machine import Machine
 from gpurun.state.snapshot import Snapshot
-from gpurun.text import counted
+from gpurun.text import counted, gpu_range
 from gpurun.units import format_duration, format_size, whole
 
 _PRIORITY_NAMES = {level: name for name, level in PRIORITIES.items()}
@@ -149,6 +149,9 @@ def _job(ticket: Ticket, snapshot: Snapshot, plan: Plan) -> JobStatus:
     _add_request(job, ticket)
     _add_times(job, ticket, wait, snapshot.now)
     _add_use(job, ticket, use)
+    if ticket.gpus:
+        loads = loads_of(ticket, snapshot.gpus, snapshot.tickets.values(), snapshot.policy)
+        job["utilization"] = [load.utilization for load in loads]
 
     if state == WAITING:
         notes = [explain.reason(ticket, wait, snapshot) if wait else explain.why_not_started(ticket)]
@@ -248,6 +251,7 @@ def _expected_end(ticket: Ticket, wait: Wait | None, now: float) -> float:
 def _add_use(job: JobStatus, ticket: Ticket, use: Use | None) -> None:
     """Fill in what the job has booked, and what it really uses."""
     job["idle"] = ticket.idle_since is not None
+    job["busy"], job["gpu_busy"], job["unused"] = ticket.busy, records.busy_by_gpu(ticket), list(ticket.unused)
     if use is None:
         job["memory_booked"] = ticket.request.memory
         job["outgrown"] = False
@@ -281,6 +285,8 @@ def _use_notes(ticket: Ticket, use: Use | None, now: float) -> list[str]:
     notes = []
     if ticket.idle_since is not None:
         notes.append(f"idle for {format_duration(now - (ticket.idle_since or now))}")
+    if ticket.unused:
+        notes.append(f"does not use GPU {gpu_range(list(ticket.unused))}")
     if use and use.outgrown:
         notes.append(f"uses {format_size(use.memory or 0)}, booked {format_size(use.booked or 0)}")
     if use and use.strayed:
@@ -353,6 +359,10 @@ def _blank_job(
         "outgrown": None,
         "strayed": None,
         "idle": None,
+        "utilization": [],
+        "busy": None,
+        "gpu_busy": [],
+        "unused": [],
     }
 
 

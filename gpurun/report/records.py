@@ -8,7 +8,7 @@ from itertools import islice
 
 from gpurun.host import users
 from gpurun.ledger import history, reservations
-from gpurun.model.ticket import CANCELLED, DEPENDENCY, IDLE, PREEMPTED, TIME_LIMIT, Record
+from gpurun.model.ticket import CANCELLED, DEPENDENCY, IDLE, PREEMPTED, TIME_LIMIT, Record, Ticket
 from gpurun.report.documents import HistoryRow
 from gpurun.state import accounting, explain
 from gpurun.state.machine import Machine
@@ -79,7 +79,15 @@ def row(record: Record) -> HistoryRow:
         "parent": record.parent,
         "sweep": record.sweep,
         "log": record.log,
+        "gpu_busy": busy_by_gpu(record),
     }
+
+
+def busy_by_gpu(job: Ticket | Record) -> list[float | None]:
+    """The busy part of each of the job's GPUs. Version 0.1.0 did not store that for a job with several."""
+    if len(job.gpu_busy) == len(job.gpus):
+        return list(job.gpu_busy)
+    return [job.busy] if len(job.gpus) == 1 else [None] * len(job.gpus)
 
 
 def _suggested_booking(peak_memory: int | None) -> int | None:

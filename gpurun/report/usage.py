@@ -22,6 +22,7 @@ class _Totals:
     failed: int = 0
     gpu_hours: float = 0
     busy_hours: float = 0
+    unknown_hours: float = 0
     reserved_hours: float = 0
     total_wait: float = 0
     longest_wait: float = 0
@@ -38,7 +39,10 @@ class _Totals:
             self.reserved_hours += hours
             return
         self.gpu_hours += hours
-        self.busy_hours += hours * min(max(record.busy or 0, 0), 1)
+        if record.busy is None:
+            self.unknown_hours += hours
+        else:
+            self.busy_hours += hours * min(max(record.busy, 0), 1)
         if record.peak_memory is not None:
             self.peak_memory = max(self.peak_memory or 0, record.peak_memory)
         if record.requeued:  # The job is counted once, with its last run.
@@ -62,6 +66,7 @@ class _Totals:
             "mean_wait": round(self.total_wait / self.jobs, 3) if self.jobs else None,
             "longest_wait": round(self.longest_wait, 3) if self.jobs else None,
             "peak_memory": self.peak_memory,
+            "unknown_hours": round(self.unknown_hours, 6),
         }
 
 
@@ -83,7 +88,7 @@ def _all_records(machine: Machine, since: float) -> Iterator[Record]:
     snapshot = machine.snapshot(None)
     now, epoch = time.time(), system.epoch()
     for ticket in snapshot.tickets.values():
-        yield accounting.record_of(ticket, EXITED, now, epoch)._replace(busy=ticket.busy)
+        yield accounting.record_of(ticket, EXITED, now, epoch)
     for reservation in snapshot.reservations:
         in_unix_time = reservation._replace(start=reservation.start + epoch, end=reservation.end + epoch)
         yield accounting.reservation_record(in_unix_time, now)

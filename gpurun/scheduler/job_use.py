@@ -1,10 +1,12 @@
 """What a running job really uses, compared with what it was granted."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from gpurun.model.gpu import Gpu, GpuProcess
+from gpurun.model.settings import Policy
 from gpurun.model.ticket import Ticket
+from gpurun.scheduler.activity import has_unlisted_load, is_work, unlisted_memory
 
 
 class Use(NamedTuple):
@@ -16,6 +18,14 @@ class Use(NamedTuple):
     outgrown: bool  # It uses more than it booked on some GPU.
     strayed: list[Gpu]  # GPUs outside the lease on which it computes or renders.
     sizes: list[tuple[int, int]]  # For each readable GPU of the lease: the larger of booking and use, and its capacity.
+
+
+class Load(NamedTuple):
+    """What one reading shows of a job on one of its GPUs."""
+
+    present: bool  # It has a process there, or the GPU has use that belongs to no known job, and so may be its own.
+    utilization: int | None  # The job's own, in percent. None if the driver cannot tell.
+    memory: int | None = None
 
 
 def family(ticket: Ticket, tickets: Iterable[Ticket]) -> list[Ticket]:
@@ -52,6 +62,40 @@ def use_of(ticket: Ticket, gpus: Sequence[Gpu], tickets: Iterable[Ticket]) -> Us
             if size is not None and size > booking:
                 outgrown = True
     return Use(pids, max(used, default=None), max(bookings, default=None), outgrown, strayed, sizes)
+
+
+def loads_of(ticket: Ticket, gpus: Sequence[Gpu], tickets: Collection[Ticket], policy: Policy) -> list[Load]:
+    """The job's load on each of its GPUs, in the order of its lease."""
+    job_ids = {member.id for member in family(ticket, tickets)}
+    readable = {gpu.uuid: gpu for gpu in gpus if gpu.capacity}
+    others = [other for other in tickets if other.parent == ticket.parent and other.id != ticket.id]
+    shared = {uuid for other in others for uuid in other.gpus}
+    return [
+        _load(ticket, readable[uuid], job_ids, policy, is_shared=uuid in shared)
+        if uuid in readable
+        else Load(present=False, utilization=None)
+        for uuid in ticket.gpus
+    ]
+
+
+def _load(ticket: Ticket, gpu: Gpu, job_ids: set[int], policy: Policy, *, is_shared: bool) -> Load:
+    own = [process for process in gpu.processes if process.job in job_ids]
+    others = [process for process in gpu.processes if process.job not in job_ids and is_work(process, gpu, policy)]
+    has_unlisted_use = bool(unlisted_memory(gpu, policy) or has_unlisted_load(gpu))
+    unattributed = [process for process in others if process.job is None]
+    if not (own or unattributed or has_unlisted_use):
+        return Load(present=False, utilization=None if gpu.utilization and not gpu.lists_processes else 0)
+    is_alone = not any(process.job for process in others) and not (is_shared and (others or has_unlisted_use))
+    utilization = gpu.utilization if gpu.utilization == 0 or is_alone else _own_utilization(own, unattributed)
+    return Load(True, utilization, _memory_used(ticket, gpu, own))
+
+
+def _own_utilization(own: Sequence[GpuProcess], unattributed: Sequence[GpuProcess]) -> int | None:
+    """A job's part of a GPU's load. It is idle only if no process that may be its own has done any work."""
+    if total := sum(process.utilization or 0 for process in own):
+        return min(total, 100)
+    candidates = [*own, *unattributed]
+    return 0 if candidates and all(process.utilization == 0 for process in candidates) else None
 
 
 def _memory_used(ticket: Ticket, gpu: Gpu, processes: Sequence[GpuProcess]) -> int | None:

@@ -37,6 +37,8 @@ def record_of(ticket: Ticket, cause: str, ended: float, epoch: float) -> Record:
         sweep=request.sweep,
         late=request.deadline is not None and ended > request.deadline + epoch,
         urgent=ticket.urgent,
+        busy=ticket.busy,
+        gpu_busy=ticket.gpu_busy,
         log=request.log,
     )
 

@@ -154,10 +154,10 @@ def test_a_keeper_that_takes_a_job_over_does_not_charge_its_past_again(one):
     one.until(lambda: one.ticket(1)["weight"] > 0.3, "its use to be charged")
     one.kill_keeper(1)
     ticket = one.ticket(1)
-    long_ago = ticket | {"started": ticket["started"] - 36000, "weight": 0.125, "busy": 0.5}
+    long_ago = ticket | {"started": ticket["started"] - 36000, "weight": 0.125, "busy": 0.51}
     (one.ledger / "1.json").write_text(json.dumps(long_ago))
     one.run("gpurun", "--no-gpu", "true")
-    one.until(lambda: one.ticket(1).get("busy") != 0.5, "a sample by the new keeper")
+    one.until(lambda: one.ticket(1).get("busy") != 0.51, "a sample by the new keeper")
     assert one.ticket(1)["weight"] == 0.125
 
 

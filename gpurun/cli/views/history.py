@@ -3,7 +3,7 @@
 from rich.console import Console
 from rich.text import Text
 
-from gpurun.cli.views.parts import cell, column, duration, local_time, percent, size, table, wrapping_column
+from gpurun.cli.views.parts import busy, cell, column, duration, local_time, size, table, wrapping_column
 from gpurun.report.documents import HistoryRow, UsageRow
 from gpurun.text import gpu_range
 
@@ -29,7 +29,7 @@ def history(console: Console, jobs: list[HistoryRow]) -> None:
             cell(gpu_range(job["labels"])),
             local_time(job["ended"]),
             duration(job["ran"]),
-            percent(None if job["busy"] is None else 100 * job["busy"]),
+            busy(job["busy"]) if job["uuids"] and job["ran"] else "-",
             size(job["peak_memory"]),
             _name_and_outcome(job, name_width=max(console.width - 60, 20)),
         )
@@ -69,13 +69,18 @@ def report(console: Console, users: list[UsageRow], since: float) -> None:
     bar_width = min(max(room_for_bar, 8), 40)
     max_hours = max(user["gpu_hours"] for user in users) or 1
     busy_mark, idle_mark = ("█", "░") if console.encoding.startswith("utf") else ("#", "-")
+    legend = f"{busy_mark} busy, {idle_mark} held but idle"
     for user in users:
         held_width = round(bar_width * user["gpu_hours"] / max_hours)
         busy_width = round(bar_width * user["busy_hours"] / max_hours)
-        bar = Text.assemble((busy_mark * busy_width, "green"), (idle_mark * (held_width - busy_width), "yellow"))
+        known_width = max(round(bar_width * (user["gpu_hours"] - user["unknown_hours"]) / max_hours), busy_width)
+        bar = Text.assemble((busy_mark * busy_width, "green"), (idle_mark * (known_width - busy_width), "yellow"))
+        bar.append("?" * (held_width - known_width), "dim")
         rows.add_row(cell(user["user"]), *_usage_figures(user, show_reserved), bar)
     console.print(rows)
-    console.print(cell(f"GPU-hours{period}: {busy_mark} busy, {idle_mark} held but idle. Wait is the mean.", "dim"))
+    if any(user["unknown_hours"] for user in users):
+        legend += ", ? unknown"
+    console.print(cell(f"GPU-hours{period}: {legend}. Wait is the mean.", "dim"))
 
 
 def _usage_figures(user: UsageRow, show_reserved: bool) -> list[str]:

@@ -62,6 +62,11 @@ def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0f}%"
 
 
+def busy(part: float | None) -> str:
+    """The part of its time in which a job did work."""
+    return "?" if part is None else percent(100 * part)
+
+
 def local_time(unix_time: float) -> str:
     """The time of day, with the date unless that is today."""
     try:

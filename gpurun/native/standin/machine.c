@@ -42,7 +42,7 @@ static const struct field device_fields[] = {
     NUMBER(device, fabric_state), NUMBER(device, fabric_status), {NULL, 0, 0},
 };
 static const struct field process_fields[] = {
-    NUMBER(process, pid), NUMBER(process, memory), NUMBER(process, kinds), {NULL, 0, 0},
+    NUMBER(process, pid), NUMBER(process, memory), NUMBER(process, kinds), NUMBER(process, utilization), {NULL, 0, 0},
 };
 
 bool sandbox_path(char *path, unsigned size, const char *name)
@@ -131,7 +131,7 @@ static void read_context(struct machine *machine, int folder, const char *name)
         for (int at = 0; at < machine->devices && machine->processes < MAX_PROCESSES; at++)
             if (strncmp(record.uuid, machine->device[at].uuid, sizeof record.uuid) == 0)
                 machine->process[machine->processes++] =
-                    (struct process){at, COMPUTE, lock.l_pid, record.memory, record.busy_until_ms > now_ms()};
+                    (struct process){at, COMPUTE, lock.l_pid, record.memory, record.busy_until_ms > now_ms(), 0};
     }
     /* Closing any descriptor of a file drops the process's own lock on it, so our own files are kept open. */
     if (lock.l_type == F_UNLCK || lock.l_pid != getpid())

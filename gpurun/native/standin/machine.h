@@ -31,7 +31,8 @@ struct device {
 struct process {
     int device;
     long long kinds, pid, memory; /* A pid of 0 is outside our PID namespace. A memory of -1 is unknown. */
-    bool busy;
+    bool busy;                    /* A context that has just done work. */
+    long long utilization;
 };
 
 struct machine {

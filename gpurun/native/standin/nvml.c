@@ -24,6 +24,7 @@ struct field_value { unsigned id, scope; long long timestamp, latency; unsigned 
 struct fabric_info { unsigned char cluster[16]; unsigned status, clique; unsigned char state; };
 struct process_info { unsigned pid; unsigned long long memory; unsigned gpu_instance, compute_instance; };
 struct utilization { unsigned gpu, memory; };
+struct process_sample { unsigned pid; unsigned long long time; unsigned sm, memory, encoder, decoder; };
 struct pci_info { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; };
 
 static struct machine machine;
@@ -271,7 +272,6 @@ UNSUPPORTED(GpuInstanceId)
 UNSUPPORTED(MaxClockInfo)
 UNSUPPORTED(PcieThroughput)
 UNSUPPORTED(PerformanceState)
-UNSUPPORTED(ProcessUtilization)
 UNSUPPORTED(Serial)
 
 EXPORT int nvmlDeviceGetBAR1MemoryInfo(handle gpu, struct memory_v1 *memory)
@@ -442,6 +442,27 @@ PROCESSES(GraphicsRunningProcesses, GRAPHICS, 1)
 PROCESSES(MPSComputeRunningProcesses_v3, MPS, 3)
 PROCESSES(MPSComputeRunningProcesses_v2, MPS, 2)
 PROCESSES(MPSComputeRunningProcesses, MPS, 1)
+
+/* An idle process has no sample. Busy contexts get equal parts of the GPU. */
+EXPORT int nvmlDeviceGetProcessUtilization(handle gpu, struct process_sample *samples, unsigned *count,
+                                           unsigned long long since)
+{
+    LOOK(gpu, "utilization", true);
+    if (view.device.mig || view.device.instance >= 0)
+        return NOT_SUPPORTED;
+    if (!samples || *count < view.count)
+        return *count = MAX_PROCESSES, INSUFFICIENT_SIZE;
+    unsigned busy = 0;
+    for (unsigned at = 0; at < view.count; at++)
+        busy += view.process[at].busy;
+    *count = 0;
+    for (const struct process *each = view.process; each < view.process + view.count; each++) {
+        unsigned load = each->busy ? (99 + busy) / busy : (unsigned)each->utilization;
+        if (load)
+            samples[(*count)++] = (struct process_sample){(unsigned)each->pid, since + 1, load, load / 2, 0, 0};
+    }
+    return *count ? OK : NOT_FOUND;
+}
 
 EXPORT int nvmlDeviceGetMigMode(handle gpu, unsigned *current, unsigned *pending)
 {
