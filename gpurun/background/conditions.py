@@ -13,7 +13,7 @@ from gpurun.spool import dependencies, queries, transitions
 from gpurun.spool.database import Spool
 from gpurun.spool.rows import ENDED, Row
 from gpurun.spool.transitions import Result
-from gpurun.state import accounting, explain
+from gpurun.state import accounting, explain, outcomes
 from gpurun.state.machine import Machine
 
 
@@ -44,15 +44,9 @@ def result_in(row: Row) -> Result:
     return Result(row.cause or causes.LOST, row.status, row.detail)
 
 
-def outcome(result: Result) -> str:
-    """For example: `exit 1`."""
-    return explain.outcome(Record(0, 0, result.cause, 0, 0, status=result.status, detail=result.detail))
-
-
 def failed_dependency(job_id: int, result: Result) -> Result:
     """The result of a job that had to wait for the success of this one."""
-    why = "it was cancelled in turn" if result.cause == causes.DEPENDENCY else outcome(result)
-    return Result(causes.DEPENDENCY, detail=f"job {job_id} did not succeed ({why})")
+    return Result(causes.DEPENDENCY, detail=outcomes.failed_dependency(job_id, result))
 
 
 def require_possible(spool: Spool, machine: Machine, request: Request) -> None:

@@ -10,7 +10,7 @@ from gpurun.control.queue import Queue
 from gpurun.host import processes, system
 from gpurun.model import listing as holds
 from gpurun.model.listing import Listing, Outcome, public
-from gpurun.model.ticket import LOST, Job
+from gpurun.model.ticket import LOST, Job, Progress
 from gpurun.spool import dependencies, queries, transitions, writers
 from gpurun.spool.database import Spool
 from gpurun.spool.rows import ENDED, JOB, LINE, RUNNING, SWEEP, Row
@@ -94,7 +94,7 @@ def _differences(
             if old and old.spool == own and spool.find(row.id) == row:  # Its id may be a later row's by now.
                 if row.kind == SWEEP and row.started and not old.started:
                     changed.append(old._replace(started=row.started))
-                ended.append(Outcome(row.id, row.cause or LOST, row.status, row.detail))
+                ended.append(Outcome(row.id, row.cause or LOST, row.status, row.detail, _progress(spool, row)))
         elif row.kind != JOB or row.state != RUNNING:  # Its keeper may have unlisted a running job a moment ago.
             new = listing_of(spool, row, old, notes.get(row.key))
             if old is None or _shown(new) != _shown(old):
@@ -129,6 +129,7 @@ def listing_of(spool: Spool, row: Row, old: Listing | None = None, note: str | N
         is_sweep=row.kind == SWEEP,
         started=row.started if row.kind == SWEEP else None,
         process=process,
+        progress=_progress(spool, row),
     )
 
 
@@ -143,14 +144,15 @@ def _reason(spool: Spool, row: Row) -> str:
         after = [each.on_id for each in waits if each.must_succeed]
         return explain.dependencies(after, [each.on_id for each in waits if not each.must_succeed])
     if row.kind == SWEEP and row.attempts:
-        return progress(queries.counts(spool, row.key))
+        counts = queries.counts(spool, row.key)
+        return f"{counts.done} done, {counts.failed} failed, {counts.left + counts.running} left"
     if row.kind == JOB and row.failures and row.begins:
         return f"attempt {row.attempts} has failed"
     return ""
 
 
-def progress(counts: queries.Counts) -> str:
-    return f"{counts.done} done, {counts.failed} failed, {counts.left + counts.running} left"
+def _progress(spool: Spool, row: Row) -> Progress | None:
+    return queries.counts(spool, row.key) if row.kind == SWEEP else None
 
 
 def _shown(listing: Listing) -> Listing:

@@ -2,6 +2,7 @@
 
 import os
 
+from gpurun.background import sweep_report
 from gpurun.control.queue import Queue
 from gpurun.host import system
 from gpurun.ledger import history
@@ -85,7 +86,7 @@ def _result_without_owner(spool: Spool, row: Row) -> Result:
     if row.kind == SWEEP:
         counts = queries.counts(spool, row.key)
         if not counts.left and not counts.running:
-            return Result(EXITED, 1 if counts.failed else 0)
+            return sweep_report.failed(counts) if counts.failed else Result(EXITED, 0)
     if row.boot != system.boot_id():
         return Result(LOST, detail="the machine went down")
     return Result(

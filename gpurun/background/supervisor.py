@@ -11,14 +11,15 @@ from typing import NamedTuple
 
 from gpurun import log
 from gpurun.agent import display
-from gpurun.background import job_process
+from gpurun.background import diagnosis, job_process
 from gpurun.background.job_process import JobProcess
 from gpurun.background.tasks import Fault, Finished, Kill, Started, Task, Withdraw
 from gpurun.client.connection import KeeperConnection, KeeperMessage
 from gpurun.errors import GpurunError
-from gpurun.host import daemon, limits, system
+from gpurun.host import daemon, limits, oom, system
 from gpurun.host.system import ready
 from gpurun.ledger.backlog import Backlog
+from gpurun.model import failure as failures
 from gpurun.model.ticket import EXITED, PREEMPTED
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Ending, Exited, Granted, LeaseRequest, Notice, Queued, Refused
@@ -74,6 +75,8 @@ class Supervisor:
         self._has_complained = False
         self._refused: Refused | None = None
         self._cause: str | None = None  # Why gpurun ends the job.
+        self._log_offset = 0
+        self._oom_kills = oom.OomKills()
         self._child = JobProcess(task)
         self._connection = KeeperConnection(self._with_child(task.asked))
 
@@ -114,9 +117,12 @@ class Supervisor:
             self._child.dismiss()
             return
         self._run_lock = lock
-        started = Started(granted, attempt, os.fstat(2).st_size)
+        self._log_offset = os.fstat(2).st_size
+        started = Started(granted, attempt, self._log_offset)
         self._child.start(started, locks)
         self._tell(started)
+        self._oom_kills = oom.OomKills()
+        self._oom_kills.update()
 
     def _leave(self) -> None:
         """Give up the ticket. A grant that crosses with this is given back, and the job stays in the spool."""
@@ -140,12 +146,15 @@ class Supervisor:
     def _finish(self) -> bool:
         """Record the end. Returns whether the job has been queued again with the same ticket."""
         status = self._child.reap()
-        result = Result(self._cause or EXITED, status)
+        failure = None
+        if status and not self._cause:
+            failure = diagnosis.diagnose(status, 2, self._log_offset, self._oom_kills)
+        result = Result(self._cause or EXITED, status, failures.WORDS[failure.kind] if failure else "")
         again = self._record(result)
         if again and self._cause == PREEMPTED and self._dispatcher and not self._refused and self._requeue(result):
             return True
         is_expected_again = self._cause == PREEMPTED or (result.may_be_retried and self._task.asked.request.will_retry)
-        self._connection.keeper.send(Exited(status, again=is_expected_again if again is None else again))
+        self._connection.keeper.send(Exited(status, is_expected_again if again is None else again, failure=failure))
         if self._cause == PREEMPTED:  # The keeper would wait for a new request.
             self._connection.keeper.close()
         while again is None:  # The GPU is free by now, so waiting for room on the disk costs nothing.
@@ -191,11 +200,13 @@ class Supervisor:
         fds = [] if self._refused else self._connection.fds()
         if self._child.handle.fd is not None:
             fds.append(self._child.handle.fd)
-        timeout = None if len(fds) > 1 else _POLL_INTERVAL  # The keeper or the child has no descriptor.
+        timeout = oom.INTERVAL if len(fds) > 1 else _POLL_INTERVAL  # The keeper or the child has no descriptor.
         ready([*fds, self._dispatcher.fileno()] if self._dispatcher else fds, timeout)
         self._read_dispatcher()
         # The keeper sends the cause before it signals the job. So check the child first, and then read the messages.
         alive = self._child.handle.alive
+        if alive and self._run_lock is not None:
+            self._oom_kills.update()
         self._is_leaving = self._is_leaving or (not alive and self._run_lock is None)
         while self._refused is None and (message := self._connection.receive(0, restart=alive)):
             self._handle(message)

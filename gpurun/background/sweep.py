@@ -17,11 +17,12 @@ from gpurun.errors import GpurunError, Unavailable
 from gpurun.host import system
 from gpurun.model import listing as holds
 from gpurun.model import ticket as causes
+from gpurun.model.ticket import Progress
 from gpurun.protocol.messages import LeaseRequest, Notice
 from gpurun.spool import queries, transitions
-from gpurun.spool.queries import Counts
 from gpurun.spool.rows import RUNNING, WAITING, Row
 from gpurun.spool.transitions import Result
+from gpurun.state import outcomes
 from gpurun.text import first_sentence, printable
 from gpurun.units import format_duration
 
@@ -61,7 +62,7 @@ class SweepRun:
         self._cancelled: set[int] = set()
         self._said: set[str] = set()
         self._durations = (0, 0.0)  # The number of lines that have succeeded, and their total time.
-        self._published: tuple[Counts | None, float] = (None, 0.0)
+        self._published: tuple[Progress | None, float] = (None, 0.0)
         self._next_report = system.now() + _FIRST_REPORT_DELAY
 
     def _open_log(self) -> int:
@@ -104,6 +105,7 @@ class SweepRun:
             avoid=self.health.gpus_to_avoid(line.number),
             log=log_path(handling.folder, line.number),
             sweep=sweep.id,
+            line=line.number,
             will_retry=row.failures < handling.retries,
         )
         if containers.container_run(command.split(words, {}).words):
@@ -133,7 +135,7 @@ class SweepRun:
         elif offer.granted and result.cause != causes.PREEMPTED and not (self.stop or self.row.cause):
             where = f" on GPU {','.join(offer.granted.labels)}" if offer.granted.labels else ""
             again = " It will run again." if report.again else ""
-            self.say(f"line {offer.row.line} failed{where}: {sweep_report.failure(*result[:2])}.{again}")
+            self.say(f"line {offer.row.line} failed{where}: {sweep_report.failure(result)}.{again}")
         self.health.note_end(offer, report)
 
     def refuse(self, error: GpurunError) -> None:
@@ -183,7 +185,7 @@ class SweepRun:
 
     # Its progress and its end.
 
-    def _show_progress(self, counts: Counts) -> None:
+    def _show_progress(self, counts: Progress) -> None:
         now, (published, published_at) = system.now(), self._published
         is_first_start = published is None or published.left == published.total
         if counts != published and (is_first_start or now >= published_at + _PUBLISH_INTERVAL):
@@ -197,7 +199,7 @@ class SweepRun:
             self._next_report = now + _REPORT_INTERVAL
             self.say(f"{sweep_report.totals(counts)}, {self._activity(counts)}.")
 
-    def _activity(self, counts: Counts) -> str:
+    def _activity(self, counts: Progress) -> str:
         """What the sweep is doing now, such as `2 running, 5m left`, or why it waits."""
         row, offers = self.row, self.offers
         if row.held:
@@ -212,10 +214,10 @@ class SweepRun:
             text += f", {format_duration(round(sweep_report.time_left(counts, total / count, elapsed)))} left"
         return text
 
-    def _conclude(self, counts: Counts) -> None:
+    def _conclude(self, counts: Progress) -> None:
         row, has_succeeded = self.row, counts.done == counts.total
         result = conditions.result_in(row) if row.cause else self.stop
-        result = Result(causes.EXITED, 0) if has_succeeded else result or Result(causes.EXITED, 1)
+        result = Result(causes.EXITED, 0) if has_succeeded else result or sweep_report.failed(counts)
         retype = self._foreground.retype if self._foreground else None
         with self._spool.transaction():
             if queries.counts(self._spool, row.key) != counts:  # Its failed lines have just been retried.
@@ -226,7 +228,7 @@ class SweepRun:
         if self.refusal:
             self.say(str(self.refusal))
         elif result.cause != causes.EXITED and not self.stop:
-            self.say(f"sweep {row.id}: {conditions.outcome(result)}.")
+            self.say(f"sweep {row.id} {outcomes.what_happened(result)}.")
         if report:
             self._output.say(report)
         elif not row.handling.quiet:
@@ -234,7 +236,7 @@ class SweepRun:
         self._dispatcher.tasks.forget(row.key)
         self._close()
 
-    def _set_aside(self, counts: Counts) -> None:
+    def _set_aside(self, counts: Progress) -> None:
         """The sweep is held. One in the foreground becomes a background sweep, so that its process can exit."""
         row = self.row
         if self._foreground:

@@ -5,14 +5,14 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
-from gpurun.background import job_logs, lines
+from gpurun.background import conditions, job_logs, lines
 from gpurun.background.lines import Line, Template
 from gpurun.background.sweep_lines import SweepLines
 from gpurun.errors import GpurunError
-from gpurun.model.ticket import EXITED
-from gpurun.spool.queries import Counts
+from gpurun.model.ticket import EXITED, Progress
 from gpurun.spool.rows import Row
-from gpurun.state import explain
+from gpurun.spool.transitions import Result
+from gpurun.state import outcomes
 from gpurun.text import counted, printable, shorten
 
 _MAX_FAILURES_SHOWN = 10
@@ -20,27 +20,34 @@ _BAR_WIDTH = 20
 _TAIL_SIZE = 4096
 
 
-def totals(counts: Counts) -> str:
+def totals(counts: Progress) -> str:
     return f"{counts.done} of {counted(counts.total, 'line')} done, {counts.failed} failed"
 
 
-def bar(counts: Counts, activity: str) -> str:
+def bar(counts: Progress, activity: str) -> str:
     done = _BAR_WIDTH * counts.done // counts.total
     failed = math.ceil(_BAR_WIDTH * counts.failed / counts.total)  # Rounded up, so that even one failure shows.
     drawn = ("#" * done + "x" * failed).ljust(_BAR_WIDTH, ".")[:_BAR_WIDTH]
     return f"[{drawn}] {counts.done}/{counts.total} done, {counts.failed} failed, {activity}"
 
 
-def time_left(counts: Counts, average: float, elapsed: Sequence[float]) -> float:
+def time_left(counts: Progress, average: float, elapsed: Sequence[float]) -> float:
     """An estimate of the seconds until the end. `elapsed` has the time so far of each running line."""
     remaining = [max(average - seconds, 0) for seconds in elapsed]
     evenly_spread = (sum(remaining) + counts.left * average) / len(elapsed)
     return max(evenly_spread, average if counts.left else max(remaining))
 
 
-def failure(cause: str | None, status: int | None) -> str:
-    """For example: `exit 1` or `time limit`."""
-    return explain.status_words(status) if cause == EXITED else (cause or "").replace("-", " ")
+def failure(result: Result) -> str:
+    """For example: `exit 1`, `exit 1, out of GPU memory` or `time limit`."""
+    if result.cause != EXITED:
+        return result.cause.replace("-", " ")
+    return ", ".join(filter(None, (outcomes.status_words(result.status), result.detail)))
+
+
+def failed(counts: Progress) -> Result:
+    """The result of a sweep whose lines have all run, and not all succeeded."""
+    return Result(EXITED, 1, totals(counts))
 
 
 def all_failing(count: int, labels: Sequence[str], log_path: str, how_to_stop: str) -> str:
@@ -58,17 +65,19 @@ def all_failing(count: int, labels: Sequence[str], log_path: str, how_to_stop: s
     return "\n".join(text)
 
 
-def ending(sweep: Row, counts: Counts, source: SweepLines, retype: Callable[..., str] | None) -> Callable[[], str]:
+def ending(sweep: Row, counts: Progress, source: SweepLines, retype: Callable[..., str] | None) -> Callable[[], str]:
     """A function that saves the lines which have not succeeded, and returns the report on them."""
     not_run = f", {counts.left} not run" if counts.left else ""
     report = [f"{totals(counts)}{not_run}."]
     for line, row in source.failed(_MAX_FAILURES_SHOWN):
         text = shorten(printable(lines.label(line, source.template)), 100)
-        report.append(f"  line {line.number} ({failure(row.cause, row.status)}): {text}")
+        report.append(f"  line {line.number} ({failure(conditions.result_in(row))}): {text}")
     if counts.failed > _MAX_FAILURES_SHOWN:
         report.append(f"  and {counts.failed - _MAX_FAILURES_SHOWN} more")
     folder, unfinished = sweep.handling.folder, source.unfinished()
     report.append(f"Each line's log is in {printable(folder)}")
+    if counts.failed:
+        report.append(f"For the causes, and what to change: gpuctl show {sweep.id}")
     if sweep.stored:
         report.append(f"To run what did not succeed, in the background: gpuctl retry {sweep.id}")
 

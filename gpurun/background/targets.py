@@ -15,7 +15,7 @@ from gpurun.model.ticket import CANCELLED, Record, Reservation, Ticket
 from gpurun.spool import queries
 from gpurun.spool.database import Spool
 from gpurun.spool.rows import ENDED, SWEEP, Row
-from gpurun.state import explain
+from gpurun.state import outcomes
 from gpurun.state.machine import Machine
 
 
@@ -25,7 +25,7 @@ def live_rows(steering: Steering | None, machine: Machine, selection: Selection,
     for job_id in dict.fromkeys(selection.ids):
         row = steering.spool.find(job_id) if steering else None
         if row and row.state == ENDED:
-            raise UsageError(f"job {job_id} has already ended ({conditions.outcome(conditions.result_in(row))}).")
+            raise UsageError(outcomes.already_ended(job_id, conditions.result_in(row)))
         rows.append(row or _refuse(machine, job_id, action))
     if steering and selection.searches and selection.uid == machine.caller.uid:
         rows += _matching(steering.spool, selection, queries.LIVE)
@@ -103,7 +103,7 @@ def _refuse(machine: Machine, job_id: int, action: str) -> NoReturn:
             f"job {job_id} is a line of sweep {shown.sweep}.\nFor the whole sweep: gpuctl {action} {shown.sweep}"
         )
     if isinstance(job, Record) and action != "retry":
-        raise UsageError(f"job {job_id} has already ended ({explain.outcome(job)}).")
+        raise UsageError(outcomes.already_ended(job_id, job))
     if not shown.log:
         raise UsageError(f"job {job_id} is not a background job, so gpurun does not have its command.\nUse gpurun -d.")
     raise UsageError(

@@ -15,7 +15,7 @@ from gpurun.model.listing import Listing
 from gpurun.model.ticket import CANCELLED, Record, Reservation, Ticket
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import CANCEL, EXTEND, Command, Refused, Reply
-from gpurun.state import accounting, explain
+from gpurun.state import accounting, outcomes
 from gpurun.state.machine import Machine
 
 _POLL = 0.2
@@ -89,7 +89,7 @@ def require_extendable(machine: Machine, job_id: int) -> None:
     job = find(machine, job_id)
     require_owner_or_operator(machine, job, "extend")
     if isinstance(job, Record):
-        raise UsageError(f"job {job_id} has already ended ({explain.outcome(job)}).")
+        raise UsageError(outcomes.already_ended(job_id, job))
     if isinstance(job, Listing):
         raise UsageError(f"job {job_id} is not running. To change its time limit: gpuctl edit {job_id} -t DURATION")
     if isinstance(job, Reservation):

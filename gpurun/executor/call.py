@@ -10,7 +10,7 @@ from gpurun.executor.errors import CallFailed
 from gpurun.executor.pickling import Outcome, PickledCall
 from gpurun.executor.process import CallerState
 from gpurun.model import ticket as causes
-from gpurun.state import explain
+from gpurun.state import outcomes
 
 
 class Call:
@@ -59,7 +59,7 @@ class Call:
             self.fail(KeyboardInterrupt())
         else:
             hint = "\nThe machine may have run out of memory." if status == -signal.SIGKILL else ""
-            self.fail(CallFailed(f"{name} ended without a result: {explain.status_words(status)}.{hint}"))
+            self.fail(CallFailed(f"{name} ended without a result: {outcomes.status_words(status)}.{hint}"))
 
 
 def _ended_by_gpurun(name: str, cause: str) -> Exception:

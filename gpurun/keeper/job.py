@@ -37,7 +37,7 @@ from gpurun.protocol.messages import (
     Refused,
     Released,
 )
-from gpurun.state import accounting, explain
+from gpurun.state import accounting, outcomes
 from gpurun.units import format_duration
 
 if TYPE_CHECKING:
@@ -152,6 +152,8 @@ class KeptJob:
         elif isinstance(message, Exited) and message.unused and self._next_run:
             self._next_run_withdrawn = True
         elif isinstance(message, Exited):
+            if message.failure and self.running:
+                self.running.failure.note_report(message.failure)
             self.handle(on.Reported(None if message.unused else message.status, message.again))
         elif isinstance(message, LeaseRequest):
             self._prepare_next_run(message)
@@ -282,6 +284,9 @@ class KeptJob:
         if self.life.run and self.keeper.passes.expects_grant and system.now() < self._record_at(registration):
             self.handle(on.Postponed(self._record_at(registration)))
             return
+        if self.running and (until := self.running.failure.pending_until()):
+            self.handle(on.Postponed(until))
+            return
         record = self._recorder.write(requeue)
         if record is None:
             return
@@ -302,7 +307,7 @@ class KeptJob:
             if record.started is not None:
                 log.warning(f"job {record.id} is released without being charged", error)
             registration.remove()
-        log.debug(f"job {record.id} has ended: {explain.outcome(record)}")
+        log.debug(f"job {record.id} has ended: {outcomes.label(record)}")
         self._go_on_after_record(requeue)
 
     def _go_on_after_record(self, requeued: bool) -> None:

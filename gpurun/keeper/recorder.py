@@ -9,6 +9,7 @@ from gpurun.errors import LedgerError
 from gpurun.host import system
 from gpurun.ledger import history
 from gpurun.model import ticket as causes
+from gpurun.model.failure import WORDS
 from gpurun.model.ticket import Record
 from gpurun.state import accounting
 
@@ -56,4 +57,6 @@ class Recorder:
             sampler = job.running.sampler
             busy, gpu_busy = sampler.busy_time.overall(digits=3), sampler.busy_time.by_gpu(digits=3)
             record = record._replace(busy=busy, gpu_busy=gpu_busy, peak_memory=sampler.peak_memory)
+            if failure := job.running.failure.result(sampler.peak_memory):
+                record = record._replace(failure=failure, detail=WORDS.get(failure.kind, ""))
         return record

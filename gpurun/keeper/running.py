@@ -9,6 +9,7 @@ from gpurun.errors import GpurunError
 from gpurun.host import system
 from gpurun.host.processes import ProcessHandle
 from gpurun.keeper import events as on
+from gpurun.keeper.failures import FailureCheck
 from gpurun.keeper.mutex import Busy
 from gpurun.keeper.sampler import Sampler
 from gpurun.keeper.signals import Signaller
@@ -41,6 +42,7 @@ class RunningJob:
         assert job.registration is not None
         self.confined = confined
         self.sampler = Sampler(job.ticket, job.notices)
+        self.failure = FailureCheck(job)
         self._job = job
         self._registration = job.registration
         self._keeper = job.keeper
@@ -54,6 +56,7 @@ class RunningJob:
         self._failures_after_exit = 0
 
     def begin(self) -> None:
+        self._loop.soon(self.failure.note_time)
         self._loop.schedule(self._sample_when_due, self._next_sample)
         self._loop.soon(self.check)
 
@@ -208,6 +211,8 @@ class RunningJob:
         self._want_reading(max(now - interval / 2, self._run.started))  # A reading made for others will often do.
         with self._reporting_failures():
             self._registration.lock.touch()
+            if exited is None:
+                self.failure.note_time()
             self._publish_members()
 
     def _publish_members(self) -> None:
@@ -250,6 +255,8 @@ class RunningJob:
         snapshot = self._machine.snapshot(reading)
         goes_on = self._program_runs() or (exited and self.confined.has_gpu_open())
         self._registration.update(self.sampler.sample(job.ticket, snapshot, None if goes_on else exited))
+        if exited is None:
+            self.failure.note_sample(snapshot)
         self._signaller.confirm(self.sampler.pids)
         if self._run.kill_at is not None:
             self._signaller.follow(family(job.ticket, snapshot.tickets.values()))

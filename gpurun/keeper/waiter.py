@@ -15,7 +15,7 @@ from gpurun.model.plan import Wait
 from gpurun.model.ticket import Record
 from gpurun.protocol import wire
 from gpurun.protocol.messages import Notice, Queued, Refused
-from gpurun.state import accounting, explain
+from gpurun.state import accounting, explain, outcomes
 from gpurun.text import first_sentence
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Waiter:
             if fate is None:
                 raise UsageError(explain.no_such_dependency(number))
             if isinstance(fate, Record) and not fate.succeeded and number in job.asked.request.after:
-                detail = f"job {number} did not succeed ({explain.outcome(fate)})"
+                detail = outcomes.failed_dependency(number, fate)
                 job.handle(on.Rejected(causes.DEPENDENCY, detail, Refused.of(GpurunError(f"cancelled: {detail}."))))
                 return
             if isinstance(fate, Record):

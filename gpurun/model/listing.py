@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpurun.model.request import Request
-from gpurun.model.ticket import Job
+from gpurun.model.ticket import Job, Progress
 
 HELD = "held"  # The state that observers show for a job that is held.
 
@@ -38,6 +38,7 @@ class Listing(NamedTuple):
     process: Job | None = None  # That of a sweep in the foreground.
     order: str | None = None
     ordered_by: int = 0
+    progress: Progress | None = None  # Only a sweep has this.
 
 
 class Outcome(NamedTuple):
@@ -47,10 +48,17 @@ class Outcome(NamedTuple):
     cause: str  # Empty for a job that was refused at its submission, which gets no record.
     status: int | None = None
     detail: str = ""
+    progress: Progress | None = None
+
+
+def public_options(request: Request) -> Request:
+    """The options of a request that listings and the history show."""
+    fields = ("gpus", "mode", "fraction", "memory", "pool", "time", "priority", "preemptible", "no_gpu")
+    request = request._replace(gpus=request.gpus or len(request.devices) or request.gpus)
+    return Request(**{name: getattr(request, name) for name in fields})
 
 
 def public(request: Request) -> Request:
     """The part of a request that goes into a listing."""
-    fields = ("gpus", "mode", "fraction", "memory", "pool", "time", "deadline", "priority", "preemptible", "no_gpu")
-    request = request._replace(gpus=request.gpus or len(request.devices) or request.gpus)
-    return Request(**{name: getattr(request, name) for name in (*fields, "promoted", "name", "command", "log")})
+    fields = ("deadline", "promoted", "name", "command", "log")
+    return public_options(request)._replace(**{name: getattr(request, name) for name in fields})

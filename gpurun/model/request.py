@@ -53,6 +53,7 @@ class Request(NamedTuple):
     container: bool = False  # Its work descends from a container engine, and not from the command.
     log: str | None = None
     sweep: int | None = None  # The sweep that this job is a line of.
+    line: int | None = None  # The number of that line.
 
     spooled: bool = False  # Its owner's spool has it, so it does not end by leaving the queue.
     job_id: int | None = None  # The id that it has in the backlog. Without one, it gets the next.

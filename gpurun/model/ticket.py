@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gpurun.model.failure import Failure
 from gpurun.model.request import Request
 
 # A keeper moves its ticket down this list. ORPHANED is never stored: observers use it for a lease with no keeper.
@@ -149,6 +150,20 @@ class Reservation(NamedTuple):
         return self.holder is None or not self.holder.startswith("@")
 
 
+class Progress(NamedTuple):
+    """How a sweep's lines stand."""
+
+    total: int
+    done: int = 0
+    failed: int = 0
+    running: int = 0
+
+    @property
+    def left(self) -> int:
+        """The lines that have yet to start."""
+        return self.total - self.done - self.failed - self.running
+
+
 class Record(NamedTuple):
     """A line of history. Times are seconds since the epoch."""
 
@@ -174,10 +189,19 @@ class Record(NamedTuple):
     gpu_busy: tuple[float | None, ...] = ()  # The same for each GPU, if it had several.
     peak_memory: int | None = None
     log: str | None = None
+    line: int | None = None  # Its number in `sweep`.
+    request: Request | None = None  # Only the options that listings show. Version 0.1.0 stored none.
+    failure: Failure | None = None
+    progress: Progress | None = None  # Only a sweep has this.
 
     @property
     def succeeded(self) -> bool:
         return self.cause == EXITED and self.status == 0
+
+    @property
+    def failed(self) -> bool:
+        """Whether this is a job that is known not to have succeeded."""
+        return self.cause not in (EXITED, EXPIRED, RELEASED) or bool(self.status)
 
 
 class Entry(NamedTuple):

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpurun import errors
+from gpurun.model.failure import Failure
 from gpurun.model.gpu import Gpu, Reading
 from gpurun.model.request import Request
 from gpurun.protocol.wire import message
@@ -156,6 +157,7 @@ class Exited(NamedTuple):
     status: int
     again: bool = False  # The job goes back to its spool, and will be offered again.
     unused: bool = False  # The command was never started, so `status` means nothing.
+    failure: Failure | None = None
 
 
 @message("Command")

@@ -13,8 +13,8 @@ from gpurun.text import printable, shorten
 
 T = TypeVar("T")
 
-VERSION = 4
-SPOOL_VERSION = 4  # From this version on, root keeps the backlog.
+VERSION = 5
+SPOOL_VERSION = 5  # From this version on, root knows all that dispatchers and supervisors send.
 AGENT_VERSION = 3  # From this version on, keepers take over each other's tickets, and clients take a Notice.
 FIRST_VERSION = 1  # That of gpurun 0.1.0, which sends no version and ignores what it does not know.
 TAGS: dict[type, str] = {}

@@ -147,11 +147,15 @@ class HistoryRow(TypedDict):
     late: bool  # It missed its deadline.
     busy: float | None  # The part of its GPU time, from 0 to 1, in which samples saw it work.
     peak_memory: int | None  # The largest sample on any one GPU.
-    suggested_booking: int | None  # A little more than the peak, in whole GiB.
+    suggested_booking: int | None  # A little more than the peak, or than `memory_needed`, in whole GiB.
     parent: int | None
     sweep: int | None
     log: str | None  # The path of a background job's output.
     gpu_busy: list[float | None]  # As `busy`, for each of its GPUs.
+    line: int | None  # Its number in `sweep`.
+    failure: str | None  # gpu-memory or host-memory, if it ran out of that.
+    memory_needed: int | None  # The least that it needed on one GPU, if it ran out of that.
+    neighbour: str | None  # Who had more of its GPU's memory than they were granted when it failed, as text for people.
 
 
 class WhyEnded(HistoryRow):

@@ -1,20 +1,19 @@
 """The history of ended jobs and reservations, for `gpuctl history`."""
 
 import heapq
-import math
 import time
 from collections.abc import Iterator
 from itertools import islice
 
 from gpurun.host import users
 from gpurun.ledger import history, reservations
+from gpurun.model.failure import Failure
 from gpurun.model.ticket import CANCELLED, DEPENDENCY, IDLE, PREEMPTED, TIME_LIMIT, Record, Ticket
+from gpurun.report import advice
 from gpurun.report.documents import HistoryRow
-from gpurun.state import accounting, explain
+from gpurun.state import accounting, outcomes
 from gpurun.state.machine import Machine
-from gpurun.units import GIB
 
-_BOOKING_HEADROOM = 1.1  # Samples can miss a peak.
 _ENDED_BY_GPURUN = (CANCELLED, TIME_LIMIT, PREEMPTED, IDLE, DEPENDENCY)
 
 
@@ -52,6 +51,7 @@ def row(record: Record) -> HistoryRow:
     """A record in the form that gpuctl prints."""
     indices = [label.partition(":")[0] for label in record.labels]
     left_queue = record.ended if record.started is None else record.started
+    failure = record.failure or Failure()
     return {
         "id": record.id,
         "user": users.name_of(record.uid),
@@ -70,16 +70,20 @@ def row(record: Record) -> HistoryRow:
         "ended_by_gpurun": record.cause in _ENDED_BY_GPURUN,
         "exit_status": record.status if record.status is not None and record.status >= 0 else None,
         "signal": -record.status if record.status is not None and record.status < 0 else None,
-        "outcome": explain.outcome(record),
+        "outcome": outcomes.label(record),
         "requeued": record.requeued,
         "late": record.late,
         "busy": record.busy,
         "peak_memory": record.peak_memory,
-        "suggested_booking": _suggested_booking(record.peak_memory),
+        "suggested_booking": advice.suggested_booking(record),
         "parent": record.parent,
         "sweep": record.sweep,
         "log": record.log,
         "gpu_busy": busy_by_gpu(record),
+        "line": record.line,
+        "failure": failure.kind or None,
+        "memory_needed": failure.needed,
+        "neighbour": failure.neighbour or None,
     }
 
 
@@ -88,9 +92,3 @@ def busy_by_gpu(job: Ticket | Record) -> list[float | None]:
     if len(job.gpu_busy) == len(job.gpus):
         return list(job.gpu_busy)
     return [job.busy] if len(job.gpus) == 1 else [None] * len(job.gpus)
-
-
-def _suggested_booking(peak_memory: int | None) -> int | None:
-    if not peak_memory:
-        return None
-    return math.ceil(peak_memory * _BOOKING_HEADROOM / GIB) * GIB

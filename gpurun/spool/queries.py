@@ -1,8 +1,8 @@
 """Which of a dispatcher's rows are next. These queries use indices, so they stay quick however long the queue is."""
 
 import time
-from typing import NamedTuple
 
+from gpurun.model.ticket import Progress
 from gpurun.spool.database import Spool
 from gpurun.spool.rows import Row
 
@@ -21,20 +21,6 @@ _FIRST_SHAPES = f"""
     ON first.key = (SELECT key FROM jobs INDEXED BY ready WHERE {_READY} AND shape = name {_IN_ORDER} LIMIT 1)
     {_IN_ORDER} LIMIT ?2
 """
-
-
-class Counts(NamedTuple):
-    """How a sweep's lines stand."""
-
-    total: int
-    done: int
-    failed: int
-    running: int
-
-    @property
-    def left(self) -> int:
-        """The lines that have yet to start."""
-        return self.total - self.done - self.failed - self.running
 
 
 def first_shapes(spool: Spool, owner: int, limit: int) -> list[str]:
@@ -67,10 +53,10 @@ def live_between(spool: Spool, first_id: int, last_id: int) -> list[int]:
     return spool.column(f"SELECT key FROM jobs INDEXED BY by_id WHERE id BETWEEN ? AND ? AND {LIVE}", first_id, last_id)
 
 
-def counts(spool: Spool, sweep: int) -> Counts:
+def counts(spool: Spool, sweep: int) -> Progress:
     count = "(SELECT count(*) FROM jobs WHERE sweep = ?1 AND state = '{}')"
     query = f"SELECT total, done, {count.format('ended')}, {count.format('running')} FROM jobs WHERE key = ?1"
-    return Counts._make(spool.execute(query, sweep)[0])
+    return Progress._make(spool.execute(query, sweep)[0])
 
 
 def begin_due(spool: Spool) -> list[int]:

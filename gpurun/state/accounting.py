@@ -7,7 +7,7 @@ from gpurun.errors import LedgerError
 from gpurun.host import system, users
 from gpurun.ledger import history, reservations, tickets
 from gpurun.ledger.locks import HeldMutex
-from gpurun.model.listing import CANCEL, Listing, Outcome
+from gpurun.model.listing import CANCEL, Listing, Outcome, public_options
 from gpurun.model.ticket import CANCELLED, EXPIRED, LOST, RELEASED, Record, Reservation, Ticket
 from gpurun.scheduler import charges, order
 from gpurun.state.machine import Machine, reserved_usage
@@ -40,6 +40,8 @@ def record_of(ticket: Ticket, cause: str, ended: float, epoch: float) -> Record:
         busy=ticket.busy,
         gpu_busy=ticket.gpu_busy,
         log=request.log,
+        line=request.line,
+        request=public_options(request),
     )
 
 
@@ -76,6 +78,8 @@ def listing_record(listing: Listing, outcome: Outcome) -> Record:
         name=request.name,
         command=request.command,
         log=request.log,
+        request=public_options(request),
+        progress=outcome.progress or listing.progress,
     )
 
 

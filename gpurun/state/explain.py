@@ -1,6 +1,5 @@
-"""Sentences that say who holds a GPU, why a request waits, and how a job ended."""
+"""Sentences that say who holds a GPU, and why a request waits."""
 
-import signal
 import time
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ from gpurun.model import plan as why
 from gpurun.model import ticket as causes
 from gpurun.model.gpu import GpuProcess
 from gpurun.model.plan import Plan, Wait
-from gpurun.model.ticket import LINGERING, ORPHANED, Record, Reservation, Ticket
+from gpurun.model.ticket import LINGERING, ORPHANED, Reservation, Ticket
 from gpurun.scheduler.gpu_state import GpuState, Occupant, gpu_states_of_machine, gpu_states_within_job
 from gpurun.state.snapshot import Snapshot
 from gpurun.text import counted, gpu_range, printable, shorten
@@ -23,13 +22,6 @@ _STOPPED = "it is stopped, and others go past until it is resumed"
 _SHORTAGE_DETAILS = {
     why.RESTING: ", and other jobs may start first while long-running jobs hold the rest",
     why.OUT_OF_REACH: ", as some are out of service, reserved or used outside gpurun",
-}
-_OUTCOMES = {
-    causes.LEFT: "left the queue",
-    causes.WAIT_TIMEOUT: "gave up waiting",
-    causes.LOST: "lost",
-    causes.EXPIRED: "reservation ended",
-    causes.RELEASED: "reservation released",
 }
 
 
@@ -238,27 +230,3 @@ def booking(ticket: Ticket) -> str:
     """For example: `1/3` or `10G`."""
     fraction = ticket.request.fraction
     return f"{fraction[0]}/{fraction[1]}" if fraction else format_size(ticket.request.memory or 0)
-
-
-def outcome(record: Record) -> str:
-    """For example: `exit 0`, `killed by SIGKILL` or `ended by gpurun: time limit of 30m`."""
-    if record.cause == causes.EXITED:
-        return status_words(record.status) + (", queued again" if record.requeued else "")
-    text = _OUTCOMES.get(record.cause, "ended by gpurun")
-    if record.detail:
-        text += f": {printable(record.detail)}"
-    if record.requeued:
-        text += ", queued again"
-    return text
-
-
-def status_words(status: int | None) -> str:
-    """`status` is an exit status, or minus the number of a signal."""
-    if status is None:
-        return "exit status unknown"
-    if status >= 0:
-        return f"exit {status}"
-    try:
-        return f"killed by {signal.Signals(-status).name}"
-    except ValueError:
-        return f"killed by signal {-status}"

@@ -93,7 +93,10 @@ def test_after_waits_for_success_and_is_cancelled_by_failure(four):
     assert not (four.work / "ran").exists()
     (four.work / "go").touch()
     four.run("gpuctl", "wait", follower)
-    assert f"job {bad} did not succeed (exit 3)" in four.run("gpuctl", "wait", doomed, status=125).stderr
+    assert (
+        f"job {doomed} did not run, because job {bad} failed with exit 3."
+        in four.run("gpuctl", "wait", doomed, status=125).stderr
+    )
     assert four.record(grandchild)["cause"] == "dependency"
     assert not (four.work / "no").exists()
     assert four.mask("--after", good) == "0"

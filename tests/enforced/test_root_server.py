@@ -287,7 +287,7 @@ def test_refused_requests_cost_a_shared_keeper_no_descriptors(site):
     before = keeper.num_fds()
     for call in range(2, 42):
         ours.sendall(with_call(ask(1) if call % 2 else ask(job.pid, priority=9), call))
-        while json.loads(answers.readline()) != {"type": "HangUp", "version": 4, "call": call}:
+        while json.loads(answers.readline()) != {"type": "HangUp", "version": 5, "call": call}:
             pass
     assert keeper.num_fds() < before + 10
 

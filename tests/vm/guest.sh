@@ -66,7 +66,7 @@ first_boot() {
     loginctl kill-user bob
     eventually "ending a user ends their job" "" jobs
     # The supervisor is killed too. On this kernel, the status is then known only if init has not reaped the job yet.
-    eventually "but not its keeper, which records that" "*has ended: @(killed by SIG*|exit status unknown.)" gpuctl why "$job"
+    eventually "but not its keeper, which records that" "*@(was killed by SIG*|ended with an unknown exit status.)" gpuctl why "$job"
 
     systemd-run -q --unit=runner --uid=bob gpurun sleep 600
     eventually "a service's job starts" "running" jobs

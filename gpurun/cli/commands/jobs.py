@@ -17,7 +17,7 @@ from gpurun.errors import BadValue
 from gpurun.host import processes
 from gpurun.model.listing import Listing
 from gpurun.model.ticket import Record, Reservation, Ticket
-from gpurun.state import explain
+from gpurun.state import outcomes
 from gpurun.units import whole
 
 
@@ -46,7 +46,7 @@ def cancel(selection: Selection) -> None:
         say("no job matches.")
     for job in targets:
         if isinstance(job, Record):
-            say(f"job {job.id} had already ended ({explain.outcome(job)}).")
+            say(outcomes.already_ended(job.id, job))
         elif isinstance(job, Reservation):
             queue.release([job.id])
             say(f"reservation {job.id} released.")
@@ -76,7 +76,7 @@ def wait(selection: Selection) -> int:
     for job_id in dict.fromkeys((*selection.ids, *sorted(matching))):
         record = ended.get(job_id) or waiting.wait(queue, job_id)
         if not record.succeeded:
-            say(f"job {job_id}: {explain.outcome(record)}.")
+            say(f"job {job_id} {outcomes.what_happened(record)}.")
         status = status or waiting.exit_status(record)
     return status
 

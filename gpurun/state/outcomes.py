@@ -1,0 +1,91 @@
+"""Words that say how a job has ended."""
+
+import signal
+from typing import Protocol
+
+from gpurun.model import ticket as causes
+from gpurun.model.ticket import Record
+from gpurun.text import printable
+
+_LABELS = {
+    causes.LEFT: "left the queue",
+    causes.WAIT_TIMEOUT: "gave up waiting",
+    causes.DEPENDENCY: "did not run",
+    causes.LOST: "lost",
+    causes.EXPIRED: "reservation ended",
+    causes.RELEASED: "reservation released",
+}
+_PREDICATES = {
+    **_LABELS,
+    causes.CANCELLED: "was cancelled",
+    causes.PREEMPTED: "was preempted",
+    causes.LOST: "was lost",
+    causes.EXPIRED: "was a reservation, which has ended",
+    causes.RELEASED: "was a reservation, which has been released",
+}
+
+
+class Ended(Protocol):
+    """A record in the history, or a result in the spool."""
+
+    @property
+    def cause(self) -> str: ...
+    @property
+    def status(self) -> int | None: ...
+    @property
+    def detail(self) -> str: ...
+
+
+def label(record: Record) -> str:
+    """For a table: `exit 0`, `killed by SIGKILL` or `ended by gpurun: time limit of 30m`."""
+    if record.cause == causes.EXITED:
+        text = _status_and_detail(record)
+    else:
+        text = _with_detail(_LABELS.get(record.cause, "ended by gpurun"), record)
+    return f"{text}, queued again" if record.requeued else text
+
+
+def what_happened(job: Ended) -> str:
+    """Worded to follow "job 41": `failed with exit 1` or `reached its time limit of 30m`."""
+    detail = printable(job.detail)
+    if job.cause == causes.EXITED:
+        if not job.status:
+            return "succeeded" if job.status == 0 else "ended with an unknown exit status"
+        return f"{'failed with' if job.status > 0 else 'was'} {_status_and_detail(job)}"
+    if job.cause == causes.TIME_LIMIT:
+        return f"reached its {detail or 'time limit'}"
+    if job.cause == causes.DEPENDENCY:
+        return f"did not run, because {detail}"
+    if detail.startswith(("cancelled", "interrupted", "preempted")):
+        return f"was {detail}"
+    return _with_detail(_PREDICATES.get(job.cause, "was ended"), job)
+
+
+def failed_dependency(job_id: int, job: Ended) -> str:
+    """Why a job that waits for the success of this one cannot run. Along a chain, the first failure is passed on."""
+    return job.detail if job.cause == causes.DEPENDENCY else f"job {job_id} {what_happened(job)}"
+
+
+def already_ended(job_id: int, job: Ended) -> str:
+    return f"job {job_id} has already ended: it {what_happened(job)}."
+
+
+def status_words(status: int | None) -> str:
+    """`status` is an exit status, or minus the number of a signal."""
+    if status is None:
+        return "exit status unknown"
+    if status >= 0:
+        return f"exit {status}"
+    try:
+        return f"killed by {signal.Signals(-status).name}"
+    except ValueError:
+        return f"killed by signal {-status}"
+
+
+def _status_and_detail(job: Ended) -> str:
+    words = status_words(job.status)
+    return f"{words} ({printable(job.detail)})" if job.status and job.detail else words
+
+
+def _with_detail(text: str, job: Ended) -> str:
+    return f"{text}: {printable(job.detail)}" if job.detail else text
