@@ -1,7 +1,8 @@
 """The names of gpuctl's subcommands, and their modules in `gpurun.cli.commands`."""
 
 _NAMES_BY_MODULE = {
-    "status": ("status", "top", "why", "metrics"),
+    "status": ("status", "top", "metrics"),
+    "details": ("show", "why"),
     "jobs": ("cancel", "wait", "logs", "extend", "adopt"),
     "queue": ("hold", "release", "promote", "edit", "retry"),
     "reservations": ("reserve", "drain", "resume"),

@@ -89,7 +89,7 @@ def _moment(text: str) -> float:
     return units.parse_when(text, time.time()) - system.epoch()
 
 
-def _count_from_zero(text: str) -> int:
+def count_from_zero(text: str) -> int:
     return 0 if text == "0" else count(text)
 
 
@@ -177,7 +177,7 @@ SECTIONS = {
         Option("-d --detach", None, _switch, "Queue the job in the background, and print its id."),
         Option("-o --output", "FILE", str, "With -d or a sweep, append the output to FILE."),
         Option("--hold", None, _switch, "With -d, do not start the job until gpuctl release."),
-        Option("--retries", "N", _count_from_zero, "Run a job or a line that fails again, up to N times."),
+        Option("--retries", "N", count_from_zero, "Run a job or a line that fails again, up to N times."),
         Option("--no-store", None, _switch, "Keep the job and its environment in memory only."),
     ),
     "Sweeps": (

@@ -90,7 +90,7 @@ class Intake:
         is_new_log = log is not None and unstored.log_fd is None and not os.path.lexists(log)
         if log and (unstored.log_fd is None or not submission.handling.named_log):
             job_logs.create(log, named=submission.handling.named_log)
-        handling = submission.handling._replace(folder=name if submission.total else "")
+        handling = submission.handling._replace(folder=name if submission.total else "", directory=submission.directory)
         submission = submission._replace(request=submission.request._replace(log=log), handling=handling)
         program = Program(submission.directory, submission.words, submission.template)
         payload = Payload(program, environment, base64.b64decode(submission.lines))

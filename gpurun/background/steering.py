@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 
 from gpurun import log
 from gpurun.background import conditions, publishing, recovery, submit
@@ -39,14 +39,6 @@ def revive(say: Callable[[str], None]) -> None:
 def open_own(queue: Queue) -> "Steering | None":
     where = location.existing()
     return Steering(Spool(where.path), queue) if where else None
-
-
-def say_if_retried(job_id: int, say: Callable[[str], None]) -> None:
-    if where := location.existing():
-        with suppress(GpurunError), closing(Spool(where.path)) as spool:  # It is only a hint.
-            row = spool.find_latest(job_id)
-            if row and row.id != job_id:
-                say(f"job {job_id} has since been retried as job {row.id}.")
 
 
 class Steering:

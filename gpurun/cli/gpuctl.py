@@ -21,8 +21,10 @@ _OTHER_NAMES = {
     "kill": "cancel",
     "queue": "status",
     "list": "status",
+    "info": "show",
+    "describe": "show",
 }
-_ABOUT_JOBS = ("status", "jobs", "queue", "history")  # Modules of commands.
+_ABOUT_JOBS = ("status", "details", "jobs", "queue", "history")  # Modules of commands.
 
 
 class _Gpuctl(click.Group):

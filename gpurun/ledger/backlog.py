@@ -6,12 +6,14 @@ listing takes the same time however many there are. The scheduler never reads th
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from gpurun import codec
 from gpurun.errors import UsageError
+from gpurun.host import system
 from gpurun.ledger.folder import Folder
 from gpurun.ledger.locks import HeldMutex
 from gpurun.ledger.tickets import LAST_ID
@@ -27,6 +29,17 @@ _MAX_FILES = 1000  # These two are for each user.
 _MAX_TOTAL_SIZE = 256 << 20
 _CHECKED_EVERY = 32 << 10  # The total is checked whenever a file has grown by this much.
 _ID = re.compile(rb'{"version":%d,"id":([0-9]{1,9}),' % VERSION)
+_PROMOTED = re.compile(rb'"promoted":([0-9]{1,18})')
+
+
+class _Line(NamedTuple):
+    """A listing that has not been parsed, with what a search of its bytes shows. Lines sort in the queue's order."""
+
+    rank: int
+    id: int
+    is_held: bool
+    has_started: bool
+    data: bytes
 
 
 class Backlog:
@@ -34,7 +47,7 @@ class Backlog:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._parsed: dict[str, tuple[tuple[int, int, int], list[Listing]]] = {}
+        self._lines: dict[str, tuple[tuple[int, int, int], list[_Line]]] = {}  # By file, with its inode, time and size.
 
     @property
     def fd(self) -> int:
@@ -42,15 +55,40 @@ class Backlog:
         return self._folder.fd
 
     def all(self, uid: int | None = None) -> list[Listing]:
-        """The listings of one user or of all, in the order of their ids. A file is parsed only if it has changed."""
-        parsed = {}
-        for name in self._names(uid):
-            if status := self._folder.status(name):
+        """The listings of one user or of all, in the order of their ids."""
+        return sorted((each for name in self._names(uid) for each in self._read(name)), key=lambda each: each.id)
+
+    def first(self, limit: int, also: Collection[int]) -> tuple[list[Listing], Counter[tuple[int, bool]]]:
+        """Each user's next `limit` waiting and held jobs, the sweeps that have started, and the jobs `also`.
+
+        The others are only counted, by uid and by whether they are held. That is much quicker than parsing them.
+        """
+        listings: list[Listing] = []
+        left_out = Counter[tuple[int, bool]]()
+        for uid, lines in self._lines_by_user().items():
+            seen = [0, 0]
+            for line in sorted(lines):
+                if line.has_started or line.id in also or seen[line.is_held] < limit:
+                    seen[line.is_held] += 1
+                    listings += _parsed(line.data, uid)
+                else:
+                    left_out[uid, line.is_held] += 1
+        return listings, left_out
+
+    def _lines_by_user(self) -> dict[int, list[_Line]]:
+        """A file is read again only if it has changed."""
+        by_user: defaultdict[int, list[_Line]] = defaultdict(list)
+        known, self._lines = self._lines, {}
+        for name in self._names(None):
+            if (status := self._folder.status(name)) and (uid := self._owner(name, status)) is not None:
                 stamp = status.st_ino, status.st_mtime_ns, status.st_size
-                old_stamp, listings = self._parsed.get(name, (None, []))
-                parsed[name] = stamp, listings if stamp == old_stamp else list(self._read(name))
-        self._parsed = parsed
-        return sorted((each for _, listings in parsed.values() for each in listings), key=lambda each: each.id)
+                old_stamp, lines = known.get(name, (None, []))
+                if stamp != old_stamp:
+                    data, _ = self._folder.read(name, _MAX_FILE_SIZE) or (b"", None)
+                    lines = _split(data)
+                self._lines[name] = stamp, lines
+                by_user[uid] += lines
+        return by_user
 
     def ids(self, uid: int) -> set[int]:
         """The ids of this user's listings. This is much quicker than reading those."""
@@ -137,11 +175,27 @@ class Backlog:
             containing = b'"id":%d,' % next(iter(job_ids))
         if status is None or containing not in data:
             return
-        owner = {"uid": self._owner(name, status)}
+        owner = self._owner(name, status)
         for line in data.splitlines():
             if containing in line and (job_id := _id_in(line)) and (job_ids is None or job_id in job_ids):
-                with suppress(ValueError):  # Anybody can leave junk under such a name.
-                    yield codec.build(Listing, codec.parse(line) | owner)
+                yield from _parsed(line, owner)
+
+
+def _parsed(line: bytes, uid: int | None) -> Iterator[Listing]:
+    """The listing on this line, if there is one. Anybody can leave junk in a file with such a name."""
+    with suppress(ValueError):
+        yield codec.build(Listing, codec.parse(line) | {"uid": uid})
+
+
+def _split(data: bytes) -> list[_Line]:
+    """The lines of jobs that are not cancelled. JSON escapes the quotes in users' text, so that cannot match a key."""
+    lines, this_boot = [], b'"boot":"%s"' % system.boot_id().encode()
+    for line in data.splitlines():
+        if (job_id := _id_in(line)) and b'"order":"cancel"' not in line:
+            promoted = _PROMOTED.search(line)
+            is_held = b'"held":' in line or b'"order":' in line or this_boot not in line
+            lines.append(_Line(-int(promoted[1]) if promoted else 0, job_id, is_held, b'"started":' in line, line))
+    return lines
 
 
 def is_of(name: str, uid: int | None) -> bool:

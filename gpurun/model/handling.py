@@ -15,3 +15,4 @@ class Handling(NamedTuple):
     named_log: bool = False  # Its log was named with -o.
     folder: str = ""  # For the logs of a sweep's lines.
     summary: str = ""  # A sweep's command, as listings show it.
+    directory: str = ""  # Where it runs. Unlike the payload, this is kept after it has succeeded.

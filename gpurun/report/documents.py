@@ -40,6 +40,16 @@ class GpuStatus(TypedDict):
     unmanaged: list[UnmanagedProcess]
 
 
+class Lines(TypedDict):
+    """How a sweep's lines stand."""
+
+    total: int
+    done: int  # They have succeeded.
+    failed: int
+    running: int
+    left: int  # They have not started, or wait to run again.
+
+
 class JobStatus(TypedDict):
     """A waiting or running job, or a reservation. Most values are None for a reservation."""
 
@@ -81,6 +91,9 @@ class JobStatus(TypedDict):
     busy: float | None  # The part of its GPU time so far, from 0 to 1, in which it did work.
     gpu_busy: list[float | None]  # The same for each of its GPUs.
     unused: list[str]  # The labels of its GPUs on which it has done no work for `idle_warn`, while it works on others.
+    background: bool | None  # It was started with -d, or is a sweep or a line of one.
+    line: int | None  # Its number in `sweep`.
+    lines: Lines | None  # Only a sweep has this.
 
 
 class DoubleBookingStatus(TypedDict):
@@ -158,6 +171,37 @@ class HistoryRow(TypedDict):
     neighbour: str | None  # Who had more of its GPU's memory than they were granted when it failed, as text for people.
 
 
+class FailedLine(HistoryRow):
+    """The last run of a line that has not succeeded."""
+
+    advice: list[str]
+
+
+class Details(TypedDict):
+    """What `gpuctl show --json` prints. What only the job's owner may know is None for others."""
+
+    version: int
+    time: float
+    id: int
+    state: str  # As in the status, or "ended".
+    status: Why | None  # A job that has not ended has this, and one that has ended has the next.
+    result: HistoryRow | None
+    summary: str  # A sentence that says what has happened to it.
+    command: str | None  # In full if that is known, and otherwise as listings show it.
+    directory: str | None
+    options: list[str]  # As gpurun would take them.
+    pids: list[int]
+    runs: list[HistoryRow]  # Its runs that have ended, oldest first.
+    log: str | None
+    log_tail: list[str] | None
+    lines: Lines | None
+    failed_lines: list[FailedLine]  # At most the last 1,000, in the order of their numbers.
+    advice: list[str]  # Sentences about why it failed.
+    suggested_options: list[str]  # Those to change before it runs again.
+    retry: str | None  # The command that runs it again with those options.
+    retried_as: int | None
+
+
 class WhyEnded(HistoryRow):
     """What `gpuctl why --json` prints for a job or a reservation that is in the history."""
 
@@ -191,3 +235,8 @@ class UsageRow(TypedDict):
 def seconds_waited(job: JobStatus, now: float) -> float:
     """How long a waiting job has been in the queue, or 0 if that is unknown."""
     return 0 if job["submitted"] is None else now - job["submitted"]
+
+
+def ran_to_its_end(job: HistoryRow) -> bool:
+    """Whether the job is not known to have failed. One that has may not have reached its peak of memory."""
+    return job["cause"] == "exited" and not job["exit_status"] and not job["signal"]

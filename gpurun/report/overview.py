@@ -1,17 +1,19 @@
 """Building the status document, from which `gpuctl status`, `top`, `why` and `metrics` are all drawn."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from gpurun.driver import devices, wording
 from gpurun.host import system, users
 from gpurun.model.gpu import Gpu, GpuProcess
 from gpurun.model.listing import CANCEL, HELD, Listing
 from gpurun.model.plan import Plan, Wait
-from gpurun.model.request import EXCLUSIVE, PRIORITIES
+from gpurun.model.request import EXCLUSIVE
 from gpurun.model.ticket import LINGERING, ORPHANED, RUNNING, WAITING, Job, Reservation, Ticket
 from gpurun.report import double_bookings, records
 from gpurun.report.documents import VERSION, GpuStatus, JobAhead, JobStatus, Status, UnmanagedProcess, Why
-from gpurun.report.observer import Observation, observe
+from gpurun.report.observer import Observation
+from gpurun.report.options import PRIORITY_NAMES
 from gpurun.scheduler.gpu_state import GpuState, gpu_states_of_machine
 from gpurun.scheduler.job_use import Use, loads_of, use_of
 from gpurun.state import explain, listings
@@ -20,12 +22,26 @@ from gpurun.state.snapshot import Snapshot
 from gpurun.text import counted, gpu_range
 from gpurun.units import format_duration, format_size, whole
 
-_PRIORITY_NAMES = {level: name for name, level in PRIORITIES.items()}
+LeftOut = Counter[tuple[str, str]]  # How many jobs a listing leaves out, by user and state.
 _KEEPER_ERROR = "its keeper hit an internal error: see gpuctl doctor --log"
 
 
 def overview(machine: Machine, observation: Observation) -> Status:
     """The status of the machine's GPUs, jobs and reservations."""
+    return _status(machine, observation, machine.backlog.all())
+
+
+def brief(machine: Machine, observation: Observation, limit: int) -> tuple[Status, LeftOut]:
+    """The same with only each user's next `limit` background jobs, which is quick however long the queue is."""
+    scan = observation.snapshot.scan
+    tickets = (*scan.live.values(), *scan.dead, *scan.unrecorded)
+    related = {job_id for ticket in tickets for job_id in (ticket.id, ticket.origin)}
+    listed, counts = machine.backlog.first(limit, related)
+    left_out = {(users.name_of(uid), HELD if is_held else WAITING): count for (uid, is_held), count in counts.items()}
+    return _status(machine, observation, listed), Counter(left_out)
+
+
+def _status(machine: Machine, observation: Observation, backlog: Iterable[Listing]) -> Status:
     reading, snapshot = observation
     plan = snapshot.plan()
     tickets = list(snapshot.tickets.values())
@@ -36,7 +52,7 @@ def overview(machine: Machine, observation: Observation) -> Status:
         return ticket.state == WAITING, wait.place if wait else 0
 
     jobs = [_reservation(reservation, snapshot) for reservation in snapshot.reservations]
-    listed = {each.id: each for each in machine.backlog.all()}
+    listed = {each.id: each for each in backlog}
     ticketed = [_job(ticket, snapshot, plan) for ticket in sorted(tickets, key=listing_order)]
     ticketed = [job for job in ticketed if job["state"] != WAITING or not _is_held(listed.get(job["id"]))]
     unticketed = _unticketed(listed, {job["id"] for job in ticketed}, snapshot, first_place=len(plan.waits) + 1)
@@ -52,9 +68,8 @@ def overview(machine: Machine, observation: Observation) -> Status:
     }
 
 
-def why(machine: Machine, job_id: int) -> Why | None:
+def why(machine: Machine, snapshot: Snapshot, job_id: int) -> Why | None:
     """A job's status, with who holds the GPUs that it could use and who is ahead of it. None if it has ended."""
-    snapshot = observe(machine).snapshot
     now = _unix_time(snapshot.now)
     ticket = snapshot.tickets.get(job_id)
     if ticket is None:
@@ -191,6 +206,7 @@ def _listed(listing: Listing, snapshot: Snapshot) -> JobStatus:
     _add_request(job, ticket)
     _add_use(job, ticket, None)
     job["submitted"], job["started"], job["reason"] = listing.submitted, listing.started, listings.reason(listing)
+    job["background"], job["lines"] = True, records.lines_of(listing.progress)
     job["time_limit"], job["late"] = None if listing.is_sweep else request.time, False
     if request.deadline is not None and listing.boot == system.boot_id():
         job["deadline"], job["late"] = (
@@ -211,10 +227,11 @@ def _add_request(job: JobStatus, ticket: Ticket) -> None:
     job["gpu_count"] = len(ticket.gpus) or request.gpus
     job["mode"] = request.mode
     job["pool"] = request.pool
-    job["priority"] = _PRIORITY_NAMES.get(request.priority)
+    job["priority"] = PRIORITY_NAMES.get(request.priority)
     job["preemptible"] = request.preemptible
     job["parent"] = ticket.parent
-    job["sweep"] = request.sweep
+    job["sweep"], job["line"] = request.sweep, request.line
+    job["background"] = request.log is not None
 
 
 def _add_times(job: JobStatus, ticket: Ticket, wait: Wait | None, now: float) -> None:
@@ -363,6 +380,9 @@ def _blank_job(
         "busy": None,
         "gpu_busy": [],
         "unused": [],
+        "background": None,
+        "line": None,
+        "lines": None,
     }
 
 

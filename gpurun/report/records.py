@@ -3,29 +3,48 @@
 import heapq
 import time
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from itertools import islice
+from typing import NamedTuple
 
 from gpurun.host import users
 from gpurun.ledger import history, reservations
 from gpurun.model.failure import Failure
-from gpurun.model.ticket import CANCELLED, DEPENDENCY, IDLE, PREEMPTED, TIME_LIMIT, Record, Ticket
+from gpurun.model.ticket import CANCELLED, DEPENDENCY, IDLE, PREEMPTED, TIME_LIMIT, Progress, Record, Ticket
 from gpurun.report import advice
-from gpurun.report.documents import HistoryRow
+from gpurun.report.documents import HistoryRow, Lines
 from gpurun.state import accounting, outcomes
 from gpurun.state.machine import Machine
 
 _ENDED_BY_GPURUN = (CANCELLED, TIME_LIMIT, PREEMPTED, IDLE, DEPENDENCY)
 
 
-def latest(machine: Machine, limit: int | None, since: float, uid: int | None) -> list[Record]:
-    """The last `limit` records of the user `uid` that ended from `since` on, oldest first.
+class Filter(NamedTuple):
+    """Which records to list. None matches all."""
 
-    None means no limit, or all users. Only as much of the history is read as is needed.
+    uid: int | None = None
+    sweep: int | None = None
+    name: str | None = None  # A pattern, as in the shell.
+    failed: bool = False
+
+    def matches(self, record: Record) -> bool:
+        if self.uid not in (None, record.uid) or self.sweep not in (None, record.sweep):
+            return False
+        is_named = self.name is None or fnmatchcase(record.name or record.command, self.name)
+        return is_named and (record.failed or not self.failed)
+
+
+def latest(machine: Machine, limit: int | None, since: float, wanted: Filter) -> list[Record]:
+    """The last `limit` wanted records that ended from `since` on, oldest first.
+
+    None means no limit. Only as much of the history is read as is needed.
     """
-    records = [record for record in unrecorded(machine) if uid in (None, record.uid) and record.ended >= since]
+    records = [record for record in unrecorded(machine) if wanted.matches(record) and record.ended >= since]
+    containing = b"" if wanted.sweep is None else b'"sweep":%d' % wanted.sweep
     for file in history.files(machine.folder, *machine.other_ledgers()):
-        if uid in (None, file.uid) and file.written + 1 >= since:
-            records += islice((record for record in history.read(file) if record.ended >= since), limit)
+        if wanted.uid in (None, file.uid) and file.written + 1 >= since:
+            found = filter(wanted.matches, history.read(file, containing))
+            records += islice((record for record in found if record.ended >= since), limit)
         if limit is not None and len(records) >= limit:
             records = heapq.nlargest(limit, records, key=lambda record: record.ended)
             since = records[-1].ended  # Anything older can no longer be among the last `limit`.
@@ -85,6 +104,13 @@ def row(record: Record) -> HistoryRow:
         "memory_needed": failure.needed,
         "neighbour": failure.neighbour or None,
     }
+
+
+def lines_of(progress: Progress | None) -> Lines | None:
+    if progress is None:
+        return None
+    total, done, failed, running = progress
+    return {"total": total, "done": done, "failed": failed, "running": running, "left": progress.left}
 
 
 def busy_by_gpu(job: Ticket | Record) -> list[float | None]:

@@ -1,17 +1,20 @@
 """Commands that show past jobs and usage."""
 
+from typing import Any
+
 import click
 
 from gpurun.cli.commands import params
 from gpurun.cli.common import print_csv, print_json
 from gpurun.client.mode import open_machine
 from gpurun.errors import UsageError
-from gpurun.host import users
+from gpurun.model.ticket import Record
 from gpurun.report import records, trace, usage
 from gpurun.report.documents import VERSION, HistoryRow, UsageRow
-from gpurun.text import printable
+from gpurun.state.machine import Machine
 
 _DEFAULT_TABLE_ROWS = 20
+_MAX_SEARCHED = 2000  # For that table, which leaves some records out.
 
 
 @click.command()
@@ -19,43 +22,64 @@ _DEFAULT_TABLE_ROWS = 20
     "-n",
     "--last",
     type=params.COUNT,
-    help=f"List only the last N jobs. [default: {_DEFAULT_TABLE_ROWS}, or all with --since, --json, --csv or --trace]",
+    help=f"List only the last N jobs. [default: {_DEFAULT_TABLE_ROWS}, or all with --since, --sweep, --json, --csv or "
+    "--trace]",
 )
-@click.option("-u", "--user", metavar="USER", help="List only the jobs of this user name or uid.")
+@params.of_user
+@params.of_name
+@params.of_sweep
+@click.option("--failed", is_flag=True, help="List only the jobs that did not succeed.")
 @params.since
 @params.as_json
 @params.as_csv
 @click.option("--trace", "as_trace", is_flag=True, help="Print an anonymous CSV trace, for the scheduling benchmark.")
-def history(
-    last: int | None, user: str | None, since: float | None, as_json: bool, as_csv: bool, as_trace: bool
-) -> None:
+def history(last: int | None, since: float | None, as_json: bool, as_csv: bool, as_trace: bool, **filters: Any) -> None:
     """List past jobs, and why each one ended.
 
-    Busy is the part of the run in which the job's GPUs did work. Peak is the most memory that it used on one GPU,
-    which tells how much to book next time with gpurun -m.
+    Busy is the part of its GPU time in which the job did work, or ? if that is unknown. Peak is the most memory that it
+    used on one GPU, which tells how much to book next time with gpurun -m.
     """
     if as_trace and as_json:
         raise UsageError("--trace prints CSV, so it cannot be used with --json. Leave one out.")
-    uid = None
-    if user is not None:
-        uid = users.uid_of(user)
-        if uid is None:
-            raise UsageError(f"there is no user {printable(user)} here. Give a user name or a numeric uid.")
-    if last is None and since is None and not (as_json or as_csv or as_trace):
-        last = _DEFAULT_TABLE_ROWS
-    found = records.latest(open_machine(lenient=True), last, since or 0, uid)
-    rows = map(records.row, found)
+    machine, wanted = open_machine(lenient=True), records.Filter(**filters)
+    if not (as_json or as_csv or as_trace):
+        _print_table(machine, last, since, wanted)
+        return
+    found = records.latest(machine, last, since or 0, wanted)
     if as_trace:
         print_csv(trace.COLUMNS, trace.rows(found))
     elif as_json:
-        print_json({"version": VERSION, "jobs": list(rows)})
-    elif as_csv:
-        print_csv(list(HistoryRow.__annotations__), rows)
+        print_json({"version": VERSION, "jobs": list(map(records.row, found))})
     else:
-        from gpurun.cli.views import history as views
-        from gpurun.cli.views import parts
+        print_csv(list(HistoryRow.__annotations__), map(records.row, found))
 
-        views.history(parts.console(), list(rows))
+
+def _print_table(machine: Machine, last: int | None, since: float | None, wanted: records.Filter) -> None:
+    from gpurun.cli.views import history as views
+    from gpurun.cli.views import parts
+
+    notes: list[str] = []
+    if last is not None or since is not None or wanted.sweep is not None:
+        found = records.latest(machine, last, since or 0, wanted)
+    else:
+        found, notes = _recent(records.latest(machine, _MAX_SEARCHED, 0, wanted), is_filtered=wanted.name is not None)
+    if found:
+        views.history(parts.console(), list(map(records.row, found)), notes)
+    else:
+        is_filtered = since is not None or wanted != records.Filter()
+        click.echo("\n".join(notes) or ("No job matches." if is_filtered else "No job has ended yet."))
+
+
+def _recent(found: list[Record], *, is_filtered: bool) -> tuple[list[Record], list[str]]:
+    """The last few records, and notes about the rest. A sweep's successes would push its failures off the screen."""
+    hidden = [] if is_filtered else [record for record in found if record.sweep and record.succeeded]
+    others = [record for record in found if is_filtered or not (record.sweep and record.succeeded)]
+    shown, earlier, notes = others[-_DEFAULT_TABLE_ROWS:], others[:-_DEFAULT_TABLE_ROWS], []
+    if hidden and (not earlier or hidden[-1].ended >= shown[0].ended):
+        notes.append(f"Lines that succeeded are left out. To list them: gpuctl history --sweep {hidden[-1].sweep}")
+    if earlier:
+        notes.append("For earlier jobs, add -n N or --since WHEN. For failures only, add --failed.")
+    return shown, notes
 
 
 @click.command()

@@ -5,12 +5,12 @@ import sys
 
 import click
 
-from gpurun.agent import display, redaction
+from gpurun.agent import display, options, redaction
 from gpurun.cli.commands import params
 from gpurun.cli.commands import selection as select
 from gpurun.cli.common import Parsed, say
 from gpurun.client.mode import open_machine, open_queue
-from gpurun.control import selecting, waiting
+from gpurun.control import logs, selecting, waiting
 from gpurun.control.permissions import require_owner_or_operator
 from gpurun.control.selecting import Selection
 from gpurun.errors import BadValue
@@ -81,17 +81,18 @@ def wait(selection: Selection) -> int:
     return status
 
 
-@click.command()
+@click.command("logs")
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
+@click.option("-n", "--lines", type=Parsed("n", options.count_from_zero), help="Begin with the last N lines.")
 @params.job_id_or_latest
-def logs(job_id: int | None, follow: bool) -> None:
+def logs_command(job_id: int | None, follow: bool, lines: int | None) -> None:
     """Print the output of a background job.
 
     This works for a job that was started with gpurun -d, and for each job of a sweep. With no ID, it is your latest.
     """
     queue = open_queue(lenient=True)
     job_id = selecting.latest(queue.machine, with_log=True) if job_id is None else job_id
-    for chunk in waiting.read_log(queue, job_id, follow):
+    for chunk in logs.read(queue, job_id, follow=follow, last_lines=lines):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
 

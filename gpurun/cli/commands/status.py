@@ -1,42 +1,61 @@
 """Commands that show the current state of the GPUs and the queue."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections import Counter
+from fnmatch import fnmatchcase
 
 import click
 
 from gpurun.cli.commands import params
-from gpurun.cli.common import print_json, say
+from gpurun.cli.common import print_json
 from gpurun.client.mode import open_machine
-from gpurun.control import jobs, selecting
 from gpurun.host import users
-from gpurun.model.ticket import Record
-from gpurun.report import metrics, overview, records
-from gpurun.report.documents import WhyEnded, WhyExpired
+from gpurun.report import metrics, overview
+from gpurun.report.documents import JobStatus, Status
 from gpurun.report.observer import observe
-from gpurun.text import printable
-
-T = TypeVar("T")
 
 _MIN_INTERVAL = 0.1
 
 
 @click.command()
+@params.of_user
+@params.of_name
+@params.of_sweep
+@click.option("-a", "--all", "whole", is_flag=True, help="List the whole queue, and each line of a sweep.")
 @params.as_json
-def status(as_json: bool) -> None:
+def status(uid: int | None, name: str | None, sweep: int | None, whole: bool, as_json: bool) -> None:
     """Show the GPUs, the jobs that hold them, and the queue.
 
-    Processes that use a GPU without gpurun are listed too. This is what gpuctl does if no command is given.
+    Processes that use a GPU without gpurun are listed too. A sweep has one row, and a long queue is cut to fit the
+    screen. This is what gpuctl does if no command is given.
     """
     machine = open_machine()
-    document = overview.overview(machine, observe(machine))
+    observation = observe(machine)
     if as_json:
-        print_json(document)
+        document = overview.overview(machine, observation)
+        print_json({**document, "jobs": _matching(document, uid, name, sweep)})
         return
-    from gpurun.cli.views import parts
-    from gpurun.cli.views.status import show
+    from gpurun.cli.views import parts, sweeps
+    from gpurun.cli.views import status as view
 
-    show(parts.console(), document)
+    console, left_out = parts.console(), overview.LeftOut()
+    if whole or name is not None:
+        document = overview.overview(machine, observation)
+    else:
+        document, left_out = overview.brief(machine, observation, max(console.height, view.MAX_QUEUE_ROWS))
+    jobs = _matching(document, uid, name, sweep)
+    if sweep is not None or uid is not None:
+        user = None if sweep is not None or uid is None else users.name_of(uid)
+        left_out = Counter({key: count for key, count in left_out.items() if key[0] == user})
+    if sweep is None and not whole:
+        jobs = sweeps.folded(jobs, keep_running=False)
+    view.show(console, document, jobs, left_out, whole=whole)
+
+
+def _matching(document: Status, uid: int | None, name: str | None, sweep: int | None) -> list[JobStatus]:
+    """A sweep that matches the pattern includes its lines."""
+    jobs = [job for job in document["jobs"] if uid in (None, job["uid"]) and sweep in (None, job["sweep"], job["id"])]
+    named = {job["id"] for job in jobs if name is None or fnmatchcase(job["name"], name)}
+    return [job for job in jobs if job["id"] in named or job["sweep"] in named]
 
 
 @click.command()
@@ -49,44 +68,6 @@ def top(interval: float) -> None:
     from gpurun.cli.top import run
 
     run(open_machine(), max(interval, _MIN_INTERVAL))
-
-
-@click.command()
-@params.job_id_or_latest
-@params.as_json
-def why(job_id: int | None, as_json: bool) -> None:
-    """Explain why a job is waiting, and when it may start.
-
-    It lists who holds the GPUs, and which jobs are ahead in the queue. For a finished job, it says how the job ended.
-    With no ID, it is about your latest job.
-    """
-    from gpurun.cli.views import why as sentences
-
-    machine = open_machine()
-    job_id = selecting.latest(machine) if job_id is None else job_id
-    job = jobs.find(machine, job_id)
-    if not isinstance(job, Record):
-        if answer := overview.why(machine, job_id):
-            _print_answer(answer, sentences.live, as_json)
-            return
-        job = jobs.find(machine, job_id)  # It may have ended while the GPUs were being read.
-    if isinstance(job, Record):
-        ended: WhyEnded = {**records.row(job), "state": "ended"}
-        _print_answer(ended, sentences.ended, as_json)
-        if job.log and not job.succeeded:
-            from gpurun.background import steering
-
-            steering.say_if_retried(job_id, say)
-    else:
-        expired: WhyExpired = {"id": job_id, "outcome": "its reservation is over", "state": "ended"}
-        _print_answer(expired, sentences.outcome, as_json)
-
-
-def _print_answer(answer: T, lines_of: Callable[[T], list[str]], as_json: bool) -> None:
-    if as_json:
-        print_json(answer)
-    else:
-        click.echo("\n".join(map(printable, lines_of(answer))))
 
 
 @click.command("metrics")

@@ -13,11 +13,12 @@ LISTED_KINDS = ("jobs", "pools", "gpus")
 # What to offer after an option or a command: one of LISTED_KINDS, "files", or a fixed list of words.
 VALUES = {
     **dict.fromkeys(("--devices", "--among", "--prefer", "drain", "resume"), "gpus"),
-    **dict.fromkeys(("--after", "--after-any", "why", "cancel", "wait", "logs", "extend"), "jobs"),
+    **dict.fromkeys(("--after", "--after-any", "--sweep", "show", "why", "cancel", "wait", "logs", "extend"), "jobs"),
     **dict.fromkeys(("hold", "release", "promote", "edit", "retry"), "jobs"),
     **dict.fromkeys(("--output", "--each-line", "--python", "--report", "--from"), "files"),
     "--pool": "pools",
     "--priority": "low normal high",
+    "--notify-on": "start end fail",
     "--ids": "index uuid",
     "shell-init": "bash zsh fish",
 }

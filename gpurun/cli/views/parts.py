@@ -1,18 +1,21 @@
 """The styles, table parts and formats that the views share."""
 
 import os
+import re
 import sys
 import time
+from collections.abc import Sequence
 from typing import Literal
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from gpurun.text import printable
+from gpurun.text import printable, shorten
 from gpurun.units import format_duration, format_size
 
 _PIPE_WIDTH = 160
+_MAX_LOG_LINE = 1000
 STATE_STYLES = {
     "idle": "green",
     "exclusive": "blue",
@@ -37,6 +40,16 @@ def cell(value: object, style: str = "") -> Text:
     return Text(printable("-" if value is None else str(value)), style)
 
 
+def log_line(line: str) -> Text:
+    """A line of a job's output, without its colours, and with any other control characters escaped."""
+    return cell(shorten(re.sub(r"\x1b\[[0-9;]*[mK]", "", line).expandtabs(), _MAX_LOG_LINE))
+
+
+def copyable(text: str, style: str = "") -> Text:
+    """Text that has a command in it. It stays on one line, so that the command can be copied."""
+    return Text(printable(text), style, no_wrap=True, overflow="ignore")
+
+
 def table(*columns: Column) -> Table:
     return Table(*columns, box=None, pad_edge=False, header_style="bold")
 
@@ -48,6 +61,14 @@ def column(title: str, justify: Literal["left", "right"] = "left", max_width: in
 
 def wrapping_column(title: str) -> Column:
     return Column(title, overflow="fold")
+
+
+def width_left(width: int, columns: Sequence[Column], rows: Sequence[Sequence[Text]]) -> int:
+    """The part of `width` that is left for another column after these."""
+    for position, each in enumerate(columns):
+        widest = max(len(str(each.header)), *(row[position].cell_len for row in rows))
+        width -= min(widest, each.max_width or widest) + 2
+    return width
 
 
 def size(value: float | None) -> str:

@@ -4,50 +4,113 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from gpurun.cli.views.parts import STATE_STYLES, cell, column, duration, percent, size, table, wrapping_column
+from gpurun.cli.views import names
+from gpurun.cli.views.parts import (
+    STATE_STYLES,
+    cell,
+    column,
+    copyable,
+    duration,
+    percent,
+    size,
+    table,
+    width_left,
+    wrapping_column,
+)
 from gpurun.driver import wording
 from gpurun.report.documents import GpuStatus, JobStatus, Status, UnmanagedProcess
+from gpurun.report.overview import LeftOut
 from gpurun.text import gpu_range
 
 QUEUED = ("waiting", "held")
-_MAX_ROWS_FOR_EACH = 20
+MAX_QUEUE_ROWS = 20  # A queue with more jobs than this is cut to fit the screen.
+_MAX_USERS_NAMED = 3
+_MIN_NAME_WIDTH = 20
 
 
-def show(console: Console, status: Status) -> None:
-    started = [job for job in status["jobs"] if job["state"] not in QUEUED]
-    waiting = [job for job in status["jobs"] if job["state"] in QUEUED]
-    console.print(cell(versions(status), "dim"))
-    console.print(_gpu_table(status, console.width))
-    for note in health_notes(status["gpus"]):
-        console.print(note)
-    for found in status["double_bookings"]:
-        console.print(cell(f"{found['message']}.", "red"))
-        console.print(cell(found["cure"]), soft_wrap=True)  # The command stays on one line, so it can be copied.
+def show(console: Console, status: Status, jobs: Sequence[JobStatus], left_out: LeftOut, *, whole: bool) -> None:
+    """Print the GPUs of `status`, and these of its jobs. With `whole`, the queue is never cut."""
+    now = status["time"]
+    started = [job for job in jobs if job["state"] not in QUEUED]
+    waiting = [job for job in jobs if job["state"] in QUEUED]
+    sections = [Group(cell(versions(status), "dim"), _gpu_table(status, console.width), *_problems(status))]
     if started:
-        console.print("", _started_table(started, status["time"], console.width))
-    if waiting:
-        shown, left_out = _first_of_each_user(waiting)
-        console.print("", _queue_table(shown, status["time"], console.width))
-        for (user, state), count in left_out.items():
-            console.print(cell(f"and {count} more {state} for {user}", "dim"))
+        sections.append(Group(_started_table(started, now, console.width)))
+    if waiting and (whole or len(waiting) + left_out.total() <= MAX_QUEUE_ROWS):
+        sections.append(_queue(waiting, waiting, left_out, now, console.width))
+    elif waiting:
+        room = console.height - 1 - sum(_height(console, section) for section in sections)  # One is for the prompt.
+        is_tight = room < 8
+        sections.append(_cut_queue(console, waiting, left_out, now, room if is_tight else room - len(sections)))
+        if is_tight:
+            sections = [Group(*sections)]
+    for position, section in enumerate(sections):
+        if position:
+            console.print()
+        console.print(section, crop=False)
+
+
+def _problems(status: Status) -> list[Text]:
+    lines = health_notes(status["gpus"])
+    for found in status["double_bookings"]:
+        lines += [cell(f"{found['message']}.", "red"), copyable(found["cure"])]
+    return lines
+
+
+def _height(console: Console, section: Group) -> int:
+    return len(console.render_lines(section, pad=False))
+
+
+def _cut_queue(console: Console, waiting: Sequence[JobStatus], left_out: LeftOut, now: float, room: int) -> Group:
+    """As many jobs as fit into `room` lines: each user's first, then each user's second, and so on.
+
+    A pipe also gets every foreground job, because scripts search the output for those.
+    """
+    seen = Counter[str]()
+    turns = {}
+    for job in waiting:
+        turns[job["id"]] = seen[job["user"]]
+        seen[job["user"]] += 1
+    by_turn = sorted(turns, key=turns.__getitem__)
+    always = set() if console.is_terminal else {job["id"] for job in waiting if not job["background"]}
+    count = max(min(room, len(waiting)), 1)
+    while True:
+        shown = always.union(by_turn[:count])
+        queue = _queue([job for job in waiting if job["id"] in shown], waiting, left_out, now, console.width)
+        height = _height(console, queue)
+        if height <= room or count == 1:
+            return queue
+        count = max(count * room // height, 1)
+
+
+def _queue(
+    shown: Sequence[JobStatus], waiting: Sequence[JobStatus], left_out: LeftOut, now: float, width: int
+) -> Group:
+    """The table of the `shown` jobs, and a line about the other waiting ones."""
+    left_out = left_out + _by_user_and_state(waiting) - _by_user_and_state(shown)
+    parts: list[Table | Text] = [_queue_table(shown, now, width)]
+    if left_out:
+        parts.append(cell(f"{more_jobs(left_out)}. To list all: gpuctl status --all", "dim"))
     if any(job["state"] == "held" and job["uid"] == os.geteuid() for job in waiting):
-        console.print(cell("To let your held jobs start: gpuctl release --all"))
+        parts.append(cell("To let your held jobs start: gpuctl release --all"))
+    return Group(*parts)
 
 
-def _first_of_each_user(jobs: list[JobStatus]) -> tuple[list[JobStatus], Counter[tuple[str, str]]]:
-    """The jobs to list, and how many are left out for each user and state. A job that has a process never is."""
-    shown, seen, left_out = [], Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-    for job in jobs:
-        seen[job["user"], job["state"]] += 1
-        if job["pid"] or seen[job["user"], job["state"]] <= _MAX_ROWS_FOR_EACH:
-            shown.append(job)
-        else:
-            left_out[job["user"], job["state"]] += 1
-    return shown, left_out
+def _by_user_and_state(jobs: Sequence[JobStatus]) -> LeftOut:
+    return Counter((job["user"], job["state"]) for job in jobs)
+
+
+def more_jobs(left_out: LeftOut) -> str:
+    """For example: `and 980 more waiting for ann, 5 more held for bob`."""
+    largest = left_out.most_common(_MAX_USERS_NAMED)
+    parts = [f"{count} more {state} for {user}" for (user, state), count in largest]
+    if rest := left_out.total() - sum(count for _, count in largest):
+        parts.append(f"{rest} others")
+    return f"and {', '.join(parts)}"
 
 
 def versions(status: Status) -> str:
@@ -108,10 +171,10 @@ def has_warning(job: JobStatus) -> bool:
 
 
 def wait_reason(job: JobStatus, now: float) -> str:
-    """Why the job waits, and about how much longer if that is known."""
+    """Why the job waits, and when it should start if that is known."""
     text = job["reason"] or ""
     if job["estimated_start"] is not None:
-        text += f" (about {duration(max(job['estimated_start'] - now, 1))})"
+        text += f"; should start within {duration(max(job['estimated_start'] - now, 1))}"
     return text
 
 
@@ -145,7 +208,8 @@ def _held_by(gpu: GpuStatus, jobs: list[JobStatus]) -> Text:
         entries.append(cell(f"kept for job {gpu['kept_for']}", "dim"))
     for job in jobs:
         if job["id"] in gpu["jobs"]:
-            entries.append(cell(f"{job['user']} ({job['id']})"))
+            job_id = f"{job['sweep']}, line {job['line']}" if job["line"] else job["id"]
+            entries.append(cell(f"{job['user']} ({job_id})"))
         elif job["state"] == "reserved" and gpu["state"] == "reserved" and gpu["uuid"] in job["uuids"]:
             entries.append(cell(f"{job['holder']} ({job['id']})"))
         elif job["strayed"] and gpu["index"] in job["strayed"]:
@@ -159,56 +223,47 @@ def _unmanaged_entry(process: UnmanagedProcess) -> Text:
     return cell(f"{process['user'] or 'unknown'} ({name}pid {process['pid']})", "yellow")
 
 
-def _started_table(jobs: list[JobStatus], now: float, width: int) -> Table:
+def _started_table(jobs: Sequence[JobStatus], now: float, width: int) -> Table:
     """The table of reservations, and of jobs that have started."""
-    rows = table(
+    columns = (
         column("Job", "right"),
         column("User", max_width=12),
         column("GPU", max_width=12),
         column("State"),
         column("Time", "right"),
         column("Memory", "right"),
-        wrapping_column("Name"),
     )
-    for job in jobs:
-        booked = "" if job["memory_booked"] is None else f"/{size(job['memory_booked'])}"
-        rows.add_row(
-            str(job["id"]),
+    cells = [
+        (
+            cell(job["id"]),
             cell(job["user"]),
             cell(gpu_range(job["labels"])),
             cell(job["state"], STATE_STYLES.get(job["state"], "")),
-            elapsed(job, now),
-            size(job["memory_used"]) + booked,
-            _name_and_notes(job, name_width=max(width - 50, 20)),
+            cell(elapsed(job, now)),
+            cell(size(job["memory_used"]) + ("" if job["memory_booked"] is None else f"/{size(job['memory_booked'])}")),
         )
+        for job in jobs
+    ]
+    name_width = max(width_left(width, columns, cells), _MIN_NAME_WIDTH)
+    titles = names.shortened(map(title, jobs), name_width)
+    rows = table(*columns, wrapping_column("Name"))
+    for job, first_cells in zip(jobs, cells, strict=True):
+        name = Text(titles[title(job)])
+        notes = cell(wait_reason(job, now), "yellow" if has_warning(job) else "dim")
+        separator = "  " if name.cell_len + 2 + notes.cell_len <= name_width else "\n"
+        rows.add_row(*first_cells, Text(separator).join(text for text in (name, notes) if text))
     return rows
 
 
-def _name_and_notes(job: JobStatus, name_width: int) -> Text:
-    name = cell(title(job))
-    name.truncate(name_width, overflow="ellipsis")
-    if not job["reason"]:
-        return name
-    notes = cell(job["reason"], "yellow" if has_warning(job) else "dim")
-    return Text("\n").join(text for text in (name, notes) if text)
-
-
-def _queue_table(jobs: list[JobStatus], now: float, width: int) -> Table:
-    rows = table(
-        column("Job", "right"),
-        column("User", max_width=12),
-        column("Wants"),
-        column("Waited", "right"),
-        column("Name", max_width=max(width // 5, 12)),
-        wrapping_column("Waits because"),
-    )
-    for job in jobs:
-        rows.add_row(
-            str(job["id"]),
-            cell(job["user"]),
-            job["wants"],
-            waited(job, now),
-            cell(title(job)),
-            cell(wait_reason(job, now)),
-        )
+def _queue_table(jobs: Sequence[JobStatus], now: float, width: int) -> Table:
+    """Names get the width that the reasons leave, and at least half of what the two share."""
+    columns = (column("Job", "right"), column("User", max_width=12), column("Wants"), column("Waited", "right"))
+    cells = [(cell(job["id"]), cell(job["user"]), cell(job["wants"]), cell(waited(job, now))) for job in jobs]
+    reasons = [cell(wait_reason(job, now)) for job in jobs]
+    room = width_left(width, columns, cells) - 2
+    reason_width = max(len("Waits because"), *(reason.cell_len for reason in reasons))
+    titles = names.shortened(map(title, jobs), max(room - reason_width, room // 2))
+    rows = table(*columns, column("Name"), wrapping_column("Waits because"))
+    for job, first_cells, reason in zip(jobs, cells, reasons, strict=True):
+        rows.add_row(*first_cells, Text(titles[title(job)]), reason)
     return rows

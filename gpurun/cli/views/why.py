@@ -1,7 +1,8 @@
 """The sentences of `gpuctl why`."""
 
 from gpurun.agent.display import safe_limit
-from gpurun.report.documents import HistoryRow, JobAhead, Why, WhyExpired, seconds_waited
+from gpurun.report import summaries
+from gpurun.report.documents import Details, HistoryRow, JobAhead, Why, ran_to_its_end, seconds_waited
 from gpurun.state.explain import ABOUT_TO_START
 from gpurun.text import ordinal
 from gpurun.units import format_duration, format_size
@@ -9,15 +10,12 @@ from gpurun.units import format_duration, format_size
 _MAX_JOBS_AHEAD = 5
 
 
-def outcome(job: HistoryRow | WhyExpired) -> list[str]:
-    """The line that says how a job or a reservation ended."""
-    return [f"Job {job['id']} has ended: {job['outcome']}."]
-
-
-def ended(job: HistoryRow) -> list[str]:
+def ended(job: HistoryRow, details: Details) -> list[str]:
     """The lines about a job that is in the history."""
-    lines = outcome(job)
-    if job["peak_memory"]:
+    lines = [details["summary"], *summaries.next_steps(details)]
+    if details["failed_lines"]:
+        lines.insert(1, f"For each line's cause: gpuctl show {job['id']}")
+    if job["peak_memory"] and ran_to_its_end(job):
         peak, booking = format_size(job["peak_memory"]), format_size(job["suggested_booking"] or 0)
         lines.append(f"It used at most {peak} of a GPU. To share one next time: -m {booking}")
     return lines
@@ -50,7 +48,8 @@ def _waiting(job: Why) -> list[str]:
     if start is not None:
         from gpurun.cli.views.parts import local_time  # That module imports rich, which is slow.
 
-        lines.append(f"It should start by {local_time(start)}, within {format_duration(max(start - now, 1))}.")
+        within = format_duration(max(start - now, 1))
+        lines.append(f"Going by the other jobs' time limits, it should start within {within}, by {local_time(start)}.")
     elif job["place"]:
         lines.append("Its start time cannot be estimated from the time limits of the other jobs.")
     if limit := safe_limit(job["fits_within"]):

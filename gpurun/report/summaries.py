@@ -1,0 +1,23 @@
+"""The sentences about a job that has ended, which `gpuctl show`, `gpuctl why` and messages share."""
+
+from gpurun.report.documents import Details, FailedLine
+
+
+def next_steps(details: Details) -> list[str]:
+    """Why the job has failed, and how to run it again."""
+    lines, result = list(details["advice"]), details["result"]
+    sweep = result["sweep"] if result else None
+    if details["retried_as"]:
+        lines.append(f"{'Its sweep' if sweep else 'It'} has since been retried as job {details['retried_as']}.")
+    elif details["retry"] and (sweep or details["lines"]):
+        lines.append(f"To run the lines again that did not succeed: {details['retry']}")
+    elif details["retry"]:
+        lines.append(f"To run it again: {details['retry']}")
+    elif details["suggested_options"]:
+        lines.append(f"Next time, try: {' '.join(details['suggested_options'])}")
+    return lines
+
+
+def failed_line(line: FailedLine) -> str:
+    """For example: `Line 7 (job 48): exit 1 (out of GPU memory)`."""
+    return f"Line {line['line']} (job {line['id']}): {line['outcome'].removeprefix('ended by gpurun: ')}"
