@@ -21,7 +21,7 @@ from gpurun.protocol.messages import LeaseRequest
 from gpurun.protocol.submission import Submission
 
 # With one of these the client does more than wait and execute. A time of day is in the client's own time zone.
-_FOR_THE_CLIENT = ("each_line", "grid", "slurm", "dry_run", "deadline", "begin")
+_FOR_THE_CLIENT = ("each_line", "grid", "slurm", "dry_run", "deadline", "begin", "on_end", "notify")
 _READ_FILES = ("accelerate", "deepspeed")  # The launchers whose options gpurun also looks for in files.
 
 

@@ -13,8 +13,9 @@ from gpurun import units
 from gpurun.config import files
 from gpurun.config.files import Config
 from gpurun.driver.names import has_uuid_prefix
-from gpurun.errors import BadValue, UsageError
-from gpurun.host import system
+from gpurun.errors import BadValue, ConfigError, UsageError
+from gpurun.host import system, users
+from gpurun.model.hooks import END, FAIL, START, Hooks
 from gpurun.model.request import EXCLUSIVE, PRIORITIES, SHARED, Request
 from gpurun.text import printable
 
@@ -23,6 +24,7 @@ from gpurun.text import printable
 _MAX_LABEL_LENGTH = 200
 _MAX_GPU_LIST_LENGTH = 10_000
 _MAX_JOB_IDS = 1000
+_MAX_HOOK_LENGTH = 10_000
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 
@@ -102,6 +104,24 @@ def _one_of(*choices: str) -> Callable[[str], str]:
         return text.lower()
 
     return parse
+
+
+def _hook_text(text: str) -> str:
+    if len(text) > _MAX_HOOK_LENGTH or "\0" in text:
+        raise BadValue(f"has a NUL, or is longer than {_MAX_HOOK_LENGTH:,} characters", "./done.sh")
+    return text
+
+
+def _urls(text: str) -> tuple[str, ...]:
+    """Apprise itself tells apart several URLs in one text, and checks them."""
+    return (text,)
+
+
+def _events(text: str) -> tuple[str, ...]:
+    events = tuple(text.lower().replace(",", " ").split())
+    if not events or not {*events} <= {START, END, FAIL}:
+        raise BadValue("is not a list of start, end and fail", "start,end")
+    return events
 
 
 def _switch(text: str) -> bool:
@@ -187,6 +207,13 @@ SECTIONS = {
         Option("--max-parallel", "N", count, "Run at most N jobs of the sweep at once."),
         Option("--max-failures", "N", count, "Hold the rest of the sweep once N lines have failed."),
     ),
+    "When it ends": (
+        Option(
+            "--on-end", "COMMAND", _hook_text, "Run this shell command when the job or sweep has ended, in any way."
+        ),
+        Option("--notify", "URL", _urls, "Send a message through Apprise, as to ntfys://ntfy.sh/TOPIC. Repeatable."),
+        Option("--notify-on", "EVENT,...", _events, "When to send it: start, end, fail. [default: end]"),
+    ),
     "How": (
         Option("-n --name", "TEXT", label, "Name the job in listings."),
         Option("--kill-leftovers", None, _switch, "When COMMAND exits, end any processes that it left."),
@@ -210,7 +237,8 @@ _BY_FLAG = {flag: option for option in OPTIONS.values() for flag in option.spell
 
 # As a default, these would apply again to every gpurun that the job itself calls.
 _COMMAND_LINE_ONLY = ("each_line", "grid", "columns")
-REPEATABLE = ("grid",)  # The value of such an option is a tuple of texts.
+HOOKS = ("on_end", "notify", "notify_on")
+REPEATABLE = ("grid", "notify")  # The value of such an option is a tuple of texts.
 # These mean nothing to a process that takes a lease for itself, through the Python API or the guard.
 _FOR_COMMANDS_ONLY = ("detach", "output", "max_parallel", "kill_leftovers", "bind_cpus", "slurm", "nodes", "no_gpu")
 _ALWAYS_WAIT = ("each_line", "grid", "after", "after_any", "begin")
@@ -224,6 +252,7 @@ _NEEDS = {
     "output": (("detach", *_SWEEPS), "detached jobs and sweeps. Add -d, or redirect the output with >"),
     "hold": (("detach",), "background jobs. Add -d"),
     "retries": (("detach", *_SWEEPS), "background jobs and sweeps. Add -d"),
+    "notify_on": (("notify",), "messages. Add --notify URL, or leave it out"),
     "no_store": (("detach", *_SWEEPS), "background jobs and sweeps, as no other job is stored. Leave it out"),
 }
 _SHARING_MODES = ("shared", "fraction", "gpu_memory")
@@ -361,6 +390,11 @@ def _from_file(path: str, defaults: Mapping[str, Any], rank: int) -> Layer:
         else:
             shown = text
         schema.check_key(path, "defaults", name, OPTIONS.keys() - _COMMAND_LINE_ONLY)
+        if name in HOOKS and rank == MACHINE_FILE and users.others_can_change(path):
+            raise ConfigError(  # That user could otherwise run commands as everyone else.
+                f"{path}: [defaults] may not have {key}, because another user can change this file.\n"
+                "Move it to your own file: ~/.config/gpurun/config.toml"
+            )
         try:
             layer[name] = Setting(OPTIONS[name].parse(text), shown, path, rank)
         except BadValue as error:
@@ -369,12 +403,17 @@ def _from_file(path: str, defaults: Mapping[str, Any], rank: int) -> Layer:
 
 
 def below_command_line(environment: Mapping[str, str] = os.environ, directory: str = "") -> list[Layer]:
-    """The layers that the command line overrides, with the strongest first."""
-    return [
+    """The layers that the command line overrides, with the strongest first.
+
+    Inside a job or a hook they have no hooks, or each step would send a message, and a hook could start itself again.
+    """
+    layers = [
         _from_environment(environment),
         from_files(files.personal(environment, directory), PERSONAL_FILE),
         from_files(files.machine(), MACHINE_FILE),
     ]
+    left_out = HOOKS if environment.get("GPURUN_JOB") else ()
+    return [{name: setting for name, setting in layer.items() if name not in left_out} for layer in layers]
 
 
 def merged(layers: Sequence[Layer]) -> Layer:
@@ -441,6 +480,14 @@ def request_fields(settings: Layer) -> Request:
         bind_cpus=value(settings, "bind_cpus", False),
         kill_leftovers=value(settings, "kill_leftovers", False),
     )
+
+
+def hooks_from(settings: Layer, old: Hooks | None = None) -> Hooks | None:
+    """The hooks that these settings make of the `old` ones, or None if there are none. An empty value turns one off."""
+    old = old or Hooks()
+    urls = tuple(url.strip() for url in value(settings, "notify", old.urls) if url.strip())
+    hooks = Hooks(value(settings, "on_end", old.on_end), urls, value(settings, "notify_on", old.notify_on))
+    return hooks if hooks.on_end or hooks.urls else None
 
 
 def request_for_process(layers: Sequence[Layer]) -> tuple[Request, bool]:

@@ -86,4 +86,6 @@ def _names_a_secret(name: str) -> bool:
     """Whether the value of `name` is a secret. True for `--hf-token` and `API_KEY`, false for `--max-tokens`."""
     parts = name.lower().replace("_", "-").replace(".", "-").split("-")
     parts = [part.rstrip("0123456789") for part in parts]
+    if parts[-1] == "notify":  # The URL for a gpurun inside the command.
+        return True
     return any(part in _SECRET_PARTS or part.endswith(_SECRET_ENDINGS) for part in parts)

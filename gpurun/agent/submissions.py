@@ -23,7 +23,7 @@ def submission(
 ) -> Submission:
     """`directory` leads to the caller's working directory through /proc."""
     setting = partial(options.value, settings)
-    path, output = os.readlink(directory), setting("output")
+    path, output, hooks = os.readlink(directory), setting("output"), options.hooks_from(settings)
     # In any other process, such a name would mean one of that process's own files.
     is_descriptor = bool(output) and os.path.abspath(os.path.join(path, output)).startswith(_DESCRIPTOR_NAMES)
     handling = Handling(
@@ -34,6 +34,7 @@ def submission(
         debug=log.is_debugging(),
         outer_uuids=asked.outer_uuids,
         named_log=bool(output) and not is_descriptor,
+        has_hooks=hooks is not None,
     )
     sends_directory = not _leads_to(path, directory)
     return Submission(
@@ -46,6 +47,7 @@ def submission(
         hold=setting("hold", False),
         store=not setting("no_store"),
         typed=tuple(typed),
+        hooks=hooks,
         sends_directory=sends_directory,
         sends_output=bool(output) and (sends_directory or is_descriptor or _is_stream(os.path.join(path, output))),
     )

@@ -9,6 +9,7 @@ from functools import partial
 
 from gpurun import log, paths
 from gpurun.background import conditions, job_logs, publishing, recovery
+from gpurun.background.announcer import Announcer
 from gpurun.background.conditions import Conditions
 from gpurun.background.offers import Offer, Report
 from gpurun.background.supervisor import Owner
@@ -48,6 +49,7 @@ class Dispatcher:
         self.lock = spool.take_lock()
         self.writer = Writer(spool, self.lock)
         self.tasks = TaskMaker(spool)
+        self.announcer = Announcer(spool, self.lock)
         self.offers: dict[int, Offer] = {}  # These three are by the row's key.
         self.sweeps: dict[int, SweepRun] = {}
         self.listeners: dict[int, Callable[[Report | None], None]] = {}  # Each takes a new job's first reports.
@@ -77,7 +79,8 @@ class Dispatcher:
     @property
     def is_busy(self) -> bool:
         is_unchecked = self._ledger is _UNCHECKED and self.spool.in_place
-        return bool(self.offers or self.sweeps or self._unpublished or self._with_tickets or is_unchecked)
+        has_news = self._unpublished or self._with_tickets or self.announcer.has_work
+        return bool(self.offers or self.sweeps or has_news or is_unchecked)
 
     @property
     def is_settled(self) -> bool:
@@ -108,6 +111,7 @@ class Dispatcher:
         for sweep in list(self.sweeps.values()):
             self._attempt(sweep.update)
         self._attempt(self._publish)
+        self._attempt(self._announce)
         if self.is_settled:
             self._wakeups.answer()
         self.after_update()
@@ -157,6 +161,11 @@ class Dispatcher:
             left = publishing.publish(self.spool, self.queue, sorted(keys), self._notes)
             self._with_tickets = (self._with_tickets - keys) | left
         self._unpublished -= keys
+
+    def _announce(self) -> None:
+        self.announcer.has_work = self.announcer.has_work and self.spool.in_place
+        if self.spool.in_place:
+            self.announcer.update(self.queue.machine, self.offers.values())
 
     # Sweeps.
 

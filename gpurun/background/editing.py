@@ -9,12 +9,13 @@ from gpurun.agent import options, redaction
 from gpurun.background import conditions, intake, job_logs, publishing
 from gpurun.background.steering import Steering
 from gpurun.errors import UsageError
+from gpurun.hooks import sending
 from gpurun.model import listing as holds
 from gpurun.model.handling import Handling
 from gpurun.model.request import Request
 from gpurun.model.ticket import DEPENDENCY
-from gpurun.spool import dependencies, transitions
-from gpurun.spool.rows import ENDED, JOB, RUNNING, SWEEP, WAITING, Row
+from gpurun.spool import dependencies, payloads, transitions
+from gpurun.spool.rows import ENDED, JOB, RUNNING, SWEEP, WAITING, Program, Row
 
 _RETRIES_AT_ONCE = 200
 _TURN_FOR_OTHERS = 0.005  # A submission needs the same lock.
@@ -30,7 +31,7 @@ _REQUEST_FIELDS = {
     **{name: (name,) for name in ("bind_cpus", "kill_leftovers")},
 }
 _HANDLING_FIELDS = ("retries", "max_parallel", "max_failures")
-EDITABLE = (*_REQUEST_FIELDS, *_HANDLING_FIELDS, "hold")
+EDITABLE = (*_REQUEST_FIELDS, *_HANDLING_FIELDS, *options.HOOKS, "hold")
 
 
 class Changed(NamedTuple):
@@ -50,6 +51,9 @@ class Editor:
         self._say = say
         self._typed = options.request_fields(settings)
         self._admitted: set[str] = set()
+        self._changes_hooks = bool(settings.keys() & options.HOOKS)
+        if (hooks := options.hooks_from(settings)) and hooks.urls:
+            sending.require_valid(hooks.urls)
 
     def edit(self, rows: Sequence[Row]) -> list[Row]:
         """Returns the rows that were changed. The others have started."""
@@ -144,6 +148,8 @@ class Editor:
         handling = row.handling._replace(
             **{name: settings[name].value for name in _HANDLING_FIELDS if name in settings}
         )
+        if self._changes_hooks:
+            handling = handling._replace(has_hooks=self._program_with_hooks(row).hooks is not None)
         if request.deadline is not None and request.time is None:
             raise UsageError(f"--deadline needs --time, and job {row.id} has no time limit. Add -t.")
         self._require_no_cycle(row, {*typed.after, *typed.after_any})
@@ -154,6 +160,15 @@ class Editor:
             self._admitted.add(shape)
         return Changed(request, handling)
 
+    def _program_with_hooks(self, row: Row) -> Program:
+        payload = payloads.load(self._spool, row.key)
+        if payload is None:
+            raise UsageError(f"job {row.id} is not stored, so its hooks cannot be changed.\nSubmit it again.")
+        hooks = options.hooks_from(self._settings, payload.program.hooks)
+        if "notify_on" in self._settings and not (hooks and hooks.urls):
+            raise UsageError(f"--notify-on is for messages, and job {row.id} sends none. Add --notify URL.")
+        return payload.program._replace(hooks=hooks)
+
     def _require_no_cycle(self, row: Row, job_ids: set[int]) -> None:
         if job_ids:
             waiting = {row.id, *(each.id for each in dependencies.dependents(self._spool, [row], "state != 'ended'"))}
@@ -163,6 +178,8 @@ class Editor:
     def _store(self, row: Row, changed: Changed) -> None:
         spool, settings, typed = self._spool, self._settings, self._typed
         spool.update(row.key, revision=row.revision + 1, **transitions.option_columns(*changed))
+        if self._changes_hooks and (changed.handling.has_hooks or row.handling.has_hooks):
+            payloads.replace_program(spool, row.key, self._program_with_hooks(row))
         if "begin" in settings:
             spool.update(row.key, begins=transitions.begin_column(typed))
         if "wait_timeout" in settings and row.state == WAITING:

@@ -12,7 +12,7 @@ from gpurun.errors import GpurunError
 from gpurun.host import processes
 from gpurun.model.listing import Listing
 from gpurun.model.ticket import Record, Ticket
-from gpurun.report import options
+from gpurun.report import options, summaries
 from gpurun.report.documents import Details
 from gpurun.spool import location, payloads
 from gpurun.spool.database import Spool
@@ -60,9 +60,11 @@ def _add_from_spool(details: Details, spool: Spool, job: Ticket | Listing | Reco
         return
     request = job.request if isinstance(job, Ticket) else row.request  # A ticket has what `gpuctl extend` has added.
     details["options"] = options.of_request(request) + options.of_handling(row.handling)
+    if payload and payload.program.hooks:
+        details["options"] += options.of_hooks(payload.program.hooks)
     is_failed_line = isinstance(job, Record) and job.sweep and job.failed and not job.requeued
     if payload and (details["failed_lines"] or is_failed_line or _has_failed(row, job)):
-        details["retry"] = shlex.join(["gpuctl", "retry", str(row.id), *details["suggested_options"]])
+        details["retry"] = summaries.retry_command(row.id, details)
 
 
 def _has_failed(row: Row, job: Ticket | Listing | Record) -> bool:

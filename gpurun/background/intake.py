@@ -90,11 +90,12 @@ class Intake:
         is_new_log = log is not None and unstored.log_fd is None and not os.path.lexists(log)
         if log and (unstored.log_fd is None or not submission.handling.named_log):
             job_logs.create(log, named=submission.handling.named_log)
-        handling = submission.handling._replace(folder=name if submission.total else "", directory=submission.directory)
-        submission = submission._replace(request=submission.request._replace(log=log), handling=handling)
-        program = Program(submission.directory, submission.words, submission.template)
-        payload = Payload(program, environment, base64.b64decode(submission.lines))
         is_stored = submission.store and self._may_store
+        directory = submission.directory if is_stored else ""
+        handling = submission.handling._replace(folder=name if submission.total else "", directory=directory)
+        submission = submission._replace(request=submission.request._replace(log=log), handling=handling)
+        program = Program(submission.directory, submission.words, submission.template, submission.hooks)
+        payload = Payload(program, environment, base64.b64decode(submission.lines))
         try:
             if submission.total:
                 job_logs.make_folder(name)
@@ -106,6 +107,8 @@ class Intake:
             raise
         if not is_stored or unstored != Unstored():
             self._dispatcher.tasks.unstored[row.key] = unstored._replace(payload=None if is_stored else payload)
+        if not is_stored and submission.hooks:
+            self._dispatcher.announcer.unstored[row.key] = payload._replace(lines=b"")
         return row
 
     def _insert(self, submission: Submission, payload: Payload | None, foreground: bool) -> Row:
@@ -156,6 +159,7 @@ class Intake:
                 self._spool.execute("DELETE FROM jobs WHERE key = ?", row.key)
             self._unlist(row.id)
         self._dispatcher.tasks.forget(row.key)
+        self._dispatcher.announcer.unstored.pop(row.key, None)
 
     def _unlist(self, job_id: int) -> None:
         try:

@@ -15,7 +15,7 @@ from gpurun.model import listing as holds
 from gpurun.model.ticket import CANCELLED
 from gpurun.protocol import words
 from gpurun.protocol.context import own as own_context
-from gpurun.spool import context, database, location, payloads, queries, transitions, wakeups, writers
+from gpurun.spool import context, database, events, location, payloads, queries, transitions, wakeups, writers
 from gpurun.spool.database import Damaged, Spool
 from gpurun.spool.rows import ENDED, JOB, RUNNING, SWEEP, Row
 from gpurun.spool.transitions import Result
@@ -58,7 +58,7 @@ class Steering:
             changed += conditions.obey_orders(spool, machine) + publishing.unlisted(spool, machine)
         if changed or writers.dead(spool):
             publishing.publish_all(spool, self.queue)
-        if recovery.has_adoptable(spool, self.context):
+        if recovery.has_adoptable(spool, self.context) or events.due(spool, self.context, None, 1):
             with closing(submit.connect()) as connection:
                 connection.socket.sendall(words.encode(words.RECOVER))
                 submit.follow(connection)

@@ -15,11 +15,12 @@ from gpurun.background.sweep_output import Output
 from gpurun.background.tasks import Finished, Started, Task
 from gpurun.errors import GpurunError, Unavailable
 from gpurun.host import system
+from gpurun.model import hooks
 from gpurun.model import listing as holds
 from gpurun.model import ticket as causes
 from gpurun.model.ticket import Progress
 from gpurun.protocol.messages import LeaseRequest, Notice
-from gpurun.spool import queries, transitions
+from gpurun.spool import events, queries, transitions
 from gpurun.spool.rows import RUNNING, WAITING, Row
 from gpurun.spool.transitions import Result
 from gpurun.state import outcomes
@@ -243,6 +244,8 @@ class SweepRun:
             with self._spool.transaction():
                 self._spool.update(row.key, foreground=False, owner=None)
         if row.held in (holds.FAILURES, holds.REFUSED):
+            with self._spool.transaction():
+                events.add(self._spool, row, hooks.HELD)
             why = str(self.refusal) if self.refusal else f"{row.failures} of its lines have failed (--max-failures)."
             advice = f"\nTo go on with the rest: gpuctl release {row.id}" if row.stored or not self._foreground else ""
             self.say(f"sweep {row.id} is held: {why}{advice}")

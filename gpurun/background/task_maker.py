@@ -64,6 +64,7 @@ class TaskMaker:
             program.directory,
             payload.environment,
             named_log=is_top and handling.named_log,
+            has_hooks=handling.has_hooks,
             directory_fd=unstored.directory_fd,
             log_fd=unstored.log_fd if is_top else None,
         )

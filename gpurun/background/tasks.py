@@ -19,6 +19,7 @@ class Task(NamedTuple):
     directory: str
     environment: Environment
     named_log: bool = False
+    has_hooks: bool = False
     directory_fd: int | None = None  # These two are used in place of paths that would not lead to the same thing.
     log_fd: int | None = None
 

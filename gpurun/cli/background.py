@@ -26,7 +26,7 @@ from gpurun.text import counted, printable
 _ROOTS_GPURUN = "/usr/local/bin/gpurun"
 _SINCE_THE_FIRST_RELEASE = (
     *("prefer", "no_port", "no_gpu", "after_any", "begin", "hold", "retries", "no_store"),
-    *("grid", "columns", "max_failures"),
+    *("grid", "columns", "max_failures", "on_end", "notify"),
 )
 
 
@@ -88,7 +88,7 @@ def _run_roots_copy(settings: options.Layer) -> NoReturn:
     newer = [settings[name] for name in _SINCE_THE_FIRST_RELEASE if options.value(settings, name) not in (None, False)]
     if newer:
         raise UsageError(
-            f"root's keeper runs gpurun 0.1.0, which does not know {', '.join(each.source for each in newer)}.\n"
+            f"root's keeper runs an older gpurun, which does not know {', '.join(each.source for each in newer)}.\n"
             'Leave that out, also in your defaults. An administrator can upgrade: sudo "$(command -v gpuctl)" install'
         )
     daemon.restore_hidden_signals()

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from gpurun.agent import options
+from gpurun.host import daemon
 
 
 def parameter(option: options.Option) -> click.Option:
@@ -25,4 +26,6 @@ def typed(
     """The settings of those options that were typed. `renamed` has the usual name of any that has another here."""
     is_typed = click.core.ParameterSource.COMMANDLINE
     given = {name: value for name, value in values.items() if context.get_parameter_source(name) is is_typed}
+    for url in given.get("notify", ()):
+        daemon.hide_argument(url)
     return options.from_command_line({(renamed or {}).get(name, name): text for name, text in given.items()}, retype)

@@ -113,6 +113,10 @@ def gpurun(context: click.Context, /, words: tuple[str, ...], **values: Any) -> 
         return slurm.main(template, request, settings)
 
     job = _prepared(job, request, settings)
+    if (hooks := options.hooks_from(settings)) and hooks.urls:
+        from gpurun.hooks import sending
+
+        sending.require_valid(hooks.urls)
     asked = _lease_request(job, request, settings)
     if is_sweep or (options.value(settings, "detach") and not options.value(settings, "dry_run")):
         from gpurun.cli import background
@@ -170,7 +174,12 @@ def _run_one(job: Command, asked: LeaseRequest, settings: options.Layer, retype:
     setting = partial(options.value, settings)
     if setting("dry_run"):
         return _dry_run(job, asked, retype)
-    return foreground.run(job, asked, bool(setting("verbose")), retype)
+    on_id = None
+    if hooks := options.hooks_from(settings):
+        from gpurun.hooks import runner, watcher
+
+        on_id = watcher.start(runner.Runner(hooks, job.environment, "."), asked.request)
+    return foreground.run(job, asked, bool(setting("verbose")), retype, on_id)
 
 
 def _locate(job: Command, quiet: bool) -> str:

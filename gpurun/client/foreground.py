@@ -12,9 +12,9 @@ from gpurun.protocol.messages import Granted, LeaseRequest, Notice, Queued, Refu
 
 
 def await_grant(
-    connection: KeeperConnection, retype: display.Retype, on_queued: Callable[[], object], *, verbose: bool = False
+    connection: KeeperConnection, retype: display.Retype, on_queued: Callable[[int], object], *, verbose: bool = False
 ) -> Granted:
-    """Show the wait, and return the grant or raise the refusal. `on_queued` is called at each Queued message."""
+    """Show the wait, and return the grant or raise the refusal. `on_queued` gets the id in each Queued message."""
     line = display.WaitLine(connection.asked, display.OwnStderr())
     try:
         while True:
@@ -27,17 +27,21 @@ def await_grant(
                 line.say(message.text)
             if isinstance(message, Queued):
                 line.queued = message
-                on_queued()
+                on_queued(message.id)
     finally:
         line.clear()
     line.announce(message, verbose=verbose)
     return message
 
 
-def run(job: Command, asked: LeaseRequest, verbose: bool, retype: display.Retype) -> NoReturn:
-    """Wait for a lease, and replace this process with the command."""
+def run(
+    job: Command, asked: LeaseRequest, verbose: bool, retype: display.Retype, on_id: Callable[[int], object] | None
+) -> NoReturn:
+    """Wait for a lease, and replace this process with the command. `on_id` is called whenever the job's id is told."""
+    on_id = on_id or (lambda _: None)
     connection = KeeperConnection(asked)
-    granted = await_grant(connection, retype, lambda: None, verbose=verbose)
+    granted = await_grant(connection, retype, on_id, verbose=verbose)
+    on_id(granted.id)
     display.WaitLine(asked, display.OwnStderr()).describe(granted, verbose=verbose)
     exec_job(job, granted, connection.keeper.take_fds(), asked.mark, asked.request)
 

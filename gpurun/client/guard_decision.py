@@ -186,7 +186,7 @@ def _take_lease(program: _Program, asked: LeaseRequest, config: files.Config, lo
         return printable(shlex.join(["gpurun", *added, *program.words]))
 
     connection = KeeperConnection(asked._replace(request=request, quiet=quiet))
-    granted = foreground.await_grant(connection, retype, lock.close)
+    granted = foreground.await_grant(connection, retype, lambda _: lock.close())
     processes.set_mark(asked.mark, program.pid)
     job_lock = next(iter(connection.keeper.take_fds()), None)
     return Verdict(program.changes(_job_settings(program, granted, request)), job_lock)

@@ -119,6 +119,12 @@ def set_title(title: str) -> None:
     _overwrite(_ENVIRONMENT, lambda old: b"\0".join(map(_blank_if_tracking_id, old.split(b"\0"))))
 
 
+def hide_argument(secret: str) -> None:
+    """Show stars in ps in place of this text."""
+    data = os.fsencode(secret)
+    _overwrite(_ARGUMENTS, lambda old: old.replace(data, b"*" * len(data)))
+
+
 def replace_environment(variables: Mapping[bytes, bytes]) -> None:
     """Keep only these variables, and erase the environment that this process was started with."""
     os.environb.clear()

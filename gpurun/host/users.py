@@ -3,6 +3,7 @@
 import grp
 import os
 import pwd
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -96,3 +97,17 @@ def exists(name: str) -> bool:
         return name[1:].isdecimal() or bool(grp.getgrnam(name[1:]))
     except (KeyError, ValueError):
         return False
+
+
+def others_can_change(path: str) -> bool:
+    """Whether a user other than this one and root could write the file, or put another in its place."""
+    for current in {os.path.abspath(path), os.path.realpath(path)}:
+        while current != "/":
+            status = os.lstat(current)
+            is_protected = stat.S_ISLNK(status.st_mode) or (
+                stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_ISVTX
+            )
+            if status.st_uid not in (0, os.geteuid()) or (status.st_mode & 0o022 and not is_protected):
+                return True
+            current = os.path.dirname(current)
+    return False

@@ -56,13 +56,30 @@ def copy(changes: Transaction, installed: Manifest) -> None:
     changes.make_folder(RELEASES)
     changes.on_failure(lambda: shutil.rmtree(release))
     release.mkdir()
-    for package in interpreter.NEEDED:
+    for package in (*interpreter.NEEDED, *_optional_packages()):
         _copy_package(package, release)
     (release / "keeper").write_bytes(script(installed, "gpurun.enforced.server", "main"))
     for path in release.rglob("*"):
         path.chmod(0o755 if path.is_dir() else 0o644)
     _run_python(installed.python, "-m", "compileall", "-q", installed.release)
     _run_python(installed.python, "-c", _IMPORT_CHECK, installed.release)
+
+
+def _optional_packages() -> tuple[str, ...]:
+    """Apprise and what it imports, if this gpurun has it. Only users' own processes load them."""
+    if find_spec("apprise") is None:
+        return ()
+    return (
+        "apprise",
+        "certifi",
+        "charset_normalizer",
+        "idna",
+        "markdown",
+        "oauthlib",
+        "requests",
+        "requests_oauthlib",
+        "urllib3",
+    )
 
 
 def _copy_package(name: str, release: Path) -> None:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpurun.model.handling import Handling
+from gpurun.model.hooks import Hooks
 from gpurun.model.request import Request
 from gpurun.protocol.wire import message
 
@@ -17,6 +18,7 @@ class Submission(NamedTuple):
     variables: tuple[str, ...]  # NAME=value.
     directory: str
     output: str | None = None
+    hooks: Hooks | None = None
     hold: bool = False
     store: bool = True
     announce: bool = False  # A person is watching, and is to be told how the job stands.

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from gpurun.host import system
 from gpurun.model.handling import Handling
+from gpurun.model.hooks import Hooks
 from gpurun.model.request import PRIORITIES, Request
 from gpurun.units import format_duration, format_size
 
@@ -47,6 +48,12 @@ def of_handling(handling: Handling) -> list[str]:
         "--max-failures": handling.max_failures,
     }
     return _words(values)
+
+
+def of_hooks(hooks: Hooks) -> list[str]:
+    """The URLs are secrets, and people paste this output into bug reports."""
+    events = ",".join(hooks.notify_on) if hooks.notify_on != Hooks().notify_on else None
+    return _words({"--on-end": hooks.on_end, "--notify": "***" if hooks.urls else None, "--notify-on": events})
 
 
 def _words(values: Mapping[str, object]) -> list[str]:

@@ -1,5 +1,7 @@
 """The sentences about a job that has ended, which `gpuctl show`, `gpuctl why` and messages share."""
 
+import shlex
+
 from gpurun.report.documents import Details, FailedLine
 
 
@@ -16,6 +18,10 @@ def next_steps(details: Details) -> list[str]:
     elif details["suggested_options"]:
         lines.append(f"Next time, try: {' '.join(details['suggested_options'])}")
     return lines
+
+
+def retry_command(job_id: int, details: Details) -> str:
+    return shlex.join(["gpuctl", "retry", str(job_id), *details["suggested_options"]])
 
 
 def failed_line(line: FailedLine) -> str:

@@ -10,6 +10,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from itertools import chain
 from typing import Any
 from urllib.parse import quote
 
@@ -64,15 +65,18 @@ class Spool:
             self._connection.execute(f"PRAGMA {setting}").fetchall()
 
     def _check_version(self) -> None:
-        version = self.value("PRAGMA user_version")
-        if version == 0:
-            with self.transaction():
-                if self.value("PRAGMA user_version") == 0:  # Another process may have been quicker.
-                    for statement in schema.STATEMENTS:
-                        self.execute(statement)
-                    self.execute(f"PRAGMA application_id = {int.from_bytes(os.urandom(3), 'little') + 1}")
-        elif version != schema.VERSION:
-            raise SpoolError(f"the spool {printable(self.path)} is from a newer gpurun.\nUse that version.")
+        """Make the tables of a new spool, or bring an older one up to date."""
+        if self.value("PRAGMA user_version") == schema.VERSION:
+            return
+        with self.transaction():
+            version = self.value("PRAGMA user_version")  # Another process may have been quicker.
+            if not 0 <= version <= schema.VERSION:
+                raise SpoolError(f"the spool {printable(self.path)} is from a newer gpurun.\nUse that version.")
+            for statement in chain(*schema.MIGRATIONS[version:]):
+                self.execute(statement)
+            self.execute(f"PRAGMA user_version = {schema.VERSION}")
+            if version == 0:
+                self.execute(f"PRAGMA application_id = {int.from_bytes(os.urandom(3), 'little') + 1}")
 
     def close(self) -> None:
         self._connection.close()
@@ -136,7 +140,7 @@ class Spool:
     def require_writable(self) -> None:
         """Raise SpoolError if a change would fail, as on a full disk."""
         with self.transaction():
-            self.execute(f"PRAGMA user_version = {schema.VERSION}")
+            self.execute(f"PRAGMA user_version = {self.value('PRAGMA user_version')}")
 
     # Locks.
 

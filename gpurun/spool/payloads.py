@@ -28,6 +28,10 @@ def load(spool: Spool, key: int) -> Payload | None:
     return None
 
 
+def replace_program(spool: Spool, key: int, program: Program) -> None:
+    spool.execute("UPDATE payloads SET program_json = ? WHERE job = ?", as_json(program), key)
+
+
 def erase(spool: Spool, key: int) -> None:
     """The environment goes too, unless another job has it."""
     spool.execute("DELETE FROM payloads WHERE job = ?", key)

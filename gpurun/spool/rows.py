@@ -5,6 +5,7 @@ from typing import NamedTuple
 from gpurun import codec
 from gpurun.host import system
 from gpurun.model.handling import Handling
+from gpurun.model.hooks import Hooks
 from gpurun.model.request import Request
 from gpurun.model.ticket import EXITED
 
@@ -92,6 +93,7 @@ class Program(NamedTuple):
     directory: str
     words: tuple[str, ...] = ()  # They may begin with VAR=value words.
     template: str = ""  # A sweep has this instead, as JSON.
+    hooks: Hooks | None = None
 
 
 class Payload(NamedTuple):

@@ -4,9 +4,9 @@ Times are in seconds since the epoch. Columns of JSON hold named tuples, as `gpu
 The `application_id` is random, and tells a copy of a spool from another spool.
 """
 
-VERSION = 1
+VERSION = 2
 
-STATEMENTS = (
+_FIRST_VERSION = (
     # A row is a job, a sweep, or a line of a sweep. See `rows.Row` for the columns.
     """CREATE TABLE jobs (
         key INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -80,5 +80,17 @@ STATEMENTS = (
     "CREATE INDEX by_job ON former_ids (job)",
     # The locks of the processes whose changes may not be in the ledger yet.
     "CREATE TABLE writers (lock INTEGER PRIMARY KEY)",
-    f"PRAGMA user_version = {VERSION}",
 )
+# A dispatcher of version 1 that still runs may write its own version number back, so these can be repeated.
+_SECOND_VERSION = (
+    # What has happened to rows that have hooks, until a dispatcher has taken it. `id` is the row's at that time.
+    """CREATE TABLE IF NOT EXISTS events (
+        key INTEGER PRIMARY KEY AUTOINCREMENT,
+        job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+        id INTEGER NOT NULL,
+        kind TEXT NOT NULL
+    )""",
+    "CREATE INDEX IF NOT EXISTS events_by_job ON events (job)",
+)
+# The statements at position N bring a spool from version N to the next.
+MIGRATIONS = (_FIRST_VERSION, _SECOND_VERSION)

@@ -5,11 +5,12 @@ import time
 from typing import Any, NamedTuple
 
 from gpurun.host import system
+from gpurun.model import hooks
 from gpurun.model import listing as holds
 from gpurun.model import ticket as causes
 from gpurun.model.handling import Handling
 from gpurun.model.request import Request
-from gpurun.spool import dependencies, payloads, queries
+from gpurun.spool import dependencies, events, queries
 from gpurun.spool.database import Spool
 from gpurun.spool.rows import ENDED, JOB, LINE, RUNNING, SWEEP, WAITING, Row, as_json
 from gpurun.text import printable
@@ -72,6 +73,8 @@ def start(spool: Spool, key: int, owner: int, revision: int, job_id: int, run: i
         spool.update(key, state=RUNNING, id=job_id, run=run, started=now, expires=None, attempts=row.attempts + 1)
         if top.kind == SWEEP and top.state == WAITING:
             spool.update(top.key, state=RUNNING, started=now, expires=None, attempts=top.attempts + 1)
+        if top.started is None:
+            events.add(spool, top, hooks.START)
         return row.attempts + 1
 
 
@@ -121,8 +124,9 @@ def close(spool: Spool, row: Row, result: Result) -> None:
             _count_line(spool, row, result)
             return
         dependencies.note_end(spool, row)
+        events.add(spool, row, hooks.END)
         if result.succeeded:
-            payloads.erase(spool, row.key)
+            events.erase_payload_unless_needed(spool, row.key)
 
 
 def _count_line(spool: Spool, line: Row, result: Result) -> None:

@@ -10,7 +10,7 @@ from gpurun.state import explain
 
 # Nobody has asked for these holds, so `gpuctl wait` reports them instead of waiting.
 UNEXPECTED_HOLDS = (holds.REBOOT, holds.FAILURES, holds.REFUSED, holds.RENUMBERED, holds.STRANDED)
-_HOLDS = {
+HOLDS = {
     holds.REBOOT: "the machine has been restarted",
     holds.FAILURES: "it has reached --max-failures",
     holds.REFUSED: "its request can no longer be granted",
@@ -56,5 +56,5 @@ def reason(listing: Listing) -> str:
         return "; ".join(notes) or ("its first line waits" if listing.is_sweep else "its owner's earlier jobs go first")
     if hold == holds.BY_OPERATOR:
         return f"{users.name_of(listing.ordered_by)} has held it"
-    text = f"it is held: {_HOLDS[hold]}" if hold in _HOLDS else "its owner has held it"
+    text = f"it is held: {HOLDS[hold]}" if hold in HOLDS else "its owner has held it"
     return f"{text}; {listing.reason}" if listing.is_sweep and listing.started else text

@@ -24,7 +24,8 @@ def config(as_json: bool, for_slurm: bool) -> None:
         return
     rows = []
     for name, default in options.merged(options.below_command_line()).items():
-        rows.append(SettingRow(f"defaults.{name}", default.value, default.text, default.source))
+        value, text = ("***", "***") if name == "notify" else (default.value, default.text)  # A URL is a secret.
+        rows.append(SettingRow(f"defaults.{name}", value, text, default.source))
     rows += settings.current(files.machine())
     if as_json:
         by_key = {row.key: {"value": row.value, "text": row.text, "source": row.source} for row in rows}

@@ -1,0 +1,114 @@
+"""Carrying out a job's hooks. This may take long, so it is done in a process that nothing waits for."""
+
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from threading import Thread
+from typing import IO, NamedTuple
+
+from gpurun import log
+from gpurun.agent.root_connection import leave_job
+from gpurun.control import waiting
+from gpurun.errors import GpurunError
+from gpurun.hooks import messages, sending
+from gpurun.hooks.messages import Message
+from gpurun.host import daemon, users
+from gpurun.model.hooks import END, Hooks
+from gpurun.model.ticket import Record
+from gpurun.report import details as public
+from gpurun.report import summaries
+from gpurun.state import outcomes
+from gpurun.state.machine import Machine
+from gpurun.units import format_duration
+
+TITLE = "gpurun-hooks"
+SLOW = 60.0  # A command that runs for longer is logged.
+TIMEOUT = 3600.0
+_MAX_OUTPUT_LOGGED = 2000
+
+
+def detach(kept_fds: Collection[int]) -> None:
+    """Make a forked process independent of its parent, and of any job around that, so that it holds no GPU."""
+    daemon.close_all_except(kept_fds)
+    daemon.default_signals()
+    daemon.set_title(TITLE)
+    log.write_through(None)
+    leave_job(os.getpid())
+
+
+class Runner(NamedTuple):
+    """A job's hooks, with the environment and the directory in which the job was submitted."""
+
+    hooks: Hooks
+    environment: Mapping[str, str]
+    directory: str
+
+    def send(self, job_id: int, message: Message) -> None:
+        with log.on_failure(f"cannot send the message about job {job_id} (--notify)", GpurunError, OSError):
+            sending.send(self.hooks.urls, message, self.environment)
+
+    def finish(self, machine: Machine, record: Record, *, may_retry: bool) -> None:
+        """Send the message and run the command side by side, so that neither can hold up the other."""
+        command = Thread(target=self._run_command, args=(record,))
+        if self.hooks.on_end:
+            command.start()
+        try:
+            if self.hooks.notifies(END, succeeded=record.succeeded):
+                details = public.of_ended(machine, record)
+                if may_retry and record.failed:
+                    details["retry"] = summaries.retry_command(record.id, details)
+                self.send(record.id, messages.ended(record, details))
+        finally:
+            if self.hooks.on_end:
+                command.join()
+
+    def _run_command(self, record: Record) -> None:
+        what = f"the --on-end command of job {record.id}"
+        with log.on_failure(f"cannot run {what}", OSError, ValueError), tempfile.TemporaryFile() as output:
+            process = subprocess.Popen(
+                ["/bin/sh", "-c", self.hooks.on_end],
+                cwd=self.directory,
+                env={**self.environment, **_variables(record)},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+            if problem := _await(process, what):
+                log.warning(f"{what} {problem}{_last_output(output)}")
+
+
+def _variables(record: Record) -> dict[str, str]:
+    return {
+        "GPURUN_JOB": str(record.id),
+        "GPURUN_JOB_NAME": record.name or record.command,
+        "GPURUN_USER": users.name_of(record.uid),
+        "GPURUN_UUIDS": ",".join(record.gpus),
+        "GPURUN_LOG": record.log or "",
+        "GPURUN_EXIT_STATUS": str(waiting.exit_status(record)),
+        "GPURUN_END_CAUSE": record.cause,
+        "GPURUN_FAILURE": record.failure.kind if record.failure else "",
+    }
+
+
+def _await(process: "subprocess.Popen[bytes]", what: str) -> str:
+    """Wait for the command, and return what went wrong, if anything."""
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(SLOW)
+    if process.returncode is None:
+        log.warning(f"{what} (pid {process.pid}) is still running. After {format_duration(TIMEOUT)} it is killed.")
+    try:
+        status = process.wait(TIMEOUT - SLOW)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        return f"was killed after {format_duration(TIMEOUT)}"
+    return f"has failed: {outcomes.status_words(status)}" if status else ""
+
+
+def _last_output(output: IO[bytes]) -> str:
+    output.seek(max(os.fstat(output.fileno()).st_size - _MAX_OUTPUT_LOGGED, 0))
+    text = output.read(_MAX_OUTPUT_LOGGED).decode(errors="replace").strip()
+    return f". Its output ends with:\n{text}" if text else "."
