@@ -13,7 +13,7 @@ _gpurun() {
     while ((at < COMP_CWORD)); do
         case ${COMP_WORDS[at]} in
         --) ((at++)); break ;;
-        --gpus|-g|--fraction|-f|--gpu-memory|-m|--devices|--among|--prefer|--pool|--gpu-model|--min-gpu-memory|--wait-timeout|--time|-t|--deadline|--priority|--after|--after-any|--begin|--output|-o|--retries|--each-line|--grid|--max-parallel|--max-failures|--name|-n|--nodes|--ids|=|:) [[ ${COMP_WORDS[at + 1]} == = ]] && ((at++)); ((at += 2)) ;;
+        --gpus|-g|--fraction|-f|--gpu-memory|-m|--devices|--among|--prefer|--pool|--gpu-model|--min-gpu-memory|--wait-timeout|--time|-t|--deadline|--priority|--after|--after-any|--begin|--output|-o|--retries|--each-line|--grid|--max-parallel|--max-failures|--on-end|--notify|--notify-on|--name|-n|--nodes|--ids|=|:) [[ ${COMP_WORDS[at + 1]} == = ]] && ((at++)); ((at += 2)) ;;
         -*) ((at++)) ;;
         *) [[ ${COMP_WORDS[at + 1]} == = ]] || break; ((at++)) ;;
         esac
@@ -43,13 +43,16 @@ _gpurun() {
         --grid) kind='' ;;
         --max-parallel) kind='' ;;
         --max-failures) kind='' ;;
+        --on-end) kind='' ;;
+        --notify) kind='' ;;
+        --notify-on) kind='start end fail' ;;
         --name|-n) kind='' ;;
         --nodes) kind='' ;;
         --ids) kind='index uuid' ;;
         esac
         _gpurun_offer "$kind" "${typed#=}"
     elif ((at == COMP_CWORD)) && [[ $typed == -* ]]; then
-        _gpurun_offer '--gpus -g --exclusive -x --shared -s --fraction -f --gpu-memory -m --devices --among --prefer --pool --gpu-model --min-gpu-memory --no-gpu --no-wait --wait -w --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --detach -d --output -o --hold --retries --no-store --each-line --grid --columns --max-parallel --max-failures --name -n --kill-leftovers --bind-cpus --slurm --nodes --ids --no-port --dry-run --quiet -q --verbose -v --version --help -h' "$typed"
+        _gpurun_offer '--gpus -g --exclusive -x --shared -s --fraction -f --gpu-memory -m --devices --among --prefer --pool --gpu-model --min-gpu-memory --no-gpu --no-wait --wait -w --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --detach -d --output -o --hold --retries --no-store --each-line --grid --columns --max-parallel --max-failures --on-end --notify --notify-on --name -n --kill-leftovers --bind-cpus --slurm --nodes --ids --no-port --dry-run --quiet -q --verbose -v --version --help -h' "$typed"
     elif declare -F _comp_command_offset >/dev/null; then
         _comp_command_offset "$at"
     elif declare -F _command_offset >/dev/null; then
@@ -61,23 +64,30 @@ _gpurun() {
     fi
 }
 _gpuctl() {
-    local flags='--version --help -h' kind='status top why metrics cancel wait logs extend adopt hold release promote edit retry reserve drain resume history report config doctor sandbox install uninstall fence shell-init'
+    local flags='--version --help -h' kind='status top metrics show why cancel wait logs extend adopt hold release promote edit retry reserve drain resume history report config doctor sandbox install uninstall fence shell-init'
     ((COMP_CWORD > 1)) && case ${COMP_WORDS[1]} in
     status)
-        flags='--json --help' kind=''
+        flags='--user -u --name --sweep --all -a --json --help' kind=''
         case $3 in
+        --user|-u) kind='' ;;
+        --name) kind='' ;;
+        --sweep) kind='jobs' ;;
         esac ;;
     top)
         flags='--interval -i --help' kind=''
         case $3 in
         --interval|-i) kind='' ;;
         esac ;;
-    why)
+    metrics)
+        flags='--help' kind=''
+        case $3 in
+        esac ;;
+    show)
         flags='--json --help' kind='jobs'
         case $3 in
         esac ;;
-    metrics)
-        flags='--help' kind=''
+    why)
+        flags='--json --help' kind='jobs'
         case $3 in
         esac ;;
     cancel)
@@ -93,8 +103,9 @@ _gpuctl() {
         --user|-u) kind='' ;;
         esac ;;
     logs)
-        flags='--follow -f --help' kind='jobs'
+        flags='--follow -f --lines -n --help' kind='jobs'
         case $3 in
+        --lines|-n) kind='' ;;
         esac ;;
     extend)
         flags='--help' kind='jobs'
@@ -123,7 +134,7 @@ _gpuctl() {
         --name) kind='' ;;
         esac ;;
     edit)
-        flags='--all --name --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --retries --max-parallel --max-failures --hold --help' kind='jobs'
+        flags='--all --name --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --retries --max-parallel --max-failures --on-end --notify --notify-on --hold --help' kind='jobs'
         case $3 in
         --name) kind='' ;;
         --gpus|-g) kind='' ;;
@@ -147,9 +158,12 @@ _gpuctl() {
         --retries) kind='' ;;
         --max-parallel) kind='' ;;
         --max-failures) kind='' ;;
+        --on-end) kind='' ;;
+        --notify) kind='' ;;
+        --notify-on) kind='start end fail' ;;
         esac ;;
     retry)
-        flags='--all --name --dependents --no-dependents --dry-run --here --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --retries --max-parallel --max-failures --hold --help' kind='jobs'
+        flags='--all --name --dependents --no-dependents --dry-run --here --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --retries --max-parallel --max-failures --on-end --notify --notify-on --hold --help' kind='jobs'
         case $3 in
         --name) kind='' ;;
         --gpus|-g) kind='' ;;
@@ -173,6 +187,9 @@ _gpuctl() {
         --retries) kind='' ;;
         --max-parallel) kind='' ;;
         --max-failures) kind='' ;;
+        --on-end) kind='' ;;
+        --notify) kind='' ;;
+        --notify-on) kind='start end fail' ;;
         esac ;;
     reserve)
         flags='--gpus -g --time -t --devices --pool --gpu-model --name -n --at --for --help' kind=''
@@ -196,10 +213,12 @@ _gpuctl() {
         case $3 in
         esac ;;
     history)
-        flags='--last -n --user -u --since --json --csv --trace --help' kind=''
+        flags='--last -n --user -u --name --sweep --failed --since --json --csv --trace --help' kind=''
         case $3 in
         --last|-n) kind='' ;;
         --user|-u) kind='' ;;
+        --name) kind='' ;;
+        --sweep) kind='jobs' ;;
         --since) kind='' ;;
         esac ;;
     report)

@@ -49,6 +49,9 @@ _gpurun() {
         '--columns[Replace 1, 2, ]' \
         '--max-parallel=[Run at most N jobs of the sweep at once]:value: ' \
         '--max-failures=[Hold the rest of the sweep once N lines have failed]:value: ' \
+        '--on-end=[Run this shell command when the job or sweep has ended, in any way]:value: ' \
+        '--notify=[Send a message through Apprise, as to ntfys//ntfysh/TOPIC]:value: ' \
+        '--notify-on=[When to send it]:value:(start end fail)' \
         '--name=[Name the job in listings]:value: ' \
         '-n+[Name the job in listings]:value: ' \
         '--kill-leftovers[When COMMAND exits, end any processes that it left]' \
@@ -68,18 +71,26 @@ _gpurun() {
         '*::command:_gpurun_command'
 }
 _gpuctl() {
-    local -a subcommands=('status:Show the GPUs, the jobs that hold them, and the queue' 'top:Show the status live, with graphs of load and memory' 'why:Explain why a job is waiting, and when it may start' 'metrics:Print the status in Prometheus text format' 'cancel:Remove waiting jobs from the queue, and kill running ones' 'wait:Wait until jobs have ended' 'logs:Print the output of a background job' 'extend:Add time to a running jobs time limit' 'adopt:Turn a process that is already running into a job' 'hold:Keep waiting background jobs from starting' 'release:Let held jobs start, or end reservations' 'promote:Move waiting background jobs to the front of your own' 'edit:Change the options of waiting background jobs' 'retry:Run background jobs again that did not succeed' 'reserve:Set GPUs aside for a period of time' 'drain:Take GPUs out of service, for example before a repair' 'resume:Put drained GPUs back in service' 'history:List past jobs, and why each one ended' 'report:Show each users GPU-hours, waiting times and peak memory' 'config:Show the current settings, and where each one comes from' 'doctor:Check this machine, and say how to fix what is wrong' 'sandbox:Run a command, or a shell, on stand-in GPUs' 'install:Install gpurun for all users, and enforce leases' 'uninstall:Undo gpuctl install, and return to cooperative mode' 'fence:Set up the fence again after a reboot' 'shell-init:Print code for your shells startup file')
+    local -a subcommands=('status:Show the GPUs, the jobs that hold them, and the queue' 'top:Show the status live, with graphs of load and memory' 'metrics:Print the status in Prometheus text format' 'show:Show everything about one job or sweep' 'why:Explain why a job is waiting, or why it has failed' 'cancel:Remove waiting jobs from the queue, and kill running ones' 'wait:Wait until jobs have ended' 'logs:Print the output of a background job' 'extend:Add time to a running jobs time limit' 'adopt:Turn a process that is already running into a job' 'hold:Keep waiting background jobs from starting' 'release:Let held jobs start, or end reservations' 'promote:Move waiting background jobs to the front of your own' 'edit:Change the options of waiting background jobs' 'retry:Run background jobs again that did not succeed' 'reserve:Set GPUs aside for a period of time' 'drain:Take GPUs out of service, for example before a repair' 'resume:Put drained GPUs back in service' 'history:List past jobs, and why each one ended' 'report:Show each users GPU-hours, waiting times and peak memory' 'config:Show the current settings, and where each one comes from' 'doctor:Check this machine, and say how to fix what is wrong' 'sandbox:Run a command, or a shell, on stand-in GPUs' 'install:Install gpurun for all users, and enforce leases' 'uninstall:Undo gpuctl install, and return to cooperative mode' 'fence:Set up the fence again after a reboot' 'shell-init:Print code for your shells startup file')
     ((CURRENT == 2)) && { _describe command subcommands; return }
     shift words; ((CURRENT--))
     case $words[1] in
-    status) _arguments '--json[Print JSON]' \
+    status) _arguments '--user=[List only the jobs of this user name or uid]:value: ' \
+        '-u+[List only the jobs of this user name or uid]:value: ' \
+        '--name=[List only the jobs whose name, or else command, matches]:value: ' \
+        '--sweep=[List only the lines of this sweep]:value:_gpurun_words jobs' \
+        '--all[List the whole queue, and each line of a sweep]' \
+        '-a[List the whole queue, and each line of a sweep]' \
+        '--json[Print JSON]' \
         '--help[Show this message and exit]' ;;
     top) _arguments '--interval=[Time between updates]:value: ' \
         '-i+[Time between updates]:value: ' \
         '--help[Show this message and exit]' ;;
+    metrics) _arguments '--help[Show this message and exit]' ;;
+    show) _arguments '--json[Print JSON]' \
+        '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     why) _arguments '--json[Print JSON]' \
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
-    metrics) _arguments '--help[Show this message and exit]' ;;
     cancel) _arguments '--all[Select all your jobs]' \
         '--name=[Select your jobs whose name, or else command, matches this pattern]:value: ' \
         '--user=[Select this users jobs instead of yours]:value: ' \
@@ -92,6 +103,8 @@ _gpuctl() {
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     logs) _arguments '--follow[Keep printing until the job ends]' \
         '-f[Keep printing until the job ends]' \
+        '--lines=[Begin with the last N lines]:value: ' \
+        '-n+[Begin with the last N lines]:value: ' \
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     extend) _arguments '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     adopt) _arguments '--name=[A name for the job, shown in the status and the history]:value: ' \
@@ -149,6 +162,9 @@ _gpuctl() {
         '--retries=[Run a job or a line that fails again, up to N times]:value: ' \
         '--max-parallel=[Run at most N jobs of the sweep at once]:value: ' \
         '--max-failures=[Hold the rest of the sweep once N lines have failed]:value: ' \
+        '--on-end=[Run this shell command when the job or sweep has ended, in any way]:value: ' \
+        '--notify=[Send a message through Apprise, as to ntfys//ntfysh/TOPIC]:value: ' \
+        '--notify-on=[When to send it]:value:(start end fail)' \
         '--hold[Do not start the job until gpuctl release]' \
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     retry) _arguments '--all[Select all your jobs]' \
@@ -192,6 +208,9 @@ _gpuctl() {
         '--retries=[Run a job or a line that fails again, up to N times]:value: ' \
         '--max-parallel=[Run at most N jobs of the sweep at once]:value: ' \
         '--max-failures=[Hold the rest of the sweep once N lines have failed]:value: ' \
+        '--on-end=[Run this shell command when the job or sweep has ended, in any way]:value: ' \
+        '--notify=[Send a message through Apprise, as to ntfys//ntfysh/TOPIC]:value: ' \
+        '--notify-on=[When to send it]:value:(start end fail)' \
         '--hold[Do not start the job until gpuctl release]' \
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     reserve) _arguments '--gpus=[How many GPUs to reserve]:value: ' \
@@ -213,6 +232,9 @@ _gpuctl() {
         '-n+[List only the last N jobs]:value: ' \
         '--user=[List only the jobs of this user name or uid]:value: ' \
         '-u+[List only the jobs of this user name or uid]:value: ' \
+        '--name=[List only the jobs whose name, or else command, matches]:value: ' \
+        '--sweep=[List only the lines of this sweep]:value:_gpurun_words jobs' \
+        '--failed[List only the jobs that did not succeed]' \
         '--since=[Start from this time]:value: ' \
         '--json[Print JSON]' \
         '--csv[Print CSV]' \

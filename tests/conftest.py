@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from copies import Copy
 from enforced_site import Site, why_no_site
 from harness import Box
 from hypothesis import HealthCheck, settings
+from inbox import Inbox
 
 from gpurun.driver import standin
 
@@ -95,6 +97,12 @@ def bare_site(shared_folder):
 def site(bare_site):
     bare_site.install_as_before()
     return bare_site
+
+
+@pytest.fixture
+def inbox():
+    with closing(Inbox()) as server:
+        yield server
 
 
 @pytest.fixture

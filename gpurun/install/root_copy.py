@@ -27,7 +27,7 @@ _IMPORT_CHECK = """\
 import sys
 sys.path.append(sys.argv[1])
 import gpurun.cli.run
-import gpurun.cli.top
+import gpurun.cli.top.loop
 import gpurun.config.files
 import gpurun.driver.query
 import gpurun.enforced.server

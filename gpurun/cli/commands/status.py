@@ -63,9 +63,10 @@ def _matching(document: Status, uid: int | None, name: str | None, sweep: int | 
 def top(interval: float) -> None:
     """Show the status live, with graphs of load and memory.
 
-    Press q to quit.
+    The arrow keys select a job, and scroll. Enter shows its details, l shows its log, h holds or releases it, and c
+    cancels it after a confirmation. Press q to go back, or to quit.
     """
-    from gpurun.cli.top import run
+    from gpurun.cli.top.loop import run
 
     run(open_machine(), max(interval, _MIN_INTERVAL))
 

@@ -136,4 +136,4 @@ def _failed_lines(details: Details, width: int) -> list[Text]:
 def _log_tail(details: Details) -> list[Text]:
     if not details["log_tail"]:
         return []
-    return [cell("The log ends with:", "dim"), *(Text("  ") + log_line(line) for line in details["log_tail"])]
+    return [cell("The log ends with:", "dim"), *(Text(f"  {log_line(line)}") for line in details["log_tail"])]

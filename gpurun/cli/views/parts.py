@@ -40,9 +40,9 @@ def cell(value: object, style: str = "") -> Text:
     return Text(printable("-" if value is None else str(value)), style)
 
 
-def log_line(line: str) -> Text:
+def log_line(line: str) -> str:
     """A line of a job's output, without its colours, and with any other control characters escaped."""
-    return cell(shorten(re.sub(r"\x1b\[[0-9;]*[mK]", "", line).expandtabs(), _MAX_LOG_LINE))
+    return printable(shorten(re.sub(r"\x1b\[[0-9;]*[mK]", "", line).expandtabs(), _MAX_LOG_LINE))
 
 
 def copyable(text: str, style: str = "") -> Text:
