@@ -1,7 +1,7 @@
 """What background jobs cost: a submission, a long queue, and short jobs, beside task-spooler.
 
 Run it as root with: .venv/bin/python benchmarks/background.py [LENGTH...]
-The lengths of the queue are 1,000, 10,000 and 100,000 unless others are given. The comparison needs `tsp`.
+The lengths of the queue are 100, 10,000 and 100,000 unless others are given. The comparison needs `tsp`.
 """
 
 import os
@@ -25,7 +25,7 @@ from gpurun.background import submit
 from gpurun.ledger.folder import Folder
 from gpurun.protocol import wire, words
 
-LENGTHS = (1000, 10_000, 100_000)
+LENGTHS = (100, 10_000, 100_000)
 ROUNDS = 40
 GAPS = 20
 SHORT_JOBS = 300
@@ -88,7 +88,7 @@ def measure(length: int) -> dict[str, str]:
             figures["Size of the spool"] = f"{next(folder.rglob('*.sqlite')).stat().st_size / 2**20:.1f} MiB"
         took = bench.medians({"other": other, "python": PYTHON}, ROUNDS)
         figures["Another user's launch"] = _against_python(took["other"], took["python"])
-        figures["`gpuctl status`"] = f"{bench.medians({'status': ['gpuctl', 'status']}, 1)['status']:.2f} s"
+        figures["`gpuctl status`"] = f"{bench.medians({'status': ['gpuctl', 'status']}, 9)['status']:.2f} s"
         took = bench.medians({"submit": ["gpurun", "-d", *job], "python": PYTHON}, ROUNDS)
         figures["`gpurun -d`"] = _against_python(took["submit"], took["python"])
         holder.communicate()

@@ -6,7 +6,7 @@ import stat
 from contextlib import suppress
 
 from gpurun.driver import memory_errors
-from gpurun.host import oom
+from gpurun.host import oom, system
 from gpurun.model.failure import HOST_MEMORY, Failure
 
 _TAIL_SIZE = 64 << 10
@@ -30,6 +30,6 @@ def _tail(log_fd: int, offset: int) -> str:
         status = os.fstat(log_fd)
         if stat.S_ISREG(status.st_mode):
             with open(f"/proc/self/fd/{log_fd}", "rb") as file:
-                file.seek(max(status.st_size - _TAIL_SIZE, offset if offset <= status.st_size else 0))
-                return file.read(_TAIL_SIZE).decode(errors="replace")
+                written = status.st_size - offset  # It is negative if the job has truncated its log.
+                return system.tail(file.fileno(), written if 0 <= written < _TAIL_SIZE else _TAIL_SIZE)
     return ""

@@ -62,12 +62,13 @@ def _add_from_spool(details: Details, spool: Spool, job: Ticket | Listing | Reco
     details["options"] = options.of_request(request) + options.of_handling(row.handling)
     if payload and payload.program.hooks:
         details["options"] += options.of_hooks(payload.program.hooks)
-    is_failed_line = isinstance(job, Record) and job.sweep and job.failed and not job.requeued
-    if payload and (details["failed_lines"] or is_failed_line or _has_failed(row, job)):
+    if payload and (details["failed_lines"] or _has_failed(row, job)):
         details["retry"] = summaries.retry_command(row.id, details)
 
 
 def _has_failed(row: Row, job: Ticket | Listing | Record) -> bool:
+    if isinstance(job, Record) and job.sweep:
+        return job.failed and not job.requeued
     return row.id == job.id and row.state == ENDED and not row.succeeded
 
 

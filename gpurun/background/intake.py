@@ -105,11 +105,14 @@ class Intake:
             if log and is_new_log:
                 job_logs.remove_if_empty(log)
             raise
-        if not is_stored or unstored != Unstored():
-            self._dispatcher.tasks.unstored[row.key] = unstored._replace(payload=None if is_stored else payload)
-        if not is_stored and submission.hooks:
-            self._dispatcher.announcer.unstored[row.key] = payload._replace(lines=b"")
+        self._keep_in_memory(row.key, unstored._replace(payload=None if is_stored else payload))
         return row
+
+    def _keep_in_memory(self, key: int, unstored: Unstored) -> None:
+        if unstored != Unstored():
+            self._dispatcher.tasks.unstored[key] = unstored
+        if unstored.payload and unstored.payload.program.hooks:
+            self._dispatcher.announcer.unstored[key] = unstored.payload._replace(lines=b"")
 
     def _insert(self, submission: Submission, payload: Payload | None, foreground: bool) -> Row:
         spool, queue, request = self._spool, self._dispatcher.queue, submission.request

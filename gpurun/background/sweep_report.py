@@ -9,6 +9,7 @@ from gpurun.background import conditions, job_logs, lines
 from gpurun.background.lines import Line, Template
 from gpurun.background.sweep_lines import SweepLines
 from gpurun.errors import GpurunError
+from gpurun.host import system
 from gpurun.model.ticket import EXITED, Progress
 from gpurun.spool.rows import Row
 from gpurun.spool.transitions import Result
@@ -54,8 +55,7 @@ def all_failing(count: int, labels: Sequence[str], log_path: str, how_to_stop: s
     """The warning that the first lines have all failed at once."""
     last_line = ""
     with suppress(OSError), open(log_path, "rb") as file:
-        file.seek(max(os.fstat(file.fileno()).st_size - _TAIL_SIZE, 0))
-        last_line = file.read(_TAIL_SIZE).decode(errors="replace").strip().rpartition("\n")[2]
+        last_line = system.tail(file.fileno(), _TAIL_SIZE).strip().rpartition("\n")[2]
     where = f", on GPU {' and '.join(labels)}" if any(labels) else ""
     text = [f"*** WARNING: the first {count} lines have all failed at once{where}. ***"]
     text.append("  The command itself is probably wrong, as with an import error.")

@@ -10,7 +10,7 @@ from gpurun.control import jobs
 from gpurun.control.permissions import AnyJob, require_owner
 from gpurun.control.queue import Queue
 from gpurun.errors import GpurunError, UsageError
-from gpurun.host import users
+from gpurun.host import system, users
 from gpurun.model.listing import Listing
 from gpurun.model.ticket import Record, Ticket
 from gpurun.state import accounting
@@ -39,8 +39,7 @@ def read(queue: Queue, job_id: int, *, follow: bool, last_lines: int | None) -> 
 def tail(machine: Machine, job: AnyJob, count: int) -> list[str]:
     """The last lines as a terminal would show them: of a progress bar that is redrawn, only its last state."""
     with _open(machine, job) as file:
-        file.seek(max(os.fstat(file.fileno()).st_size - _MAX_TAIL_SIZE, 0))
-        text = file.read(_MAX_TAIL_SIZE).decode(errors="replace")
+        text = system.tail(file.fileno(), _MAX_TAIL_SIZE)
     lines = text.removesuffix("\n").split("\n")[-count:] if text else []
     return [line.rstrip("\r").rpartition("\r")[2] for line in lines]
 

@@ -15,7 +15,7 @@ from gpurun.control import waiting
 from gpurun.errors import GpurunError
 from gpurun.hooks import messages, sending
 from gpurun.hooks.messages import Message
-from gpurun.host import daemon, users
+from gpurun.host import daemon, system, users
 from gpurun.model.hooks import END, Hooks
 from gpurun.model.ticket import Record
 from gpurun.report import details as public
@@ -109,6 +109,5 @@ def _await(process: "subprocess.Popen[bytes]", what: str) -> str:
 
 
 def _last_output(output: IO[bytes]) -> str:
-    output.seek(max(os.fstat(output.fileno()).st_size - _MAX_OUTPUT_LOGGED, 0))
-    text = output.read(_MAX_OUTPUT_LOGGED).decode(errors="replace").strip()
+    text = system.tail(output.fileno(), _MAX_OUTPUT_LOGGED).strip()
     return f". Its output ends with:\n{text}" if text else "."

@@ -41,6 +41,11 @@ def read_small_file(path: str) -> bytes:
         os.close(fd)
 
 
+def tail(fd: int, size: int) -> str:
+    """The last `size` bytes of a regular file, as text."""
+    return os.pread(fd, size, max(os.fstat(fd).st_size - size, 0)).decode(errors="replace")
+
+
 @cache
 def boot_id() -> str:
     return read_small_file("/proc/sys/kernel/random/boot_id").decode().strip()

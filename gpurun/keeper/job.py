@@ -281,10 +281,7 @@ class KeptJob:
             registration.remove()
             self.handle(on.Recorded(requeued=False))
             return
-        if self.life.run and self.keeper.passes.expects_grant and system.now() < self._record_at(registration):
-            self.handle(on.Postponed(self._record_at(registration)))
-            return
-        if self.running and (until := self.running.failure.pending_until()):
+        if until := self._record_postponed_until(registration):
             self.handle(on.Postponed(until))
             return
         record = self._recorder.write(requeue)
@@ -315,9 +312,12 @@ class KeptJob:
         if requeued and self._next_run_withdrawn:
             self.handle(on.Disconnected())
 
-    def _record_at(self, registration: Registration) -> float:
+    def _record_postponed_until(self, registration: Registration) -> float | None:
         """If a waiter of ours may start now, it goes first, since its GPU is idle meanwhile."""
-        return (registration.released or 0) + _NEXT_GRANT_WITHIN
+        granted_by = (registration.released or 0) + _NEXT_GRANT_WITHIN
+        if self.life.run and self.keeper.passes.expects_grant and system.now() < granted_by:
+            return granted_by
+        return self.running.failure.pending_until() if self.running else None
 
     def _requeue(self, mutex: HeldMutex, registration: Registration) -> None:
         """Queue again with the same id and time of arrival."""

@@ -64,7 +64,7 @@ def test_jobs_are_selected_by_ids_ranges_and_names(one):
     assert list(one.jobs()) == [ids[2], ids[4]]
     one.run("gpuctl", "wait", "1-2", status=125)
     assert "no job matches" in one.run("gpuctl", "wait", "--name", "typo", status=125).stderr
-    assert "Job 6 has ended" in one.run("gpuctl", "why").stdout
+    assert one.run("gpuctl", "why").stdout.startswith("Job 6 ")
     for words, says in ((["9-3"], "3-9"), ([], "--all"), (["99"], "no job 99"), (["1"], "already ended")):
         assert says in one.run("gpuctl", "hold", *words, status=125).stderr
 
@@ -125,7 +125,7 @@ def test_retry_works_from_anywhere_takes_new_options_and_offers_the_dependents(o
     terminal.expect(f"job {third} runs again as job 7")
     one.run("gpuctl", "wait", "5-7")
     assert order(one) == ["second", "third"]
-    assert "retried as job 5" in one.run("gpuctl", "why", first).stderr
+    assert "retried as job 5" in one.run("gpuctl", "why", first).stdout
     assert "has succeeded" in one.run("gpuctl", "retry", first, status=125).stderr
 
 

@@ -63,3 +63,20 @@ def test_a_spool_and_a_backlog_of_version_1_open_whole(one):
     one.run("gpuctl", "wait", 10, 3, 7, 8, 9)
     logs = [one.run("gpuctl", "logs", job_id).stdout.partition("gpurun:")[0] for job_id in (10, 3, 7, 8, 9)]
     assert logs == ["kept 3\n", "[4] two b\n[6] three b\n", "0022\n", "dependent\n", "[1] 1\n[2] 2\n"]
+
+
+def test_a_spool_of_version_2_opens_with_its_hooks_and_the_event_that_was_not_yet_taken(one):
+    one.detach("--hold", "true")
+    one.kill_all()
+    with closing(sqlite3.connect(one.spool())) as spool:
+        context = spool.execute("SELECT place, terms FROM jobs").fetchone()
+    one.spool().write_bytes(b"")
+    stored = (ROOT / "tests/compatibility/formats/spool-2/spool.sql").read_text()
+    with closing(sqlite3.connect(one.spool())) as spool, spool:
+        spool.executescript(stored.replace("/home/ann", str(one.work)))
+        spool.execute("UPDATE jobs SET place = ?, terms = ?, ended = ended * 0 + ?", [*context, time.time()])
+    shutil.rmtree(one.ledger)
+
+    one.run("gpuctl", "release", "--all")
+    path = one.work / "ended"
+    one.until(lambda: path.exists() and sorted(path.read_text().splitlines()) == ["done 3", "held 0"], "both hooks")

@@ -90,7 +90,7 @@ def test_why_says_what_behind_whom_and_until_when(one):
     assert "running on GPU 0" in one.run("gpuctl", "why", holder.id).stdout
     holder.finish()
     one.record(holder.id)
-    assert "has ended" in one.run("gpuctl", "why", holder.id).stdout
+    assert "Job 1 succeeded." in one.run("gpuctl", "why", holder.id).stdout
 
 
 def test_wait_does_not_call_it_success_when_a_job_exits_0_at_its_time_limit(one):

@@ -167,7 +167,7 @@ def test_messages_tell_of_the_start_of_idle_gpus_and_of_the_end(one, inbox, flag
 @pytest.mark.parametrize("flags", [(), ("-d",)])
 def test_a_sweep_has_its_hooks_run_once_and_says_when_it_is_held(two, inbox, flags):
     words = (*NOTE, "--notify", inbox.url, "--notify-on", "start,fail", "--max-failures", 1, "--max-parallel", 1)
-    two.run("gpurun", *flags, *words, "--grid", "n=0,1,0,0", "sh", "-c", "exit {n}", status=None)
+    two.run("gpurun", *flags, *words, "--grid", "n=1,2,3,4", "sh", "-c", "[ {n} != 2 ]", status=None)
     two.until(lambda: len(inbox.messages) == 2, "two messages")
     assert not (two.work / "ended").exists()
     two.run("gpuctl", "release", 1)

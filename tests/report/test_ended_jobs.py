@@ -81,7 +81,7 @@ def test_top_never_draws_the_process(one, update):
     terminal.expect("idle")
     assert b"unmanaged" not in terminal.raw
     outsider = one.spawn(*CUDA_JOB, 2000)
-    terminal.expect(f"pid {outsider.pid}")
+    assert "unmanaged" in terminal.expect(f" {outsider.pid} ")
 
 
 @pytest.mark.root

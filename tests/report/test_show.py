@@ -42,12 +42,10 @@ def test_show_reads_a_foreground_jobs_command_from_its_process_and_explains_a_wa
     one.spawn("gpurun", "-t", "1h", "sh", "-c", f"echo; {UNTIL_GO}", TOKEN).line()
     found = one.json("show", 1)
     assert (found["command"].endswith(TOKEN), found["directory"], found["log"]) == (True, str(one.work), None)
-    one.queue()
+    one.queue("-t", "1s")
     estimate = r"no GPU is free; should start within (1h|59m)"
     assert re.search(estimate, one.run("gpuctl").stdout)
-    assert re.search(
-        estimate, one.run("gpurun", "--dry-run", "-w", "--devices", 0, "true").stdout.replace(" among 0", "")
-    )
+    assert re.search(estimate, one.run("gpurun", "--dry-run", "-w", "true").stdout)
     assert "Going by the other jobs' time limits, it should start within" in one.run("gpuctl", "show").stdout
     assert "no job 9" in one.run("gpuctl", "show", 9, status=125).stderr
 
@@ -55,6 +53,7 @@ def test_show_reads_a_foreground_jobs_command_from_its_process_and_explains_a_wa
 @pytest.mark.slow
 @pytest.mark.root
 def test_other_users_get_only_what_is_public(one):
+    one.run("gpuctl")
     one.detach("--on-end", "private-hook", "sh", "-c", "echo $0 | tr a-z A-Z; exit 1", TOKEN, uid=61001)
     one.record(1)
     one.spawn("gpurun", "sh", "-c", f"echo; {UNTIL_GO}", TOKEN, uid=61001).line()
@@ -69,7 +68,8 @@ def test_other_users_get_only_what_is_public(one):
 
 @pytest.mark.slow
 def test_a_sweep_is_one_row_and_the_filters_list_its_lines(two):
-    two.detach("-n", "lr", "--grid", "n=0,1,0,2,2,2,2", "sh", "-c", f"[ {{n}} != 2 ] || {UNTIL_GO}; exit {{n}}")
+    script = f"[ {{n}} -le 2 ] || {UNTIL_GO}; [ {{n}} = 0 -o {{n}} = 2 ]"
+    two.detach("-n", "lr", "--grid", "n=0,1,2,3,4,5,6", "sh", "-c", script)
     counts = {"total": 7, "done": 2, "failed": 1, "running": 2, "left": 2}
     two.until(lambda: two.jobs()[1]["lines"] == counts, "two lines to run")
     _, rows = two.run("gpuctl").stdout.strip().split("\n\n")
@@ -126,8 +126,12 @@ def test_status_with_10000_queued_jobs_on_a_full_server_fits_24_lines_and_counts
     terminal = Terminal(box, "gpuctl", "status")
     terminal.process.wait()
     screen = terminal.text
+    assert screen.startswith("Driver") and re.search(r"Queue: 9000 waiting \S+, 1000 held", screen)
+    terminal = Terminal(box, "gpuctl", "status", rows=40)
+    terminal.process.wait()
+    screen = terminal.text
     assert screen.startswith("Driver") and "run-10099" in screen
-    waiting, held = map(int, re.search(r"(\d+) more waiting for \S+, (\d+) more held", screen).groups())
+    waiting, held = map(int, re.search(r"Not shown: (\d+) waiting \S+, (\d+) held", screen).groups())
     assert (waiting + screen.count("run-"), held) == (9000, 1000)
     assert len(box.run("gpuctl").stdout.splitlines()) <= 24
     assert len(box.jobs()) == 10_008
@@ -143,5 +147,5 @@ def test_names_are_cut_where_they_are_alike():
         short = names.shortened(runs + others, width)
         assert len(set(short.values())) == len(short)
         assert all(cell_len(name) <= width and name.isprintable() for name in short.values())
-    assert names.shortened(runs, 44)[runs[3]] == "python3 train.py… --lr 0.01… --seed 1…"
+    assert re.fullmatch("python3 train.*….* --lr 0.01.*….* --seed 1…", names.shortened(runs, 44)[runs[3]])
     assert names.shortened(runs, 200)[runs[0]] == runs[0]

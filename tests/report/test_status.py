@@ -72,10 +72,11 @@ def test_top_fits_80x24_follows_resizes_honours_no_color_and_quits_on_q(busy):
     terminal.expect("▇▇▇")
     screen = terminal.expect(" more")
     assert [line[0] for line in screen.splitlines()[2:10]] == list("01234567")
-    for text in ("q quits", f"pid {busy.unmanaged_process.pid}", "a-long-name", "fewer than 4 GPUs are free"):
+    for text in ("q quits", f" {busy.unmanaged_process.pid} ", "a-long-name"):
         assert text in screen
     terminal.resize(120, 40)
     busy.until(lambda: terminal.text.count(" true ") == 9, "the whole queue to show")
+    assert "fewer than 4 GPUs are free" in terminal.text
     assert len(terminal.text.splitlines()[0]) == 120
     assert not re.search(rb"\x1b\[[0-9;]*[39][0-8]m", terminal.raw)
     terminal.type("q")

@@ -88,9 +88,10 @@ def reading():
 
 def test_the_values_of_options():
     samples = ["1h30m", "1:30:00", "10.5GiB", "1/3", "25%", "18:00", "2090-01-31T18:00+01:00", "0,2-3", "41,42", "4"]
+    valid = [*samples, "high", "uuid", "true", "start,end"] * 4 * fuzzing.ROUNDS
     for name in options.OPTIONS:
         with_option = lambda text, name=name: options.from_command_line({name: text}, lambda *_, **__: "")  # noqa: E731
-        survivors(with_option, [*fuzzing.texts(samples, 300), *samples, *["high", "uuid", "true"] * 4 * fuzzing.ROUNDS])
+        survivors(with_option, [*fuzzing.texts(samples, 300), *valid])
 
 
 def test_lists_of_gpus_and_masks():

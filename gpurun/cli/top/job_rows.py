@@ -73,6 +73,6 @@ def queue(jobs: Sequence[JobStatus], left_out: LeftOut, now: float, width: int) 
         for job, first, reason in zip(jobs, cells, reasons, strict=True)
     ]
     if left_out:
-        rows.append(Row("left out", [plain(texts.more_jobs(left_out), "dim")]))
+        rows.append(Row("left out", [plain(f"Not shown: {texts.counts(left_out)}", "dim")]))
     name_width = max([len("Name"), *map(cell_len, titles.values())])
     return Section([*(title for title, _ in _QUEUE_COLUMNS), "Name", "Waits because"], [*widths, name_width], rows)

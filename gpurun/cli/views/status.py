@@ -82,8 +82,11 @@ def _cut_queue(console: Console, waiting: Sequence[JobStatus], left_out: LeftOut
         shown = always.union(by_turn[:count])
         queue = _queue([job for job in waiting if job["id"] in shown], waiting, left_out, now, console.width)
         height = _height(console, queue)
-        if height <= room or count == 1:
+        if height <= room:
             return queue
+        if count == 1:  # If the screen overflows anyway, the next job may as well be shown.
+            counts_only = _queue([], waiting, left_out, now, console.width)
+            return counts_only if not always and _height(console, counts_only) <= room else queue
         count = max(count * room // height, 1)
 
 
@@ -92,9 +95,11 @@ def _queue(
 ) -> Group:
     """The table of the `shown` jobs, and a line about the other waiting ones."""
     left_out = left_out + _by_user_and_state(waiting) - _by_user_and_state(shown)
-    parts: list[Table | Text] = [_queue_table(shown, now, width)]
+    parts: list[Table | Text] = [_queue_table(shown, now, width)] if shown else []
     if left_out:
-        parts.append(cell(f"{more_jobs(left_out)}. To list all: gpuctl status --all", "dim"))
+        parts.append(
+            cell(f"{'Not shown' if shown else 'Queue'}: {counts(left_out)}. To list all: gpuctl status -a", "dim")
+        )
     if any(job["state"] == "held" and job["uid"] == os.geteuid() for job in waiting):
         parts.append(cell("To let your held jobs start: gpuctl release --all"))
     return Group(*parts)
@@ -104,13 +109,13 @@ def _by_user_and_state(jobs: Sequence[JobStatus]) -> LeftOut:
     return Counter((job["user"], job["state"]) for job in jobs)
 
 
-def more_jobs(left_out: LeftOut) -> str:
-    """For example: `and 980 more waiting for ann, 5 more held for bob`."""
+def counts(left_out: LeftOut) -> str:
+    """For example: `980 waiting (ann), 5 held (bob)`."""
     largest = left_out.most_common(_MAX_USERS_NAMED)
-    parts = [f"{count} more {state} for {user}" for (user, state), count in largest]
+    parts = [f"{count} {state} ({user})" for (user, state), count in largest]
     if rest := left_out.total() - sum(count for _, count in largest):
         parts.append(f"{rest} others")
-    return f"and {', '.join(parts)}"
+    return ", ".join(parts)
 
 
 def versions(status: Status) -> str:

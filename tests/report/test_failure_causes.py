@@ -177,6 +177,6 @@ def test_a_chain_of_dependencies_names_the_first_failure_in_one_sentence(one):
     first = one.detach("--hold", "-t", "0.2s", "sleep", 600)
     last = one.detach("--after", one.detach("--after", first, "true"), "true")
     one.run("gpuctl", "release", first)
-    assert one.record(last)["outcome"] == "did not run: job 1 reached its time limit of 0.2s"
+    assert one.record(last)["outcome"] == "did not run: job 1 reached its time limit"
     said = one.run("gpuctl", "why", last).stdout
-    assert said.startswith("Job 3 did not run, because job 1 reached its time limit of 0.2s.\n")
+    assert said.startswith("Job 3 did not run, because job 1 reached its time limit.\n")
