@@ -22,9 +22,9 @@ def retyped(typed: Sequence[str], command: Sequence[str], *added: str, instead: 
         if added_option is not None and added_option.name not in instead:
             dropped.update(options.conflicting(added_option.name))
     line = ["gpurun"]
-    for option, words, _ in _split_options(typed):
-        if option.name not in dropped:
-            line += words
+    for each in _split_options(typed):
+        if each.option.name not in dropped:
+            line += _shown(each)
     line += added
     if command and command[0].startswith("-"):
         line.append("--")
@@ -40,7 +40,8 @@ def refuse_separate_unit(typed: Sequence[str], command: Sequence[str]) -> None:
     if not isinstance(value, str):
         return
     if value[-1:].isdigit() and not _accepts(option, value) and _accepts(option, f"{value} {command[0]}"):
-        line = shlex.join(["gpurun", *typed[:-1], typed[-1] + command[0], *command[1:]])
+        *words, number = (word for each in typed_options for word in _shown(each))
+        line = shlex.join(["gpurun", *words, number + command[0], *command[1:]])
         problem = f"{option.long_flag} {printable(value)} has a space before its unit"
         raise UsageError(f"{problem}.\nFor example: {printable(line)}")
 
@@ -50,6 +51,11 @@ def gpuctl_command(words: Sequence[str]) -> str | None:
     if words[0] in COMMANDS:
         return printable(shlex.join(["gpuctl", *words]))
     return None
+
+
+def _shown(typed: Typed) -> tuple[str, ...]:
+    """The URL of --notify is a secret, and our messages may go to a log that others can read."""
+    return ("--notify", "URL") if typed.option.name == "notify" and typed.value else typed.words
 
 
 def _accepts(option: Option, value: str) -> bool:

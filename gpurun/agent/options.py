@@ -92,7 +92,10 @@ def _moment(text: str) -> float:
 
 
 def count_from_zero(text: str) -> int:
-    return 0 if text == "0" else count(text)
+    number = units.whole(text, 6)
+    if number is None:
+        raise BadValue("is not a number from 0 up", "2")
+    return number
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -238,6 +241,7 @@ _BY_FLAG = {flag: option for option in OPTIONS.values() for flag in option.spell
 # As a default, these would apply again to every gpurun that the job itself calls.
 _COMMAND_LINE_ONLY = ("each_line", "grid", "columns")
 HOOKS = ("on_end", "notify", "notify_on")
+_HOOK_EXAMPLES = {"on_end": "./done.sh", "notify": "ntfys://ntfy.sh/TOPIC"}
 REPEATABLE = ("grid", "notify")  # The value of such an option is a tuple of texts.
 # These mean nothing to a process that takes a lease for itself, through the Python API or the guard.
 _FOR_COMMANDS_ONLY = ("detach", "output", "max_parallel", "kill_leftovers", "bind_cpus", "slurm", "nodes", "no_gpu")
@@ -396,6 +400,8 @@ def _from_file(path: str, defaults: Mapping[str, Any], rank: int) -> Layer:
                 "Move it to your own file: ~/.config/gpurun/config.toml"
             )
         try:
+            if name in _HOOK_EXAMPLES and not isinstance(stored, str if name == "on_end" else str | list):
+                raise BadValue('is not text; "" turns it off', _HOOK_EXAMPLES[name])
             layer[name] = Setting(OPTIONS[name].parse(text), shown, path, rank)
         except BadValue as error:
             raise schema.wrong_value(path, "defaults", key, stored, error) from None

@@ -15,7 +15,9 @@ from gpurun.units import whole
 
 def lease_request(request: Request, environment: Mapping[str, str], arrived: float, pid: int) -> LeaseRequest:
     """The message that asks for a lease for process `pid`. It names the job that the process is in, if any."""
-    uuids = environment.get("GPURUN_UUIDS")
+    job, uuids = environment.get("GPURUN_JOB", ""), environment.get("GPURUN_UUIDS")
+    if job == environment.get("GPURUN_ENDED_JOB"):  # This is a hook, which is in no job, so any mask is the user's.
+        job, uuids = "", None
     mask = environment.get(MASK)
     if mask == uuids == "":  # That is the mask of a --no-gpu job, whose steps may ask for GPUs of their own.
         mask = None
@@ -25,7 +27,7 @@ def lease_request(request: Request, environment: Mapping[str, str], arrived: flo
         processes.new_mark(),
         arrived,
         outer_mark=processes.mark_of(pid),
-        outer_job=whole(environment.get("GPURUN_JOB", "")),
+        outer_job=whole(job),
         outer_uuids=tuple(uuids.split(",")) if uuids else (),
         debug=log.is_debugging(),
     )

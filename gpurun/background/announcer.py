@@ -1,17 +1,20 @@
 """The part of a dispatcher that starts the hooks of its jobs and sweeps."""
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
+from gpurun import log
 from gpurun.agent import environment
 from gpurun.background.offers import Offer
 from gpurun.client.mode import open_machine
-from gpurun.hooks import messages, runner, sending
+from gpurun.errors import GpurunError
+from gpurun.hooks import messages
 from gpurun.hooks.messages import Message
 from gpurun.hooks.runner import Runner
-from gpurun.host import daemon, system
+from gpurun.host import system
 from gpurun.ledger.tickets import Tickets
 from gpurun.model import hooks as kinds
 from gpurun.model.listing import Listing
@@ -27,6 +30,7 @@ _MAX_EVENTS = 100  # For each update.
 _MAX_AT_ONCE = 8
 _COUNTED_FOR = 10.0  # A hook that takes longer no longer counts towards that limit, so it holds up no other.
 _WARNING_INTERVAL = 2.0
+_LINES_INTERVAL = 1.0
 
 
 class _Process(NamedTuple):
@@ -94,23 +98,14 @@ class Announcer:
         if payload.program.hooks is None:
             return
         variables = environment.parse(os.fsencode("\0".join(payload.environment.variables)))
-        hooks = Runner(payload.program.hooks, variables, payload.program.directory)
-        earlier = [process.fd for process in self._processes if process.job == key][-1:]
-        ours, theirs = map(daemon.above_stdio, os.pipe())
-        self._processes.append(_Process(key, ours, system.now()))
+        earlier = tuple(process.fd for process in self._processes if process.job == key)[-1:]
 
-        def run() -> None:
-            runner.detach({theirs, *earlier})
-            os.chdir("/")
+        def run(hooks: Runner) -> None:
             os.umask(payload.environment.umask)
-            if earlier:  # The message about a job's start goes before that about its end.
-                system.ready(earlier, sending.TIMEOUT)
             work(hooks)
 
-        try:
-            daemon.fork_detached(run)
-        finally:
-            os.close(theirs)
+        fd = Runner(payload.program.hooks, variables, payload.program.directory, earlier).fork(run)
+        self._processes.append(_Process(key, fd, system.now()))
 
     def _forget_processes(self) -> None:
         if not self._processes:
@@ -125,7 +120,10 @@ class Announcer:
 def _announce(event: Event, row: Row, job: Ticket | Listing | Record | None, hooks: Runner) -> None:
     name = row.request.name or row.shown_command
     if event.kind == kinds.END:
-        hooks.finish(open_machine(lenient=True), _record_of(event.id, row, job), may_retry=bool(row.stored))
+        machine = open_machine(lenient=True)
+        if row.kind == SWEEP:
+            _await_lines(machine, event.id)
+        hooks.finish(machine, _record_of(event.id, row, job), may_retry=bool(row.stored))
     elif event.kind == kinds.HELD:
         _send(
             event.kind, event.id, messages.held(event.id, name, listings.HOLDS.get(row.held or "", "it is held")), hooks
@@ -134,6 +132,14 @@ def _announce(event: Event, row: Row, job: Ticket | Listing | Record | None, hoo
         subject = f"{'sweep' if row.kind == SWEEP else 'job'} {event.id}"
         labels = job.labels if isinstance(job, Ticket | Record) else ()
         _send(event.kind, event.id, messages.started(subject, name, labels), hooks)
+
+
+def _await_lines(machine: Machine, sweep_id: int) -> None:
+    """A line is done when its command exits, but the processes that it has left may still be at work."""
+    with log.on_failure(f"cannot tell whether the lines of sweep {sweep_id} have left processes", GpurunError):
+        machine.folder.refresh()
+        while any(ticket.request.sweep == sweep_id for ticket in machine.scan().live.values()):
+            time.sleep(_LINES_INTERVAL)
 
 
 def _send(kind: str, job_id: int, message: Message, hooks: Runner) -> None:

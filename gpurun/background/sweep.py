@@ -165,6 +165,9 @@ class SweepRun:
         is_idle = not counts.running and not self.offers
         if is_idle and (self.stop or row.cause or not counts.left):
             self._conclude(counts)
+        elif is_idle and row.held == holds.FAILURES and self._foreground and not row.stored:  # It cannot be held.
+            self.say(f"sweep {row.id} stops: {row.failures} of its lines have failed (--max-failures).")
+            self._conclude(counts)
         elif is_idle and (row.held == holds.FAILURES or (not self._foreground and (row.held or row.blockers))):
             self._set_aside(counts)
         else:
@@ -247,8 +250,7 @@ class SweepRun:
             with self._spool.transaction():
                 events.add(self._spool, row, hooks.HELD)
             why = str(self.refusal) if self.refusal else f"{row.failures} of its lines have failed (--max-failures)."
-            advice = f"\nTo go on with the rest: gpuctl release {row.id}" if row.stored or not self._foreground else ""
-            self.say(f"sweep {row.id} is held: {why}{advice}")
+            self.say(f"sweep {row.id} is held: {why}\nTo go on with the rest: gpuctl release {row.id}")
             retype = self._foreground.retype if self._foreground else None
             self._output.say(sweep_report.ending(row, counts, self._lines, retype))
         self._close()

@@ -47,7 +47,7 @@ def failure(result: Result) -> str:
 
 
 def failed(counts: Progress) -> Result:
-    """The result of a sweep whose lines have all run, and not all succeeded."""
+    """The result of a sweep that has no more lines to run, and has some that failed."""
     return Result(EXITED, 1, totals(counts))
 
 

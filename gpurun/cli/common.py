@@ -65,7 +65,7 @@ def print_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> N
 def _csv_field(value: object) -> object:
     """A value made safe for CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     if isinstance(value, list):
-        value = " ".join(map(str, value))
+        value = " ".join("?" if item is None else str(item) for item in value)
     if not isinstance(value, str):
         return value
     text = printable(value)

@@ -17,6 +17,9 @@ _MESSAGE = "|".join(
         r"Out of memory allocating [0-9,]+ bytes",  # CuPy.
     )
 )
+_OF_A_LAUNCHER = r"ChildFailedError|Process(?:Raised|Exited)Exception|CalledProcessError|exits with return code"
+# Python writes one of these before the traceback of an error that may follow from the one before.
+_CONSEQUENCE = r"During handling of the above|The above exception was the direct cause|Exception (?:ignored|in thread)"
 _SIZE = r"([0-9][0-9,]{0,24}(?:\.[0-9]{1,9})?) ?([KMGT]iB|bytes)"
 _REQUESTED = rf"(?:to allocate|allocating) {_SIZE}"
 # The first includes the CUDA context. The others are what a framework's allocator has.
@@ -31,18 +34,23 @@ def find(output: str) -> Failure | None:
     """The failure that `output` ends with, if it is a lack of GPU memory.
 
     Programs also print such errors and go on, as when they search for a batch size. So the message counts only as an
-    exception's own line, or among the last lines with no traceback after it.
+    exception's own line or among the last lines, and only if no other error has followed it.
     """
     lines = output.rstrip().split("\n")[-_MAX_LINES:]
-    has_later_traceback = False
-    for distance, line in enumerate(reversed(lines)):
+    for number, line in reversed(list(enumerate(lines))):
         if match := re.search(_MESSAGE, line, re.IGNORECASE):
+            later = lines[number + 1 :]
             is_exception = re.search(r"[a-z](?:Error|Exception): ", line[: match.end()])
-            if is_exception or (distance < _LAST_LINES and not has_later_traceback):
+            if (is_exception or len(later) < _LAST_LINES) and not _has_other_error("\n".join(later)):
                 in_use = next(filter(None, (_size(pattern, line) for pattern in _IN_USE)), None)
                 return Failure(GPU_MEMORY, _size(_REQUESTED, line), in_use)
-        has_later_traceback = has_later_traceback or "Traceback (most recent call last)" in line
     return None
+
+
+def _has_other_error(later_output: str) -> bool:
+    if re.search(_OF_A_LAUNCHER, later_output):  # The other workers fail too, each with a traceback.
+        return False
+    return later_output.count("Traceback (most recent call last)") > len(re.findall(_CONSEQUENCE, later_output))
 
 
 def _size(pattern: str, line: str) -> int | None:

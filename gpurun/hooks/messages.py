@@ -13,8 +13,8 @@ from gpurun.units import format_duration
 
 _MAX_FAILED_LINES = 10
 _MAX_NAME_LENGTH = 200
-# Chat services would notify a person or a whole channel for these, even in plain text.
-_MENTION = r"(?<![\w.])@(?=\w)|<(?=[@!#])"
+# Even in plain text, chat services would take these for a link, or notify a person or a whole channel.
+_MENTION = r"@(?=\w)|<(?=[@!#]|\w+:)"
 
 
 class Message(NamedTuple):

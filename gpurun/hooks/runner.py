@@ -4,8 +4,8 @@ import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack, suppress
 from threading import Thread
 from typing import IO, NamedTuple
 
@@ -45,10 +45,33 @@ class Runner(NamedTuple):
     hooks: Hooks
     environment: Mapping[str, str]
     directory: str
+    earlier: tuple[int, ...] = ()  # From `fork`, for the process whose message is to go before ours.
+
+    def fork(self, work: Callable[["Runner"], None]) -> int:
+        """Do the work in a new process. Returns a descriptor that becomes readable when that has exited."""
+        ours, theirs = map(daemon.above_stdio, os.pipe())
+
+        def run() -> None:
+            detach({theirs, *self.earlier})
+            os.chdir("/")
+            work(self)
+
+        try:
+            daemon.fork_detached(run)
+        except BaseException:
+            os.close(ours)
+            raise
+        finally:
+            os.close(theirs)
+        return ours
 
     def send(self, job_id: int, message: Message) -> None:
-        with log.on_failure(f"cannot send the message about job {job_id} (--notify)", GpurunError, OSError):
+        if self.earlier:
+            system.ready(list(self.earlier), sending.TIMEOUT)
+        try:
             sending.send(self.hooks.urls, message, self.environment)
+        except (GpurunError, OSError) as error:
+            log.warning(f"cannot send the message about job {job_id} (--notify): {error}")
 
     def finish(self, machine: Machine, record: Record, *, may_retry: bool) -> None:
         """Send the message and run the command side by side, so that neither can hold up the other."""
@@ -67,10 +90,14 @@ class Runner(NamedTuple):
 
     def _run_command(self, record: Record) -> None:
         what = f"the --on-end command of job {record.id}"
-        with log.on_failure(f"cannot run {what}", OSError, ValueError), tempfile.TemporaryFile() as output:
+        with log.on_failure(f"cannot run {what}", OSError, ValueError), ExitStack() as stack:
+            output, directory = stack.enter_context(tempfile.TemporaryFile()), self.directory
+            if not os.path.isdir(directory):  # In any directory that has files, its relative paths could do harm.
+                log.warning(f"{directory} is gone, so {what} runs in an empty temporary directory.")
+                directory = stack.enter_context(tempfile.TemporaryDirectory())
             process = subprocess.Popen(
                 ["/bin/sh", "-c", self.hooks.on_end],
-                cwd=self.directory,
+                cwd=directory,
                 env={**self.environment, **_variables(record)},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -84,6 +111,7 @@ class Runner(NamedTuple):
 def _variables(record: Record) -> dict[str, str]:
     return {
         "GPURUN_JOB": str(record.id),
+        "GPURUN_ENDED_JOB": str(record.id),
         "GPURUN_JOB_NAME": record.name or record.command,
         "GPURUN_USER": users.name_of(record.uid),
         "GPURUN_UUIDS": ",".join(record.gpus),

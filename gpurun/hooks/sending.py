@@ -3,12 +3,14 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import unquote
 
 from gpurun import paths
 from gpurun.errors import GpurunError, UsageError
@@ -49,7 +51,15 @@ def require_valid(urls: Sequence[str]) -> None:
 def send(urls: Sequence[str], message: Message, environment: Mapping[str, str]) -> None:
     """Raise GpurunError unless every service has taken the message. `environment` may name a proxy."""
     if problem := _run_sender({"urls": urls, "message": message._asdict()}, environment):
-        raise GpurunError(problem)
+        raise GpurunError(_without_secrets(problem, urls))
+
+
+def _without_secrets(text: str, urls: Sequence[str]) -> str:
+    """Apprise's reports quote parts of a URL, such as a topic, and people attach gpurun's log to bug reports."""
+    parts = {part for url in urls for part in re.findall(r"[^\s/:@?&=#,]{4,}", f"{url} {unquote(url)}")}
+    for part in sorted(parts - {url.partition(":")[0] for url in urls}, key=len, reverse=True):
+        text = text.replace(part, "***")
+    return text
 
 
 def _run_sender(order: Mapping[str, object], environment: Mapping[str, str]) -> str:

@@ -15,6 +15,7 @@ from gpurun import log
 from gpurun.client.mode import open_machine
 from gpurun.errors import GpurunError
 from gpurun.hooks import messages, runner
+from gpurun.hooks.messages import Message
 from gpurun.hooks.runner import Runner
 from gpurun.host import daemon, system
 from gpurun.host.processes import ProcessHandle
@@ -98,13 +99,20 @@ class _Watcher:
         self._missing_since = None
         if not self._has_told_start and job.started is not None:
             self._has_told_start = True
-            self._runner.send(self._id, messages.started(f"job {self._id}", self._name, job.labels))
+            self._send(messages.started(f"job {self._id}", self._name, job.labels))
         if isinstance(job, Record):
             return job
         if job.warning not in ("", self._warning) and self._runner.hooks.notifies(IDLE):
-            self._runner.send(self._id, messages.idle(self._id, self._name, job.warning))
+            self._send(messages.idle(self._id, self._name, job.warning))
         self._warning = job.warning
         return None
+
+    def _send(self, message: Message) -> None:
+        """Another process sends it, so that a server that hangs does not delay --on-end."""
+        fd = self._runner.fork(lambda hooks: hooks.send(self._id, message))
+        for earlier in self._runner.earlier:
+            os.close(earlier)
+        self._runner = self._runner._replace(earlier=(fd,))
 
     def _is_overdue(self) -> bool:
         """Whether the command has ended, and the ledger has since had nothing on the job for too long."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from gpurun.model.ticket import Ticket
 from gpurun.scheduler.job_use import Load
 
+MAX_INTERVAL = 30.0  # Between two samples.
 _MAX_UNKNOWN = 0.1  # If the driver could not tell for more than this part of the time, no figure is given.
 
 
@@ -20,8 +21,10 @@ class BusyTime:
         self._loads: Sequence[Load] = ()
         self.last_work = [ticket.idle_since or now] * count  # Doubt counts as work, so that no busy job is ended.
         earlier = ticket.gpu_busy or (ticket.busy,)
-        if len(earlier) == count and ticket.busy is not None:
+        if ticket.busy is not None or now - self._started > MAX_INTERVAL:
+            earlier = earlier if len(earlier) == count else (None,) * count
             self._busy = [(part or 0) * (now - self._started) for part in earlier]
+            self._unknown = [now - self._started if part is None else 0.0 for part in earlier]
             self._last_sample = now
 
     def add(self, loads: Sequence[Load], now: float) -> None:

@@ -3,7 +3,7 @@
 from gpurun.driver import devices
 from gpurun.driver.variables import MASK
 from gpurun.host import system
-from gpurun.keeper.busy_time import BusyTime
+from gpurun.keeper.busy_time import MAX_INTERVAL, BusyTime
 from gpurun.keeper.notices import Notices
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import IDLE, LINGER, WAITING, Ticket
@@ -12,8 +12,6 @@ from gpurun.scheduler.job_use import Use, family, loads_of, use_of
 from gpurun.state.snapshot import Snapshot
 from gpurun.text import gpu_range
 from gpurun.units import format_duration, format_size
-
-_MAX_INTERVAL = 30.0
 
 
 class Sampler:
@@ -35,7 +33,7 @@ class Sampler:
     def interval(self, now: float, policy: Policy) -> float:
         """Short at first, so that short jobs are measured too, and always well within the idle limits."""
         age = max(now - self._started, 1.0)
-        return max(min(age, _MAX_INTERVAL, _idle_limit(policy) / 4), 0.1)
+        return max(min(age, MAX_INTERVAL, _idle_limit(policy) / 4), 0.1)
 
     def sample(self, ticket: Ticket, snapshot: Snapshot, exited: float | None) -> Ticket:
         """Return `ticket` with its weight, and whether it is idle. `exited` is when its command ended."""

@@ -2,6 +2,7 @@
 
 import shlex
 
+from gpurun.model.ticket import DEPENDENCY
 from gpurun.report.documents import Details, FailedLine
 
 
@@ -20,7 +21,10 @@ def next_steps(details: Details) -> list[str]:
     return lines
 
 
-def retry_command(job_id: int, details: Details) -> str:
+def retry_command(job_id: int, details: Details) -> str | None:
+    """None for a job whose dependency has failed, since it is that job that must be retried."""
+    if details["result"] and details["result"]["cause"] == DEPENDENCY:
+        return None
     return shlex.join(["gpuctl", "retry", str(job_id), *details["suggested_options"]])
 
 

@@ -85,7 +85,9 @@ def _load(ticket: Ticket, gpu: Gpu, job_ids: set[int], policy: Policy, *, is_sha
     unattributed = [process for process in others if process.job is None]
     if not (own or unattributed or has_unlisted_use):
         return Load(present=False, utilization=None if gpu.utilization and not gpu.lists_processes else 0)
-    is_alone = not any(process.job for process in others) and not (is_shared and (others or has_unlisted_use))
+    # Use that belongs to no known job is taken for this job's only if nothing suggests another owner.
+    has_neighbour = any(process.job for process in others) or bool(own and others)
+    is_alone = not has_neighbour and not (is_shared and (others or has_unlisted_use))
     utilization = gpu.utilization if gpu.utilization == 0 or is_alone else _own_utilization(own, unattributed)
     return Load(True, utilization, _memory_used(ticket, gpu, own))
 

@@ -39,9 +39,9 @@ def test_notify_on_chooses_the_events_and_idle_warnings_are_always_sent(notify_o
 
 
 def test_a_name_cannot_mention_anyone_or_add_lines_to_a_message():
-    message = messages.started("job 1", "@everyone <!channel> <@U1> ann@lab\nJob 1 failed", ["0"])
-    assert message.body == (
-        "Name: @\u200beveryone <\u200b!channel> <\u200b@\u200bU1> ann@lab\\nJob 1 failed\nJob 1 has started on GPU 0."
+    message = messages.started("job 1", "@everyone <!channel> <@U1> x@here <http://a|b> <b>\nJob 1 failed", ["0"])
+    assert message.body.replace("\u200b", "_") == (
+        "Name: @_everyone <_!channel> <_@_U1> x@_here <_http://a|b> <b>\\nJob 1 failed\nJob 1 has started on GPU 0."
     )
     assert "everyone" not in message.title
 
@@ -90,8 +90,9 @@ def test_a_background_jobs_hook_runs_once_for_every_kind_of_end(one, stored):
 
 @pytest.mark.slow
 def test_after_a_power_cut_the_next_command_runs_the_hooks_of_what_was_lost_or_is_cancelled(one):
-    running, waiting = one.detach(*NOTE, "sleep", 600), one.detach(*NOTE, "true")
+    running = one.detach(*NOTE, "sleep", 600)
     one.until_state(running, "running")
+    waiting = one.run("nice", "gpurun", "-d", *NOTE, "true").stdout.strip()  # It is cancelled with another niceness.
     one.power_cut()
     one.run("gpuctl")
     assert ended(one, 1) == ["1 lost 125"]
@@ -117,11 +118,15 @@ def test_a_foreground_jobs_hook_runs_once_for_every_kind_of_end(one):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [(), ("-d",)])
+@pytest.mark.parametrize("flags", [(), ("-d",), ("--grid", "n=1"), ("-d", "--grid", "n=1")])
 def test_a_hook_waits_for_the_jobs_last_process(one, flags):
     hook = "ls go >ended 2>&1"
-    one.run("gpurun", *flags, "--on-end", hook, "sh", "-c", f"({UNTIL_GO}) >/dev/null 2>&1 &")
-    one.until_state(1, "lingering")
+    one.run("gpurun", *flags, "--on-end", hook, "sh", "-c", f": {{n}}; ({UNTIL_GO}) >/dev/null 2>&1 &")
+    one.until_state(2 if "--grid" in flags else 1, "lingering")
+    if "--grid" in flags:
+        one.record(1)
+        one.until(lambda: one.helpers("gpurun-hooks") or (one.work / "ended").exists(), "the hook's process")
+        one.run("gpuctl")  # A hook that does not wait has run by the end of this.
     (one.work / "go").touch()
     assert ended(one, 1) == ["go"]
 
@@ -173,6 +178,59 @@ def test_a_sweep_has_its_hooks_run_once_and_says_when_it_is_held(two, inbox, fla
     two.run("gpuctl", "release", 1)
     assert ended(two, 1) == ["1 exited 1"]
     assert inbox.titles == ["sweep 1 has started", "sweep 1 is held", "sweep 1 has failed"]
+
+
+@pytest.mark.slow
+def test_a_foreground_sweep_that_is_not_stored_ends_at_max_failures(one):
+    words = ("--no-store", "--max-failures", 1, "--grid", "n=1,2,3,4", "sh", "-c", "[ {n} != 2 ]")
+    said = one.run("gpurun", *NOTE, *words, status=1).stderr
+    assert "(--max-failures)" in said and "1 of 4 lines done, 1 failed, 2 not run" in said and "held" not in said
+    assert (ended(one, 1), one.record(1)["cause"]) == (["1 exited 1"], "exited")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), ("-d",)])
+def test_a_message_about_the_start_that_hangs_does_not_delay_on_end(one, inbox, flags):
+    inbox.may_answer.clear()
+    env = one.patched("import gpurun.hooks.sending as sending; sending.TIMEOUT = 600")
+    one.spawn("gpurun", *flags, *NOTE, "--notify", f"{inbox.url}?rto=600", "--notify-on", "start,end", "true", env=env)
+    one.until(lambda: inbox.messages and (one.work / "ended").exists(), "the first message and the command")
+    assert inbox.titles == ["job 1 has started"]
+    inbox.may_answer.set()
+    one.until(lambda: len(inbox.messages) == 2, "the second message")
+
+
+def test_on_end_runs_in_an_empty_directory_if_the_jobs_is_gone(one):
+    (one.work / "gone").mkdir()
+    one.detach("--on-end", f"echo files: $(ls -A) >{one.work}/ended", "rmdir", "../gone", cwd=one.work / "gone")
+    assert ended(one, 1) == ["files:"]
+    logged(one, "is gone")
+
+
+def test_a_job_that_a_hook_starts_keeps_to_the_users_mask(two):
+    hook = "gpurun -w printenv CUDA_VISIBLE_DEVICES >ended"
+    two.run("gpurun", "--on-end", hook, "true", env={"CUDA_VISIBLE_DEVICES": "1"})
+    assert ended(two, 1) == ["1"]
+
+
+@pytest.mark.slow
+def test_a_url_is_in_no_suggested_command_line_and_in_no_log(one, inbox):
+    inbox.status = 500
+    one.run("gpurun", "--notify", f"{inbox.url.replace('json:', 'ntfy:')}?mode=private", "true")
+    assert "topic '***'" in logged(one, "cannot send the message about job 1")
+    (one.work / "lines").write_text("a\n")
+    said = [one.run("gpurun", "--notify", inbox.url, "--each-line", "lines", "false", status=1).stderr]
+    said += [one.refusal(f"--notify={inbox.url}", "-t", 5), one.refusal("--notify", inbox.url, "-t", 2, "hours")]
+    one.hold()
+    said.append(one.refusal("--notify", inbox.url, status=75))
+    assert all("gpurun --notify URL " in text for text in said)
+    assert SECRET not in "".join(said) + one.log_path().read_text()
+
+
+@pytest.mark.parametrize("line", ["on-end = false", "notify = false", "on-end = ['a', 'b']"])
+def test_a_default_hook_must_be_text(one, line):
+    one.configure(f"[defaults]\n{line}")
+    assert f"{one.policy_file}: [defaults]" in one.refusal()
 
 
 @pytest.mark.slow

@@ -29,6 +29,8 @@ def process(job, utilization=None):
         ([process(1), process(2)], 1, {}, None),
         ([process(1), process(2)], 1, {"utilization": 0}, 0),
         ([process(1, 0), process(None, 90)], 1, {}, None),
+        ([process(1, 0), process(None, 90)], 0, {}, None),  # Somebody works there without gpurun.
+        ([process(1, 30), process(None, 60)], 0, {}, 30),
         ([process(1)], 0, {"utilization": None}, None),
         ([process(1)], 0, {"capacity": 0}, None),
         ([], 0, {"lists_processes": False}, 90),
@@ -55,6 +57,9 @@ def test_a_new_keeper_goes_on_from_the_ticket_and_does_not_take_the_past_for_idl
     time = BusyTime(holder(1, [0], started=100)._replace(busy=0.9), 1000)
     time.add([IDLE], 1100)
     assert (time.overall(2), time.last_work) == (0.81, [1000])
+    time = BusyTime(holder(1, [0], started=100), 1000)
+    time.add([IDLE], 1100)
+    assert time.overall(2) is None
 
 
 @pytest.mark.slow

@@ -35,6 +35,10 @@ WITH_USE = (
             (GIB, 9 * GIB),
         ),
         (f"[rank1]: torch.OutOfMemoryError: {TORCH}\n{TRACEBACK * 30}ChildFailedError:\n", (512 * MIB, None)),
+        *(
+            (f"torch.OutOfMemoryError: {TORCH}\n\n{link}\n{TRACEBACK}ValueError: closed\n", (512 * MIB, None))
+            for link in ("During handling of the above exception, another occurred:", "Exception ignored in: <f>")
+        ),
         ("XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 4096 bytes.", (4096, None)),
         ("JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 2.50GiB.", (2.5 * GIB, None)),
         ("OutOfMemoryError: Out of memory allocating 1,024 bytes (allocated so far: 2,048 bytes).", (1024, 2048)),
@@ -55,6 +59,7 @@ def test_each_frameworks_error_is_recognised_with_its_sizes(output, sizes):
         f"{TRACEBACK}MemoryError\n",
         f"{TRACEBACK}RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 4096 bytes.\n",
         f"batch 64: {TORCH}\ntrying 32\n{TRACEBACK}KeyError: 'lr'\n",
+        f"{TRACEBACK}torch.OutOfMemoryError: {TORCH}\n" + "epoch\n" * 100 + f"{TRACEBACK}KeyError: 'lr'\n",
         f"batch 64: {TORCH}\n" + "step\n" * 20,
         f"torch.OutOfMemoryError: {TORCH}\n" + "step\n" * 300,
     ],
@@ -180,3 +185,11 @@ def test_a_chain_of_dependencies_names_the_first_failure_in_one_sentence(one):
     assert one.record(last)["outcome"] == "did not run: job 1 reached its time limit"
     said = one.run("gpuctl", "why", last).stdout
     assert said.startswith("Job 3 did not run, because job 1 reached its time limit.\n")
+
+
+def test_no_retry_is_offered_for_a_job_whose_dependency_has_failed(one):
+    first = one.detach("--hold", "false")
+    second = one.detach("--after", first, "true")
+    one.run("gpuctl", "release", first)
+    assert one.record(second)["cause"] == "dependency"
+    assert (one.json("show", first)["retry"], one.json("show", second)["retry"]) == ("gpuctl retry 1", None)

@@ -38,14 +38,13 @@ def status(uid: int | None, name: str | None, sweep: int | None, whole: bool, as
     from gpurun.cli.views import status as view
 
     console, left_out = parts.console(), overview.LeftOut()
-    if whole or name is not None:
+    if whole or name is not None or sweep is not None:
         document = overview.overview(machine, observation)
     else:
         document, left_out = overview.brief(machine, observation, max(console.height, view.MAX_QUEUE_ROWS))
     jobs = _matching(document, uid, name, sweep)
-    if sweep is not None or uid is not None:
-        user = None if sweep is not None or uid is None else users.name_of(uid)
-        left_out = Counter({key: count for key, count in left_out.items() if key[0] == user})
+    if uid is not None:
+        left_out = Counter({key: count for key, count in left_out.items() if key[0] == users.name_of(uid)})
     if sweep is None and not whole:
         jobs = sweeps.folded(jobs, keep_running=False)
     view.show(console, document, jobs, left_out, whole=whole)
