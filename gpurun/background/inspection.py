@@ -12,6 +12,7 @@ from gpurun.errors import GpurunError
 from gpurun.host import processes
 from gpurun.model.listing import Listing
 from gpurun.model.ticket import Record, Ticket
+from gpurun.report import details as public
 from gpurun.report import options, summaries
 from gpurun.report.documents import Details
 from gpurun.spool import location, payloads
@@ -32,7 +33,7 @@ def add_private(details: Details, machine: Machine, job: Ticket | Listing | Reco
         _add_from_process(details, job)
     if where := location.existing():
         with log.on_failure("cannot read the spool", GpurunError), closing(Spool(where.path)) as spool:
-            _add_from_spool(details, spool, job)
+            _add_from_spool(details, machine, spool, job)
 
 
 def _add_from_process(details: Details, ticket: Ticket) -> None:
@@ -46,13 +47,15 @@ def _add_from_process(details: Details, ticket: Ticket) -> None:
         details["command"] = shlex.join(words)
 
 
-def _add_from_spool(details: Details, spool: Spool, job: Ticket | Listing | Record) -> None:
+def _add_from_spool(details: Details, machine: Machine, spool: Spool, job: Ticket | Listing | Record) -> None:
     shown = job if isinstance(job, Record) else job.request
     row = spool.find_latest(shown.sweep or job.id)
     if row is None or (not shown.sweep and row.shown_command != shown.command):  # The id has been issued again.
         return
     payload = payloads.load(spool, row.key)
     details["directory"] = row.handling.directory or None
+    if row.kind == SWEEP and row.id == job.id:
+        details["log"] = details["log"] or row.handling.folder  # In the foreground, only its lines have logs.
     if payload and (command := _command(spool, row, payload, shown.line)):
         details["command"] = command
     if row.id != (shown.sweep or job.id):
@@ -63,6 +66,8 @@ def _add_from_spool(details: Details, spool: Spool, job: Ticket | Listing | Reco
     if payload and payload.program.hooks:
         details["options"] += options.of_hooks(payload.program.hooks)
     if payload and (details["failed_lines"] or _has_failed(row, job)):
+        if shown.sweep:  # The command runs the other failed lines too.
+            details["suggested_options"] = public.options_for_sweep(machine, row.id) or details["suggested_options"]
         details["retry"] = summaries.retry_command(row.id, details)
 
 

@@ -143,7 +143,7 @@ def _reason(spool: Spool, row: Row) -> str:
         waits = dependencies.of(spool, row.key)
         after = [each.on_id for each in waits if each.must_succeed]
         return explain.dependencies(after, [each.on_id for each in waits if not each.must_succeed])
-    if row.kind == SWEEP and row.attempts:
+    if row.kind == SWEEP and row.started:
         counts = queries.counts(spool, row.key)
         return f"{counts.done} done, {counts.failed} failed, {counts.left + counts.running} left"
     if row.kind == JOB and row.failures and row.begins:

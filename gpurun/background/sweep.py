@@ -64,6 +64,7 @@ class SweepRun:
         self._said: set[str] = set()
         self._durations = (0, 0.0)  # The number of lines that have succeeded, and their total time.
         self._published: tuple[Progress | None, float] = (None, 0.0)
+        self._is_listed_as_started = False
         self._next_report = system.now() + _FIRST_REPORT_DELAY
 
     def _open_log(self) -> int:
@@ -191,9 +192,8 @@ class SweepRun:
 
     def _show_progress(self, counts: Progress) -> None:
         now, (published, published_at) = system.now(), self._published
-        is_first_start = published is None or published.left == published.total
-        if counts != published and (is_first_start or now >= published_at + _PUBLISH_INTERVAL):
-            self._published = counts, now
+        if counts != published and (not self._is_listed_as_started or now >= published_at + _PUBLISH_INTERVAL):
+            self._published, self._is_listed_as_started = (counts, now), self.row.started is not None
             self._dispatcher.publish(self.row.key)
         if self.row.handling.quiet:
             return

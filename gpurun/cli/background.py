@@ -19,7 +19,7 @@ from gpurun.client import foreground
 from gpurun.errors import UsageError
 from gpurun.host import daemon, linux
 from gpurun.protocol import wire
-from gpurun.protocol.messages import LeaseRequest
+from gpurun.protocol.messages import LeaseRequest, Queued
 from gpurun.protocol.submission import Submission
 from gpurun.text import counted, printable
 
@@ -47,9 +47,11 @@ def main(
             if re.search(r"\{\w*\}", setting(name, "")):
                 display.say(f"warning: --{name} is for the whole sweep, so its placeholder is not filled in.")
         request = asked.request.requeued()
-        foreground.preview(asked._replace(request=request), retype)  # An impossible request makes no file.
+        answer = foreground.preview(asked._replace(request=request), retype)  # An impossible request makes no file.
         if setting("dry_run"):
             _show_commands(all_lines)
+            if isinstance(answer, Queued) and not answer.evicts:
+                click.echo(f"The first would wait, {display.queue_status(answer)}.")
             return 0
         new = _as_sweep(new, all_lines, source)
         del all_lines  # It may be large, and each line's supervisor is forked from this process.

@@ -37,7 +37,8 @@ def ended(record: Record, details: Details) -> Message:
     if record.started is not None:
         where = f" on GPU {gpu_range(list(record.labels))}" if record.labels else ""
         lines.append(f"It ran for {format_duration(record.ended - record.started)}{where}.")
-    lines += map(summaries.failed_line, details["failed_lines"][:_MAX_FAILED_LINES])
+    for line in details["failed_lines"][:_MAX_FAILED_LINES]:
+        lines += [summaries.failed_line(line), *(f"  {sentence}" for sentence in line["advice"])]
     if details["lines"] and (more := details["lines"]["failed"] - _MAX_FAILED_LINES) > 0:
         lines.append(f"and {more} more")
     lines += [*summaries.next_steps(details), f"For the details: gpuctl show {record.id}"]
@@ -50,6 +51,7 @@ def ended(record: Record, details: Details) -> Message:
 
 def held(job_id: int, name: str, why: str) -> Message:
     lines = [f"Sweep {job_id} has stopped, because {why}.", f"For the details: gpuctl show {job_id}"]
+    lines.append(f"To go on with the rest: gpuctl release {job_id}")
     return _message(f"sweep {job_id} is held", name, lines, "warning")
 
 

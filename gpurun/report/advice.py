@@ -80,8 +80,12 @@ def _more_time(limit: float, pool_name: str | None, policy: Policy) -> Advice:
 
 def _more_gpu_memory(failure: Failure, request: Request) -> Advice:
     needed, capacity, largest = failure.needed, failure.capacity or 0, failure.largest or 0
-    facts = (f"It needed at least {format_size(needed)} of GPU memory.",) if needed else ()
     booked = capacity if request.exclusive else request.booking(capacity) or 0
+    facts: tuple[str, ...] = ()
+    if needed and (failure.in_use or needed > booked):
+        facts = (f"It needed at least {format_size(needed)} of GPU memory.",)
+    elif needed:
+        facts = (f"It failed to get {format_size(needed)} more of GPU memory. How much it had by then is unknown.",)
     if needed and needed > largest > 0:
         return Advice((*facts, f"No GPU here has more than {format_size(largest)}, so try a smaller batch size."))
     if failure.neighbour and (needed or 0) <= booked:

@@ -9,7 +9,7 @@ from gpurun.model.ticket import Progress, Record, Ticket
 from gpurun.report import advice, options, records
 from gpurun.report.advice import Advice
 from gpurun.report.documents import VERSION, Details, Why
-from gpurun.state import outcomes
+from gpurun.state import accounting, outcomes
 from gpurun.state.machine import Machine
 
 _MAX_FAILED_LINES = 1000
@@ -26,6 +26,15 @@ def of_ended(machine: Machine, record: Record) -> Details:
     details["advice"], details["suggested_options"] = list(sentences), change.as_options()
     _add_sweep(details, machine, record, record.progress, record.submitted)
     return details
+
+
+def options_for_sweep(machine: Machine, sweep_id: int) -> list[str]:
+    """The options with which all the sweep's failed lines should be run again."""
+    sweep = accounting.find_job(machine, sweep_id)
+    if not isinstance(sweep, Listing | Record) or sweep.progress is None:
+        return []
+    failed = _failed_lines(machine, sweep, min(sweep.progress.failed, _MAX_FAILED_LINES), sweep.submitted)
+    return advice.combined(advice.for_job(record, machine.policy).change for record in failed).as_options()
 
 
 def of_live(machine: Machine, job: Ticket | Listing, status: Why) -> Details:

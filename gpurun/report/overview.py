@@ -77,12 +77,24 @@ def why(machine: Machine, snapshot: Snapshot, job_id: int) -> Why | None:
             if reservation.id == job_id:
                 return {**_reservation(reservation, snapshot), "time": now, "holders": [], "ahead": []}
         listing = machine.backlog.find(job_id)
-        return {**_listed(listing, snapshot), "time": now, "holders": [], "ahead": []} if listing else None
+        return _why_listed(machine, snapshot, listing) if listing else None
     plan = snapshot.plan()
     answer: Why = {**_job(ticket, snapshot, plan), "time": now, "holders": [], "ahead": []}
     if job_id in plan.waits:
         answer["holders"] = list(explain.holders(ticket, explain.gpu_states_for(ticket, snapshot), snapshot, plan))
         answer["ahead"] = _jobs_ahead(ticket, snapshot, plan)
+    return answer
+
+
+def _why_listed(machine: Machine, snapshot: Snapshot, listing: Listing) -> Why:
+    """A sweep that has not started waits for what its first line does."""
+    answer: Why = {**_listed(listing, snapshot), "time": _unix_time(snapshot.now), "holders": [], "ahead": []}
+    lines = [each for each in snapshot.tickets.values() if (each.uid, each.request.sweep) == (listing.uid, listing.id)]
+    first = min(lines, key=lambda ticket: ticket.id, default=None)
+    if answer["state"] == WAITING and first and first.state == WAITING and (line := why(machine, snapshot, first.id)):
+        answer["reason"], answer["place"] = line["reason"], line["place"]
+        answer["estimated_start"] = line["estimated_start"]
+        answer["holders"], answer["ahead"] = line["holders"], line["ahead"]
     return answer
 
 

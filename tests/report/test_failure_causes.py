@@ -73,6 +73,7 @@ def test_other_errors_and_ones_that_the_job_has_survived_are_not(output):
     [
         (4, {"requested": 30, "in_use": 3}, "-m 37G", "at least 33G"),
         (4, {}, "-m 9G", ""),
+        (4, {"requested": 1}, "-m 9G", "failed to get 1G more"),
         (10, {"requested": 1, "in_use": 5}, "-m 22G", ""),
         (4, {"requested": 70}, "-x", ""),
         (0, {}, "-x", ""),

@@ -67,6 +67,30 @@ def test_other_users_get_only_what_is_public(one):
 
 
 @pytest.mark.slow
+def test_a_waiting_sweep_is_explained_by_its_first_line_also_after_a_retry(one):
+    words = ("-t", "1s", "--grid", "n=0,1,2", "sh", "-c", "[ {n} = 2 ] && sleep 600; exit {n}")
+    one.run("gpurun", *words, status=1)
+    failed = one.json("show", 1)["failed_lines"]
+    assert {one.json("show", job)["retry"] for job in (1, *(line["id"] for line in failed))} == {"gpuctl retry 1 -t 2s"}
+    assert os.path.isdir(one.json("show", 1)["log"])
+    one.hold("-t", "1h")
+    estimate = "should start within"
+    assert re.search(f"The first would wait, 1st .*{estimate}", one.run("gpurun", "--dry-run", *words).stdout)
+    sweep = int(one.run("gpuctl", "retry", 1).stdout)
+    one.until(lambda: one.json("why", sweep)["place"], "its first line to wait")
+    said = one.run("gpuctl", "why", sweep).stdout
+    assert said.startswith(f"Sweep {sweep} has waited") and "because no GPU is free" in said and estimate in said
+    screen = Terminal(one, "gpuctl", "top").expect("Starts in")
+    assert re.search(r"<(1h|59m)", screen)
+
+
+def test_status_finds_a_sweep_that_is_far_down_the_queue(one):
+    queue_jobs(one, 1100)
+    sweep = one.detach("--hold", "-n", "last", "--grid", "n=1,2", "echo", "{n}")
+    assert "last" in one.run("gpuctl", "status", "--sweep", sweep).stdout
+
+
+@pytest.mark.slow
 def test_a_sweep_is_one_row_and_the_filters_list_its_lines(two):
     script = f"[ {{n}} -le 2 ] || {UNTIL_GO}; [ {{n}} = 0 -o {{n}} = 2 ]"
     two.detach("-n", "lr", "--grid", "n=0,1,2,3,4,5,6", "sh", "-c", script)

@@ -62,7 +62,7 @@ def _print_table(machine: Machine, last: int | None, since: float | None, wanted
     if last is not None or since is not None or wanted.sweep is not None:
         found = records.latest(machine, last, since or 0, wanted)
     else:
-        found, notes = _recent(records.latest(machine, _MAX_SEARCHED, 0, wanted), is_filtered=wanted.name is not None)
+        found, notes = _recent(records.latest(machine, _MAX_SEARCHED, 0, wanted), wanted)
     if found:
         views.history(parts.console(), list(map(records.row, found)), notes)
     else:
@@ -70,15 +70,17 @@ def _print_table(machine: Machine, last: int | None, since: float | None, wanted
         click.echo("\n".join(notes) or ("No job matches." if is_filtered else "No job has ended yet."))
 
 
-def _recent(found: list[Record], *, is_filtered: bool) -> tuple[list[Record], list[str]]:
+def _recent(found: list[Record], wanted: records.Filter) -> tuple[list[Record], list[str]]:
     """The last few records, and notes about the rest. A sweep's successes would push its failures off the screen."""
+    is_filtered = wanted.name is not None
     hidden = [] if is_filtered else [record for record in found if record.sweep and record.succeeded]
     others = [record for record in found if is_filtered or not (record.sweep and record.succeeded)]
     shown, earlier, notes = others[-_DEFAULT_TABLE_ROWS:], others[:-_DEFAULT_TABLE_ROWS], []
     if hidden and (not earlier or hidden[-1].ended >= shown[0].ended):
         notes.append(f"Lines that succeeded are left out. To list them: gpuctl history --sweep {hidden[-1].sweep}")
     if earlier:
-        notes.append("For earlier jobs, add -n N or --since WHEN. For failures only, add --failed.")
+        narrower = "" if wanted.failed else " For failures only, add --failed."
+        notes.append(f"For earlier jobs, add -n N or --since WHEN.{narrower}")
     return shown, notes
 
 

@@ -7,7 +7,7 @@ from rich.cells import cell_len
 from gpurun.cli.top.rows import Cell, Row, Section, fitted_widths, plain, room_after
 from gpurun.cli.views import names
 from gpurun.cli.views import status as texts
-from gpurun.cli.views.parts import percent, size
+from gpurun.cli.views.parts import duration, percent, size
 from gpurun.report.documents import GpuStatus, JobStatus, Status, UnmanagedProcess
 from gpurun.report.host_use import HostUse, HostUseMeter
 from gpurun.report.overview import LeftOut
@@ -18,7 +18,7 @@ _STARTED_COLUMNS = (
     *(("Job", -9), ("User", 10), ("GPU", 9), ("Pid", -7), ("Time", -13)),
     *(("Load", -4), ("Mem", -6), ("CPU", -6), ("RAM", -6)),
 )
-_QUEUE_COLUMNS = (("Job", -9), ("User", 10), ("Wants", 10), ("Waited", -6))
+_QUEUE_COLUMNS: tuple[tuple[str, int], ...] = (("Job", -9), ("User", 10), ("Wants", 10), ("Waited", -6))
 _MIN_NAME_WIDTH = 12
 
 
@@ -63,8 +63,12 @@ def _note(job: JobStatus, now: float) -> str:
 
 def queue(jobs: Sequence[JobStatus], left_out: LeftOut, now: float, width: int) -> Section:
     cells = [list(map(plain, (job["id"], job["user"], job["wants"], texts.waited(job, now)))) for job in jobs]
-    reasons = [plain(texts.wait_reason(job, now), "dim") for job in jobs]
-    widths = fitted_widths(_QUEUE_COLUMNS, cells)
+    columns = _QUEUE_COLUMNS
+    if any(job["estimated_start"] is not None for job in jobs):  # At the end of the reason, it would be cut off.
+        columns = (*columns, ("Starts in", -9))
+        cells = [[*first, plain(_starts_in(job, now))] for job, first in zip(jobs, cells, strict=True)]
+    reasons = [plain(job["reason"] or "", "dim") for job in jobs]
+    widths = fitted_widths(columns, cells)
     room = room_after(widths, width) - 1
     longest_reason = max((len(text) for text, _ in reasons), default=0)
     titles = names.shortened(map(texts.title, jobs), max(room - longest_reason, room * 2 // 5, _MIN_NAME_WIDTH))
@@ -75,4 +79,8 @@ def queue(jobs: Sequence[JobStatus], left_out: LeftOut, now: float, width: int) 
     if left_out:
         rows.append(Row("left out", [plain(f"Not shown: {texts.counts(left_out)}", "dim")]))
     name_width = max([len("Name"), *map(cell_len, titles.values())])
-    return Section([*(title for title, _ in _QUEUE_COLUMNS), "Name", "Waits because"], [*widths, name_width], rows)
+    return Section([*(title for title, _ in columns), "Name", "Waits because"], [*widths, name_width], rows)
+
+
+def _starts_in(job: JobStatus, now: float) -> str | None:
+    return None if job["estimated_start"] is None else f"<{duration(max(job['estimated_start'] - now, 1))}"

@@ -11,7 +11,7 @@ from rich.text import Text
 from gpurun.cli import lookup
 from gpurun.cli.top import gpu_rows, job_rows
 from gpurun.cli.top.scrolling import MOVES, Pager, RowList
-from gpurun.cli.views import details, parts, sweeps
+from gpurun.cli.views import details, names, parts, sweeps
 from gpurun.cli.views import status as texts
 from gpurun.cli.views.parts import cell
 from gpurun.control import jobs, logs
@@ -21,7 +21,6 @@ from gpurun.report.documents import JobStatus
 from gpurun.report.host_use import HostUseMeter
 from gpurun.report.observer import Observation
 from gpurun.state.machine import Machine
-from gpurun.text import shorten
 
 _LOG_LINES = 1000
 _MIN_LIST_HEIGHT = 6  # With less room than this below them, the GPUs scroll with the jobs.
@@ -160,13 +159,17 @@ class View:
             is_held = any(each["id"] == job["id"] and each["state"] == "held" for each in self._status["jobs"])
             self._run_gpuctl("release" if is_held else "hold", str(job["id"]))
         elif key == "c":
-            what = "the whole sweep" if job["wants"] == "sweep" else "reservation" if job["holder"] else "job"
-            self._to_cancel = job["id"]
-            self.message = f"Cancel {what} {job['id']} ({job['user']}, {shorten(job['name'], 20)})? Press y to confirm."
+            self._to_cancel, self.message = job["id"], self._question(job)
         else:
             self._paged_job, self._shows_log = job, key == "l"
             self._pager = Pager(follows=self._shows_log)
             self.lay_out()
+
+    def _question(self, job: JobStatus) -> str:
+        what = "the whole sweep" if job["wants"] == "sweep" else "reservation" if job["holder"] else "job"
+        before, after = f"Cancel {what} {job['id']} ({job['user']}, ", ")? Press y to confirm."
+        all_names = [job["name"], *(each["name"] for each in self._status["jobs"])]
+        return before + names.shortened(all_names, self._console.width - len(before + after))[job["name"]] + after
 
 
 def _left_and_right(left: Text, right: str, width: int) -> Text:

@@ -26,20 +26,25 @@ def live(job: Why) -> list[str]:
     if job["state"] == "waiting":
         return _waiting(job)
     if job["state"] == "held":
-        return [f"Job {job['id']} does not start, because {job['reason']}.", f"To let it: gpuctl release {job['id']}"]
+        release = f"To let it start: gpuctl release {job['id']}"
+        return [f"{_subject(job)} does not start, because {job['reason']}.", release]
     where = f" on GPU {','.join(job['labels'])}" if job["labels"] else ""
     notes = f" ({job['reason']})" if job["reason"] else ""
-    return [f"Job {job['id']} does not wait: it is {job['state']}{where}{notes}."]
+    return [f"{_subject(job)} does not wait: it is {job['state']}{where}{notes}."]
+
+
+def _subject(job: Why) -> str:
+    return f"{'Sweep' if job['wants'] == 'sweep' else 'Job'} {job['id']}"
 
 
 def _waiting(job: Why) -> list[str]:
     now, start = job["time"], job["estimated_start"]
     waited = format_duration(int(seconds_waited(job, now)))
     place = f" and is {ordinal(job['place'])} in line" if job["place"] else ""
-    wants = "is a sweep" if job["wants"] == "sweep" else f"wants {job['wants']}"
+    wants = "" if job["wants"] == "sweep" else f" wants {job['wants']},"
     reason = job["reason"] or ""
     lines = [
-        f"Job {job['id']} {wants}, has waited {waited}{place}.",
+        f"{_subject(job)}{wants} has waited {waited}{place}.",
         f"It is {reason}." if reason.startswith(ABOUT_TO_START) else f"It waits because {reason}.",
     ]
     lines += [f"  {holder}" for holder in job["holders"]]
