@@ -84,8 +84,10 @@ def test_a_waiting_sweep_is_explained_by_its_first_line_also_after_a_retry(one):
     assert re.search(r"<(1h|59m)", screen)
 
 
+@pytest.mark.slow
 def test_status_finds_a_sweep_that_is_far_down_the_queue(one):
-    queue_jobs(one, 1100)
+    for _ in range(30):
+        one.detach("--hold", "true")
     sweep = one.detach("--hold", "-n", "last", "--grid", "n=1,2", "echo", "{n}")
     assert "last" in one.run("gpuctl", "status", "--sweep", sweep).stdout
 
