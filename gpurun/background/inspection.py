@@ -55,20 +55,27 @@ def _add_from_spool(details: Details, machine: Machine, spool: Spool, job: Ticke
     payload = payloads.load(spool, row.key)
     details["directory"] = row.handling.directory or None
     if row.kind == SWEEP and row.id == job.id:
-        details["log"] = details["log"] or row.handling.folder  # In the foreground, only its lines have logs.
+        details["log"] = row.request.log or row.handling.folder  # In the foreground, only its lines have logs.
     if payload and (command := _command(spool, row, payload, shown.line)):
         details["command"] = command
     if row.id != (shown.sweep or job.id):
         details["retried_as"] = row.id
         return
-    request = job.request if isinstance(job, Ticket) else row.request  # A ticket has what `gpuctl extend` has added.
-    details["options"] = options.of_request(request) + options.of_handling(row.handling)
-    if payload and payload.program.hooks:
-        details["options"] += options.of_hooks(payload.program.hooks)
+    details["options"] = _options(row, job, payload)
     if payload and (details["failed_lines"] or _has_failed(row, job)):
-        if shown.sweep:  # The command runs the other failed lines too.
-            details["suggested_options"] = public.options_for_sweep(machine, row.id) or details["suggested_options"]
-        details["retry"] = summaries.retry_command(row.id, details)
+        _add_retry(details, machine, row.id, is_line=bool(shown.sweep))
+
+
+def _add_retry(details: Details, machine: Machine, job_id: int, *, is_line: bool) -> None:
+    if is_line:  # The command runs the sweep's other failed lines too.
+        details["suggested_options"] = public.options_for_sweep(machine, job_id) or details["suggested_options"]
+    details["retry"] = summaries.retry_command(job_id, details)
+
+
+def _options(row: Row, job: Ticket | Listing | Record, payload: Payload | None) -> list[str]:
+    request = job.request if isinstance(job, Ticket) else row.request  # A ticket has what `gpuctl extend` has added.
+    hooks = options.of_hooks(payload.program.hooks) if payload and payload.program.hooks else []
+    return options.of_request(request) + options.of_handling(row.handling) + hooks
 
 
 def _has_failed(row: Row, job: Ticket | Listing | Record) -> bool:

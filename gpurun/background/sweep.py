@@ -166,9 +166,6 @@ class SweepRun:
         is_idle = not counts.running and not self.offers
         if is_idle and (self.stop or row.cause or not counts.left):
             self._conclude(counts)
-        elif is_idle and row.held == holds.FAILURES and self._foreground and not row.stored:  # It cannot be held.
-            self.say(f"sweep {row.id} stops: {row.failures} of its lines have failed (--max-failures).")
-            self._conclude(counts)
         elif is_idle and (row.held == holds.FAILURES or (not self._foreground and (row.held or row.blockers))):
             self._set_aside(counts)
         else:
@@ -243,6 +240,10 @@ class SweepRun:
     def _set_aside(self, counts: Progress) -> None:
         """The sweep is held. One in the foreground becomes a background sweep, so that its process can exit."""
         row = self.row
+        if self._foreground and not row.stored:  # Nothing could go on with it, so it ends.
+            self.say(f"sweep {row.id} stops: {row.failures} of its lines have failed (--max-failures).")
+            self._conclude(counts)
+            return
         if self._foreground:
             with self._spool.transaction():
                 self._spool.update(row.key, foreground=False, owner=None)

@@ -81,11 +81,7 @@ def _more_time(limit: float, pool_name: str | None, policy: Policy) -> Advice:
 def _more_gpu_memory(failure: Failure, request: Request) -> Advice:
     needed, capacity, largest = failure.needed, failure.capacity or 0, failure.largest or 0
     booked = capacity if request.exclusive else request.booking(capacity) or 0
-    facts: tuple[str, ...] = ()
-    if needed and (failure.in_use or needed > booked):
-        facts = (f"It needed at least {format_size(needed)} of GPU memory.",)
-    elif needed:
-        facts = (f"It failed to get {format_size(needed)} more of GPU memory. How much it had by then is unknown.",)
+    facts = _need(failure, booked)
     if needed and needed > largest > 0:
         return Advice((*facts, f"No GPU here has more than {format_size(largest)}, so try a smaller batch size."))
     if failure.neighbour and (needed or 0) <= booked:
@@ -99,6 +95,15 @@ def _more_gpu_memory(failure: Failure, request: Request) -> Advice:
         return Advice(facts, Change(booking))
     wants_larger = largest > capacity + GIB and booking > capacity
     return Advice(facts, Change(None, True, _larger_gpu(needed, capacity, largest) if wants_larger else None))
+
+
+def _need(failure: Failure, booked: int) -> tuple[str, ...]:
+    if not failure.needed:
+        return ()
+    size = format_size(failure.needed)
+    if failure.in_use or failure.needed > booked:
+        return (f"It needed at least {size} of GPU memory.",)
+    return (f"It failed to get {size} more of GPU memory. How much it had by then is unknown.",)
 
 
 def _larger_gpu(needed: int | None, capacity: int, largest: int) -> int:

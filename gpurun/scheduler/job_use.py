@@ -85,11 +85,18 @@ def _load(ticket: Ticket, gpu: Gpu, job_ids: set[int], policy: Policy, *, is_sha
     unattributed = [process for process in others if process.job is None]
     if not (own or unattributed or has_unlisted_use):
         return Load(present=False, utilization=None if gpu.utilization and not gpu.lists_processes else 0)
-    # Use that belongs to no known job is taken for this job's only if nothing suggests another owner.
-    has_neighbour = any(process.job for process in others) or bool(own and others)
-    is_alone = not has_neighbour and not (is_shared and (others or has_unlisted_use))
+    is_alone = _is_alone(own, others, is_shared=is_shared, has_unlisted_use=has_unlisted_use)
     utilization = gpu.utilization if gpu.utilization == 0 or is_alone else _own_utilization(own, unattributed)
     return Load(True, utilization, _memory_used(ticket, gpu, own))
+
+
+def _is_alone(
+    own: Sequence[GpuProcess], others: Sequence[GpuProcess], *, is_shared: bool, has_unlisted_use: bool
+) -> bool:
+    """Use that belongs to no known job is taken for this job's only if nothing suggests another owner."""
+    if others:
+        return not (own or is_shared or any(process.job for process in others))
+    return not (is_shared and has_unlisted_use)
 
 
 def _own_utilization(own: Sequence[GpuProcess], unattributed: Sequence[GpuProcess]) -> int | None:
