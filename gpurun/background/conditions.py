@@ -16,6 +16,8 @@ from gpurun.spool.transitions import Result
 from gpurun.state import accounting, explain, outcomes
 from gpurun.state.machine import Machine
 
+_PAUSE_CHECK_INTERVAL = 10.0
+
 
 class NoSuchJob(UsageError):
     """Neither the spool nor the ledger knows a job that another is to wait for."""
@@ -66,6 +68,7 @@ class Conditions:
         self._spool = spool
         self._owner = owner
         self._missing_since: dict[int, float] = {}
+        self._next_pause_check = 0.0
 
     def check_dependencies(self, machine: Machine) -> list[int]:
         spool, changed = self._spool, []
@@ -96,6 +99,9 @@ class Conditions:
     def check_times(self, offered: set[int]) -> list[int]:
         """The keeper of a row that is `offered` checks its --wait-timeout, and says what it has waited for."""
         changed = queries.begin_due(self._spool)
+        if system.now() >= self._next_pause_check:
+            self._next_pause_check = system.now() + _PAUSE_CHECK_INTERVAL
+            changed += transitions.end_overlong_pauses(self._spool)
         if expired := [row.key for row in queries.expired(self._spool, self._owner) if row.key not in offered]:
             with self._spool.transaction():
                 for key in expired:

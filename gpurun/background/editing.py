@@ -181,7 +181,7 @@ class Editor:
         if self._changes_hooks and (changed.handling.has_hooks or row.handling.has_hooks):
             payloads.replace_program(spool, row.key, self._program_with_hooks(row))
         if "begin" in settings:
-            spool.update(row.key, begins=transitions.begin_column(typed))
+            spool.update(row.key, begins=transitions.begin_column(typed), detail="")
         if "wait_timeout" in settings and row.state == WAITING:
             spool.update(row.key, expires=transitions.expiry_column(typed))
         if "after_any" in settings:

@@ -19,6 +19,8 @@ WAITING = "waiting"
 RUNNING = "running"
 ENDED = "ended"
 
+PAUSED = "paused"  # As the `detail` of a waiting row: `begins` is the end of the pause before a retry.
+
 
 class Row(NamedTuple):
     """A job, a sweep or a line. A line has its sweep's owner, context, request and handling."""

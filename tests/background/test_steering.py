@@ -1,5 +1,8 @@
 """hold, release, promote, edit and retry, and the ways to select jobs."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 from harness import OTHER_CONTEXT, UNTIL_GO, Terminal
 
@@ -146,6 +149,18 @@ def test_retries_run_a_failed_job_again_under_its_id_and_its_dependents_wait(one
     assert [(job["exit_status"], job["requeued"]) for job in runs] == [(1, True), (1, True), (0, False)]
     assert runs[2]["started"] - runs[1]["ended"] > 3.9 and runs[1]["started"] - runs[0]["ended"] > 1.9
     one.run("gpuctl", "wait", one.detach("--retries", "1", "false"), status=1)
+
+
+@pytest.mark.slow
+def test_a_clock_that_is_set_back_does_not_prolong_the_pause_before_a_retry(one):
+    env = one.patched("import gpurun.spool.transitions as transitions; transitions._FIRST_PAUSE = 500")
+    paused, later = (one.detach("--retries", "1", "sh", "-c", "[ $GPURUN_ATTEMPT = 2 ]", env=env) for _ in range(2))
+    one.until(lambda: sum("has failed" in (job["reason"] or "") for job in one.jobs().values()) == 2, "both to fail")
+    one.run("gpuctl", "edit", later, "--begin", "2h")
+    with closing(sqlite3.connect(one.spool())) as spool, spool:
+        spool.execute("UPDATE jobs SET begins = begins + 3600")  # As if the clock had been an hour ahead.
+    one.run("gpuctl", "wait", paused)
+    assert "may not begin" in one.jobs()[later]["reason"]
 
 
 def test_a_job_that_waits_for_its_retry_can_be_cancelled(one):

@@ -78,7 +78,9 @@ def test_what_the_release_stored_is_read_whole(four, old):
         return four.json("history", **options)["jobs"], kept, round(reservation["ends"] - reservation["started"]), gpus
 
     history, reservation, length, gpus = read()
-    assert (history, reservation, length, gpus) == read(**old)
+    old_history, *old_rest = read(**old)
+    assert [reservation, length, gpus] == old_rest
+    assert [{key: job[key] for key in old_history[0]} for job in history] == old_history
     assert [(job["cause"], job["exit_status"]) for job in history][1:] == [("exited", 3), ("released", None)]
     assert (reservation["name"], length, gpus[3]) == ("class", 7200, ("drained", "is drained: fan"))
     assert four.hold().id == reservation["id"] + 1
@@ -161,7 +163,7 @@ def test_a_new_client_works_with_an_old_root_keeper_and_refuses_what_that_would_
     before = site.json("history")["jobs"][-1]["id"]
     (site.work / "lines").write_text("a\n")
     for flags in ([], ["-w"], ["-d"], ["--dry-run"], ["--each-line", "lines"]):
-        assert "0.1.0, which does not know --prefer" in site.refusal("--prefer", "3", *flags, uid=ANN, **new)
+        assert ", which does not know --prefer" in site.refusal("--prefer", "3", *flags, uid=ANN, **new)
     running = site.hold("--no-port", "--devices", "0", uid=ANN, **new)
     assert running.id == before + 1
 

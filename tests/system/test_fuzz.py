@@ -17,7 +17,7 @@ from gpurun import codec
 from gpurun.agent import containers, launchers, options, redaction
 from gpurun.background import lines
 from gpurun.batch import allocation
-from gpurun.cli.views import history, status
+from gpurun.cli.views import details, history, status, sweeps
 from gpurun.client.mode import open_machine
 from gpurun.config import files
 from gpurun.driver import devices, masks, nodes
@@ -25,11 +25,13 @@ from gpurun.enforced import validation
 from gpurun.enforced.confinement import CgroupConfinement
 from gpurun.enforced.untrusted import UntrustedChannel
 from gpurun.errors import GpurunError
+from gpurun.hooks import messages
 from gpurun.host import processes, system, users
 from gpurun.keeper import transitions
 from gpurun.ledger import locks, readings
 from gpurun.ledger.accounts import Account
 from gpurun.ledger.tickets import OwnTicket
+from gpurun.model.failure import GPU_MEMORY, Failure
 from gpurun.model.gpu import Gpu, GpuProcess, Reading
 from gpurun.model.listing import Listing, Outcome
 from gpurun.model.request import SHARED, Allocation, Request
@@ -37,6 +39,7 @@ from gpurun.model.ticket import RUNNING, Claim, Job, Record, Reservation, Ticket
 from gpurun.protocol import root_calls, wire
 from gpurun.protocol.messages import Granted, LeaseRequest, Read
 from gpurun.report import metrics, overview, records, usage
+from gpurun.report.details import of_ended
 from gpurun.report.observer import Observation
 from gpurun.state.machine import Machine
 from gpurun.units import GIB
@@ -206,6 +209,8 @@ def test_the_files_of_the_ledger(here):
                 weight=1.0,
                 busy=0.5,
                 peak_memory=9,
+                request=REQUESTS[0],
+                failure=Failure(GPU_MEMORY, 9, 9, 99, 99, "job 3"),
             )
         ],
         "reading.0": [reading()],
@@ -228,8 +233,13 @@ def test_the_files_of_the_ledger(here):
         state = overview.overview(machine, Observation(newest, machine.snapshot(newest)))
         assert 8 in [each["id"] for each in state["jobs"]]
         metrics.exposition(state, {})
-        status.show(screen, state)
-        history.history(screen, [records.row(each) for each in records.latest(machine, 9, 0, None)])
+        status.show(screen, state, state["jobs"], overview.LeftOut(), whole=True)
+        brief, left_out = overview.brief(machine, Observation(newest, machine.snapshot(newest)), 24)
+        status.show(screen, brief, sweeps.folded(brief["jobs"], keep_running=False), left_out, whole=False)
+        for record in records.latest(machine, 9, 0, records.Filter()):
+            history.history(screen, [records.row(record)], ())
+            messages.ended(record, found := of_ended(machine, record))
+            details.lines(found, 80)
         history.report(screen, usage.by_user(machine, 0), 0)
         with locks.mutex(machine.folder) as mutex:
             assert machine.accounts.next_id(mutex) > 0

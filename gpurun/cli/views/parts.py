@@ -66,7 +66,7 @@ def wrapping_column(title: str) -> Column:
 def width_left(width: int, columns: Sequence[Column], rows: Sequence[Sequence[Text]]) -> int:
     """The part of `width` that is left for another column after these."""
     for position, each in enumerate(columns):
-        widest = max(len(str(each.header)), *(row[position].cell_len for row in rows))
+        widest = max([len(str(each.header)), *(row[position].cell_len for row in rows)])
         width -= min(widest, each.max_width or widest) + 2
     return width
 
