@@ -241,7 +241,6 @@ _BY_FLAG = {flag: option for option in OPTIONS.values() for flag in option.spell
 # As a default, these would apply again to every gpurun that the job itself calls.
 _COMMAND_LINE_ONLY = ("each_line", "grid", "columns")
 HOOKS = ("on_end", "notify", "notify_on")
-_HOOK_EXAMPLES = {"on_end": "./done.sh", "notify": "ntfys://ntfy.sh/TOPIC"}
 REPEATABLE = ("grid", "notify")  # The value of such an option is a tuple of texts.
 # These mean nothing to a process that takes a lease for itself, through the Python API or the guard.
 _FOR_COMMANDS_ONLY = ("detach", "output", "max_parallel", "kill_leftovers", "bind_cpus", "slurm", "nodes", "no_gpu")
@@ -400,12 +399,20 @@ def _from_file(path: str, defaults: Mapping[str, Any], rank: int) -> Layer:
                 "Move it to your own file: ~/.config/gpurun/config.toml"
             )
         try:
-            if name in _HOOK_EXAMPLES and not isinstance(stored, str if name == "on_end" else str | list):
-                raise BadValue('is not text; "" turns it off', _HOOK_EXAMPLES[name])
+            _require_text_for_hook(name, stored)
             layer[name] = Setting(OPTIONS[name].parse(text), shown, path, rank)
         except BadValue as error:
             raise schema.wrong_value(path, "defaults", key, stored, error) from None
     return layer
+
+
+def _require_text_for_hook(name: str, stored: Any) -> None:
+    """Otherwise `on-end = false` would run a command named False."""
+    problem = 'is not text; "" turns it off'
+    if name == "on_end" and not isinstance(stored, str):
+        raise BadValue(problem, "./done.sh")
+    if name == "notify" and not isinstance(stored, str | list):
+        raise BadValue(problem, "ntfys://ntfy.sh/TOPIC")
 
 
 def below_command_line(environment: Mapping[str, str] = os.environ, directory: str = "") -> list[Layer]:

@@ -98,13 +98,13 @@ class Announcer:
         if payload.program.hooks is None:
             return
         variables = environment.parse(os.fsencode("\0".join(payload.environment.variables)))
-        earlier = tuple(process.fd for process in self._processes if process.job == key)[-1:]
+        previous_fd = next((process.fd for process in reversed(self._processes) if process.job == key), None)
 
         def run(hooks: Runner) -> None:
             os.umask(payload.environment.umask)
             work(hooks)
 
-        fd = Runner(payload.program.hooks, variables, payload.program.directory, earlier).fork(run)
+        fd = Runner(payload.program.hooks, variables, payload.program.directory, previous_fd).fork(run)
         self._processes.append(_Process(key, fd, system.now()))
 
     def _forget_processes(self) -> None:

@@ -130,7 +130,7 @@ class Steering:
             rows = self.current(rows)
             for row in rows:
                 has_begun = row.kind == SWEEP and not row.blockers and not row.begins
-                self._take_hooks(row)
+                self._let_hooks_run_here(row)
                 transitions.end(self.spool, row.key, Result(CANCELLED, -signal.SIGTERM if has_begun else None, detail))
         answers = {row.id: "cancelled" if row.state == RUNNING else "cancelled before it started" for row in rows}
         answers |= {row.id: "had just ended" for row in rows if row.state == ENDED}
@@ -144,7 +144,7 @@ class Steering:
         self.apply([row for row in rows if row.kind == JOB])
         return answers
 
-    def _take_hooks(self, row: Row) -> None:
+    def _let_hooks_run_here(self, row: Row) -> None:
         """Let this context's dispatcher run the hooks of a row that has no owner, as it would after a release."""
         if row.handling.has_hooks and row.place == self.context.place and not self.spool.is_alive(row.owner):
             self.spool.update(row.key, terms=self.context.terms)

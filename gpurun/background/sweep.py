@@ -240,7 +240,7 @@ class SweepRun:
     def _set_aside(self, counts: Progress) -> None:
         """The sweep is held. One in the foreground becomes a background sweep, so that its process can exit."""
         row = self.row
-        if self._foreground and not row.stored:  # Nothing could go on with it, so it ends.
+        if self._foreground and not row.stored:  # It exists only in this process, so it could never be released.
             self.say(f"sweep {row.id} stops: {row.failures} of its lines have failed (--max-failures).")
             self._conclude(counts)
             return

@@ -17,9 +17,11 @@ _MESSAGE = "|".join(
         r"Out of memory allocating [0-9,]+ bytes",  # CuPy.
     )
 )
-_OF_A_LAUNCHER = r"ChildFailedError|Process(?:Raised|Exited)Exception|CalledProcessError|exits with return code"
+_LAUNCHER_ERROR = r"ChildFailedError|Process(?:Raised|Exited)Exception|CalledProcessError|exits with return code"
 # Python writes one of these before the traceback of an error that may follow from the one before.
-_CONSEQUENCE = r"During handling of the above|The above exception was the direct cause|Exception (?:ignored|in thread)"
+_RELATED_ERROR = (
+    r"During handling of the above|The above exception was the direct cause|Exception (?:ignored|in thread)"
+)
 _SIZE = r"([0-9][0-9,]{0,24}(?:\.[0-9]{1,9})?) ?([KMGT]iB|bytes)"
 _REQUESTED = rf"(?:to allocate|allocating) {_SIZE}"
 # The first includes the CUDA context. The others are what a framework's allocator has.
@@ -48,9 +50,9 @@ def find(output: str) -> Failure | None:
 
 
 def _has_other_error(later_output: str) -> bool:
-    if re.search(_OF_A_LAUNCHER, later_output):  # The other workers fail too, each with a traceback.
+    if re.search(_LAUNCHER_ERROR, later_output):  # The other workers fail too, each with a traceback.
         return False
-    return later_output.count("Traceback (most recent call last)") > len(re.findall(_CONSEQUENCE, later_output))
+    return later_output.count("Traceback (most recent call last)") > len(re.findall(_RELATED_ERROR, later_output))
 
 
 def _size(pattern: str, line: str) -> int | None:

@@ -14,7 +14,7 @@ from gpurun.units import format_duration
 _MAX_FAILED_LINES = 10
 _MAX_NAME_LENGTH = 200
 # Even in plain text, chat services would take these for a link, or notify a person or a whole channel.
-_MENTION = r"@(?=\w)|<(?=[@!#]|\w+:)"
+_CHAT_MARKUP = r"@(?=\w)|<(?=[@!#]|\w+:)"
 
 
 class Message(NamedTuple):
@@ -50,8 +50,11 @@ def ended(record: Record, details: Details) -> Message:
 
 
 def held(job_id: int, name: str, why: str) -> Message:
-    lines = [f"Sweep {job_id} has stopped, because {why}.", f"For the details: gpuctl show {job_id}"]
-    lines.append(f"To go on with the rest: gpuctl release {job_id}")
+    lines = [
+        f"Sweep {job_id} has stopped, because {why}.",
+        f"For the details: gpuctl show {job_id}",
+        f"To go on with the rest: gpuctl release {job_id}",
+    ]
     return _message(f"sweep {job_id} is held", name, lines, "warning")
 
 
@@ -61,5 +64,5 @@ def idle(job_id: int, name: str, warning: str) -> Message:
 
 def _message(title: str, name: str, lines: Sequence[str], kind: str) -> Message:
     body = "\n".join(map(printable, (f"Name: {shorten(name, _MAX_NAME_LENGTH)}", *lines)))
-    inert = re.sub(_MENTION, "\\g<0>\u200b", body)  # That is a space with no width.
+    inert = re.sub(_CHAT_MARKUP, "\\g<0>\u200b", body)  # That is a space with no width.
     return Message(f"gpurun on {printable(os.uname().nodename)}: {title}", inert, kind)

@@ -45,14 +45,14 @@ class Runner(NamedTuple):
     hooks: Hooks
     environment: Mapping[str, str]
     directory: str
-    earlier: tuple[int, ...] = ()  # From `fork`, for the process whose message is to go before ours.
+    previous_fd: int | None = None  # What `fork` returned for the job's previous message, which must be sent first.
 
     def fork(self, work: Callable[["Runner"], None]) -> int:
         """Do the work in a new process. Returns a descriptor that becomes readable when that has exited."""
         ours, theirs = map(daemon.above_stdio, os.pipe())
 
         def run() -> None:
-            detach({theirs, *self.earlier})
+            detach({theirs} if self.previous_fd is None else {theirs, self.previous_fd})
             os.chdir("/")
             work(self)
 
@@ -66,8 +66,8 @@ class Runner(NamedTuple):
         return ours
 
     def send(self, job_id: int, message: Message) -> None:
-        if self.earlier:
-            system.ready(list(self.earlier), sending.TIMEOUT)
+        if self.previous_fd is not None:
+            system.ready([self.previous_fd], sending.TIMEOUT)
         try:
             sending.send(self.hooks.urls, message, self.environment)
         except (GpurunError, OSError) as error:
@@ -92,7 +92,7 @@ class Runner(NamedTuple):
         what = f"the --on-end command of job {record.id}"
         with log.on_failure(f"cannot run {what}", OSError, ValueError), ExitStack() as stack:
             output, directory = stack.enter_context(tempfile.TemporaryFile()), self.directory
-            if not os.path.isdir(directory):  # In any directory that has files, its relative paths could do harm.
+            if not os.path.isdir(directory):  # In another directory, a command such as `rm *` could do harm.
                 log.warning(f"{directory} is gone, so {what} runs in an empty temporary directory.")
                 directory = stack.enter_context(tempfile.TemporaryDirectory())
             process = subprocess.Popen(

@@ -110,9 +110,9 @@ class _Watcher:
     def _send(self, message: Message) -> None:
         """Another process sends it, so that a server that hangs does not delay --on-end."""
         fd = self._runner.fork(lambda hooks: hooks.send(self._id, message))
-        for earlier in self._runner.earlier:
-            os.close(earlier)
-        self._runner = self._runner._replace(earlier=(fd,))
+        if self._runner.previous_fd is not None:
+            os.close(self._runner.previous_fd)
+        self._runner = self._runner._replace(previous_fd=fd)
 
     def _is_overdue(self) -> bool:
         """Whether the command has ended, and the ledger has since had nothing on the job for too long."""

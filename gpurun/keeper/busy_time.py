@@ -19,7 +19,7 @@ class BusyTime:
         self._busy = [0.0] * count  # These two are in seconds.
         self._unknown = [0.0] * count
         self._loads: Sequence[Load] = ()
-        self.last_work = [ticket.idle_since or now] * count  # Doubt counts as work, so that no busy job is ended.
+        self.last_work = [ticket.idle_since or now] * count  # Unknown time counts as work, so no busy job is ended.
         earlier = ticket.gpu_busy or (ticket.busy,)
         if ticket.busy is not None or now - self._started > MAX_INTERVAL:
             earlier = earlier if len(earlier) == count else (None,) * count

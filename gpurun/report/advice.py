@@ -81,7 +81,7 @@ def _more_time(limit: float, pool_name: str | None, policy: Policy) -> Advice:
 def _more_gpu_memory(failure: Failure, request: Request) -> Advice:
     needed, capacity, largest = failure.needed, failure.capacity or 0, failure.largest or 0
     booked = capacity if request.exclusive else request.booking(capacity) or 0
-    facts = _need(failure, booked)
+    facts = _describe_need(failure, booked)
     if needed and needed > largest > 0:
         return Advice((*facts, f"No GPU here has more than {format_size(largest)}, so try a smaller batch size."))
     if failure.neighbour and (needed or 0) <= booked:
@@ -97,7 +97,7 @@ def _more_gpu_memory(failure: Failure, request: Request) -> Advice:
     return Advice(facts, Change(None, True, _larger_gpu(needed, capacity, largest) if wants_larger else None))
 
 
-def _need(failure: Failure, booked: int) -> tuple[str, ...]:
+def _describe_need(failure: Failure, booked: int) -> tuple[str, ...]:
     if not failure.needed:
         return ()
     size = format_size(failure.needed)

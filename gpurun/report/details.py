@@ -33,8 +33,7 @@ def options_for_sweep(machine: Machine, sweep_id: int) -> list[str]:
     sweep = accounting.find_job(machine, sweep_id)
     if not isinstance(sweep, Listing | Record) or sweep.progress is None:
         return []
-    failed = _failed_lines(machine, sweep, min(sweep.progress.failed, _MAX_FAILED_LINES), sweep.submitted)
-    return advice.combined(advice.for_job(record, machine.policy).change for record in failed).as_options()
+    return _retry_options(_failed_lines(machine, sweep, sweep.progress, sweep.submitted))
 
 
 def of_live(machine: Machine, job: Ticket | Listing, status: Why) -> Details:
@@ -89,17 +88,21 @@ def _add_sweep(
 ) -> None:
     if progress is None:
         return
-    failed = _failed_lines(machine, sweep, min(progress.failed, _MAX_FAILED_LINES), submitted)
-    advices: list[Advice] = [advice.for_job(record, machine.policy) for record in failed]
+    failed = _failed_lines(machine, sweep, progress, submitted)
     details["lines"] = records.lines_of(progress)
-    details["failed_lines"] = [
-        {**records.row(record), "advice": list(each.sentences)} for record, each in zip(failed, advices, strict=True)
-    ]
-    details["suggested_options"] = advice.combined(each.change for each in advices).as_options()
+    details["failed_lines"] = [{**records.row(record), "advice": list(each.sentences)} for record, each in failed]
+    details["suggested_options"] = _retry_options(failed)
 
 
-def _failed_lines(machine: Machine, sweep: Listing | Record, count: int, submitted: float) -> list[Record]:
-    """The last runs of the `count` lines that have failed most recently, by their numbers."""
+def _retry_options(failed: list[tuple[Record, Advice]]) -> list[str]:
+    return advice.combined(each.change for _, each in failed).as_options()
+
+
+def _failed_lines(
+    machine: Machine, sweep: Listing | Record, progress: Progress, submitted: float
+) -> list[tuple[Record, Advice]]:
+    """The last runs of the lines that have failed most recently, each with its advice, in the order of the lines."""
+    count = min(progress.failed, _MAX_FAILED_LINES)
     failed: list[Record] = []
     seen = set()
     for record in _records(machine, sweep.uid, b'"sweep":%d' % sweep.id, submitted):
@@ -109,7 +112,8 @@ def _failed_lines(machine: Machine, sweep: Listing | Record, count: int, submitt
             seen.add(record.line)
             if record.failed and not record.requeued:
                 failed.append(record)
-    return sorted(failed, key=lambda record: record.line or 0)
+    failed.sort(key=lambda record: record.line or 0)
+    return [(record, advice.for_job(record, machine.policy)) for record in failed]
 
 
 def _records(machine: Machine, uid: int, containing: bytes, since: float) -> Iterator[Record]:

@@ -6,6 +6,8 @@ is unknown or does not apply.
 
 from typing import TypedDict
 
+from gpurun.units import format_duration
+
 VERSION = 1
 
 
@@ -230,6 +232,11 @@ class UsageRow(TypedDict):
     longest_wait: float | None
     peak_memory: int | None
     unknown_hours: float  # The part of `gpu_hours` for which the driver could not tell whether the job did work.
+
+
+def time_to_start(job: JobStatus, now: float) -> str | None:
+    """The time within which a waiting job should start, such as `25m`, if there is an estimate."""
+    return None if job["estimated_start"] is None else format_duration(max(job["estimated_start"] - now, 1))
 
 
 def seconds_waited(job: JobStatus, now: float) -> float:

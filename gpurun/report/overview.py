@@ -87,7 +87,7 @@ def why(machine: Machine, snapshot: Snapshot, job_id: int) -> Why | None:
 
 
 def _why_listed(machine: Machine, snapshot: Snapshot, listing: Listing) -> Why:
-    """A sweep that has not started waits for what its first line does."""
+    """A sweep that has not started has the reason, place and estimate of its first line."""
     answer: Why = {**_listed(listing, snapshot), "time": _unix_time(snapshot.now), "holders": [], "ahead": []}
     lines = [each for each in snapshot.tickets.values() if (each.uid, each.request.sweep) == (listing.uid, listing.id)]
     first = min(lines, key=lambda ticket: ticket.id, default=None)

@@ -61,10 +61,15 @@ def counts(spool: Spool, sweep: int) -> Progress:
 
 def begin_due(spool: Spool) -> list[int]:
     """Clear the times to begin that have come, and return the keys of their rows."""
-    keys = spool.column("SELECT key FROM jobs WHERE begins <= ?", now := time.time())
+    return clear_begins(spool, "begins <= ?", time.time())
+
+
+def clear_begins(spool: Spool, condition: str, *values: object) -> list[int]:
+    """Let the rows that meet this SQL condition begin now, and return their keys."""
+    keys = spool.column(f"SELECT key FROM jobs WHERE {condition}", *values)
     if keys:
         with spool.transaction():
-            spool.execute("UPDATE jobs SET begins = NULL WHERE begins <= ?", now)
+            spool.execute(f"UPDATE jobs SET begins = NULL WHERE {condition}", *values)
     return keys
 
 

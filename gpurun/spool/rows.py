@@ -19,7 +19,8 @@ WAITING = "waiting"
 RUNNING = "running"
 ENDED = "ended"
 
-PAUSED = "paused"  # As the `detail` of a waiting row: `begins` is the end of the pause before a retry.
+# The `detail` of a waiting row whose `begins` is the end of the pause before a retry, and does not come from --begin.
+RETRY_PAUSE = "paused"
 
 
 class Row(NamedTuple):

@@ -12,7 +12,7 @@ from gpurun.model.handling import Handling
 from gpurun.model.request import Request
 from gpurun.spool import dependencies, events, queries
 from gpurun.spool.database import Spool
-from gpurun.spool.rows import ENDED, JOB, LINE, PAUSED, RUNNING, SWEEP, WAITING, Row, as_json
+from gpurun.spool.rows import ENDED, JOB, LINE, RETRY_PAUSE, RUNNING, SWEEP, WAITING, Row, as_json
 from gpurun.text import printable
 
 _FIRST_PAUSE = 2.0  # Before a retry. It doubles with each failure.
@@ -97,21 +97,16 @@ def finish(spool: Spool, key: int, run: int, result: Result) -> bool:
             return True
         if result.may_be_retried and row.failures < top.handling.retries and not top.cause:
             pause = min(_FIRST_PAUSE * 2 ** min(row.failures, 16), _MAX_PAUSE)
-            spool.update(key, state=WAITING, run=None, failures=row.failures + 1)
-            spool.update(key, begins=time.time() + pause, detail=PAUSED)
+            begins = time.time() + pause
+            spool.update(key, state=WAITING, run=None, failures=row.failures + 1, begins=begins, detail=RETRY_PAUSE)
             return True
         close(spool, row, result)
         return False
 
 
 def end_overlong_pauses(spool: Spool) -> list[int]:
-    """End the pauses before retries that a clock has prolonged by being set back. Returns the keys of their rows."""
-    overlong, values = "begins > ? AND detail = ?", (time.time() + _MAX_PAUSE, PAUSED)
-    keys = spool.column(f"SELECT key FROM jobs WHERE {overlong}", *values)
-    if keys:
-        with spool.transaction():
-            spool.execute(f"UPDATE jobs SET begins = NULL WHERE {overlong}", *values)
-    return keys
+    """End each pause before a retry that is too long because the clock was set back. Returns the rows' keys."""
+    return queries.clear_begins(spool, "begins > ? AND detail = ?", time.time() + _MAX_PAUSE, RETRY_PAUSE)
 
 
 def end(spool: Spool, key: int, result: Result) -> None:

@@ -67,7 +67,7 @@ def test_jobs_are_selected_by_ids_ranges_and_names(one):
     assert list(one.jobs()) == [ids[2], ids[4]]
     one.run("gpuctl", "wait", "1-2", status=125)
     assert "no job matches" in one.run("gpuctl", "wait", "--name", "typo", status=125).stderr
-    assert one.run("gpuctl", "why").stdout.startswith("Job 6 ")
+    assert one.run("gpuctl", "why").stdout.startswith("Job 6 was cancelled by ")
     for words, says in ((["9-3"], "3-9"), ([], "--all"), (["99"], "no job 99"), (["1"], "already ended")):
         assert says in one.run("gpuctl", "hold", *words, status=125).stderr
 

@@ -163,7 +163,8 @@ def test_a_new_client_works_with_an_old_root_keeper_and_refuses_what_that_would_
     before = site.json("history")["jobs"][-1]["id"]
     (site.work / "lines").write_text("a\n")
     for flags in ([], ["-w"], ["-d"], ["--dry-run"], ["--each-line", "lines"]):
-        assert ", which does not know --prefer" in site.refusal("--prefer", "3", *flags, uid=ANN, **new)
+        version = "an older gpurun" if flags in (["-d"], ["--each-line", "lines"]) else "0.1.0"
+        assert f"{version}, which does not know --prefer" in site.refusal("--prefer", "3", *flags, uid=ANN, **new)
     running = site.hold("--no-port", "--devices", "0", uid=ANN, **new)
     assert running.id == before + 1
 

@@ -173,5 +173,5 @@ def test_names_are_cut_where_they_are_alike():
         short = names.shortened(runs + others, width)
         assert len(set(short.values())) == len(short)
         assert all(cell_len(name) <= width and name.isprintable() for name in short.values())
-    assert re.fullmatch("python3 train.*….* --lr 0.01.*….* --seed 1…", names.shortened(runs, 44)[runs[3]])
+    assert names.shortened(runs, 44)[runs[3]] == "python3 train….yaml --lr 0.01… 90 --seed 1…"
     assert names.shortened(runs, 200)[runs[0]] == runs[0]

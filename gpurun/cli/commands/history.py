@@ -72,9 +72,9 @@ def _print_table(machine: Machine, last: int | None, since: float | None, wanted
 
 def _recent(found: list[Record], wanted: records.Filter) -> tuple[list[Record], list[str]]:
     """The last few records, and notes about the rest. A sweep's successes would push its failures off the screen."""
-    is_filtered = wanted.name is not None
-    hidden = [] if is_filtered else [record for record in found if record.sweep and record.succeeded]
-    others = [record for record in found if is_filtered or not (record.sweep and record.succeeded)]
+    is_by_name = wanted.name is not None
+    hidden = [] if is_by_name else [record for record in found if record.sweep and record.succeeded]
+    others = [record for record in found if is_by_name or not (record.sweep and record.succeeded)]
     shown, earlier, notes = others[-_DEFAULT_TABLE_ROWS:], others[:-_DEFAULT_TABLE_ROWS], []
     if hidden and (not earlier or hidden[-1].ended >= shown[0].ended):
         notes.append(f"Lines that succeeded are left out. To list them: gpuctl history --sweep {hidden[-1].sweep}")

@@ -7,8 +7,8 @@ from rich.cells import cell_len
 from gpurun.cli.top.rows import Cell, Row, Section, fitted_widths, plain, room_after
 from gpurun.cli.views import names
 from gpurun.cli.views import status as texts
-from gpurun.cli.views.parts import duration, percent, size
-from gpurun.report.documents import GpuStatus, JobStatus, Status, UnmanagedProcess
+from gpurun.cli.views.parts import percent, size
+from gpurun.report.documents import GpuStatus, JobStatus, Status, UnmanagedProcess, time_to_start
 from gpurun.report.host_use import HostUse, HostUseMeter
 from gpurun.report.overview import LeftOut
 from gpurun.text import gpu_range
@@ -77,10 +77,11 @@ def queue(jobs: Sequence[JobStatus], left_out: LeftOut, now: float, width: int) 
         for job, first, reason in zip(jobs, cells, reasons, strict=True)
     ]
     if left_out:
-        rows.append(Row("left out", [plain(f"Not shown: {texts.counts(left_out)}", "dim")]))
+        rows.append(Row("left out", [plain(f"Not shown: {texts.summary_of(left_out)}", "dim")]))
     name_width = max([len("Name"), *map(cell_len, titles.values())])
     return Section([*(title for title, _ in columns), "Name", "Waits because"], [*widths, name_width], rows)
 
 
 def _starts_in(job: JobStatus, now: float) -> str | None:
-    return None if job["estimated_start"] is None else f"<{duration(max(job['estimated_start'] - now, 1))}"
+    within = time_to_start(job, now)
+    return f"<{within}" if within else None

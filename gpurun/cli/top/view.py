@@ -159,13 +159,13 @@ class View:
             is_held = any(each["id"] == job["id"] and each["state"] == "held" for each in self._status["jobs"])
             self._run_gpuctl("release" if is_held else "hold", str(job["id"]))
         elif key == "c":
-            self._to_cancel, self.message = job["id"], self._question(job)
+            self._to_cancel, self.message = job["id"], self._cancel_question(job)
         else:
             self._paged_job, self._shows_log = job, key == "l"
             self._pager = Pager(follows=self._shows_log)
             self.lay_out()
 
-    def _question(self, job: JobStatus) -> str:
+    def _cancel_question(self, job: JobStatus) -> str:
         what = "the whole sweep" if job["wants"] == "sweep" else "reservation" if job["holder"] else "job"
         before, after = f"Cancel {what} {job['id']} ({job['user']}, ", ")? Press y to confirm."
         all_names = [job["name"], *(each["name"] for each in self._status["jobs"])]

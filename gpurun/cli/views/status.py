@@ -22,7 +22,7 @@ from gpurun.cli.views.parts import (
     wrapping_column,
 )
 from gpurun.driver import wording
-from gpurun.report.documents import GpuStatus, JobStatus, Status, UnmanagedProcess
+from gpurun.report.documents import GpuStatus, JobStatus, Status, UnmanagedProcess, time_to_start
 from gpurun.report.overview import LeftOut
 from gpurun.text import gpu_range
 
@@ -98,7 +98,7 @@ def _queue(
     parts: list[Table | Text] = [_queue_table(shown, now, width)] if shown else []
     if left_out:
         parts.append(
-            cell(f"{'Not shown' if shown else 'Queue'}: {counts(left_out)}. To list all: gpuctl status -a", "dim")
+            cell(f"{'Not shown' if shown else 'Queue'}: {summary_of(left_out)}. To list all: gpuctl status -a", "dim")
         )
     if any(job["state"] == "held" and job["uid"] == os.geteuid() for job in waiting):
         parts.append(cell("To let your held jobs start: gpuctl release --all"))
@@ -109,7 +109,7 @@ def _by_user_and_state(jobs: Sequence[JobStatus]) -> LeftOut:
     return Counter((job["user"], job["state"]) for job in jobs)
 
 
-def counts(left_out: LeftOut) -> str:
+def summary_of(left_out: LeftOut) -> str:
     """For example: `980 waiting (ann), 5 held (bob)`."""
     largest = left_out.most_common(_MAX_USERS_NAMED)
     parts = [f"{count} {state} ({user})" for (user, state), count in largest]
@@ -178,8 +178,8 @@ def has_warning(job: JobStatus) -> bool:
 def wait_reason(job: JobStatus, now: float) -> str:
     """Why the job waits, and when it should start if that is known."""
     text = job["reason"] or ""
-    if job["estimated_start"] is not None:
-        text += f"; should start within {duration(max(job['estimated_start'] - now, 1))}"
+    if within := time_to_start(job, now):
+        text += f"; should start within {within}"
     return text
 
 

@@ -2,7 +2,7 @@
 
 from gpurun.agent.display import safe_limit
 from gpurun.report import summaries
-from gpurun.report.documents import Details, HistoryRow, JobAhead, Why, ran_to_its_end, seconds_waited
+from gpurun.report.documents import Details, HistoryRow, JobAhead, Why, ran_to_its_end, seconds_waited, time_to_start
 from gpurun.state.explain import ABOUT_TO_START
 from gpurun.text import ordinal
 from gpurun.units import format_duration, format_size
@@ -53,7 +53,7 @@ def _waiting(job: Why) -> list[str]:
     if start is not None:
         from gpurun.cli.views.parts import local_time  # That module imports rich, which is slow.
 
-        within = format_duration(max(start - now, 1))
+        within = time_to_start(job, now)
         lines.append(f"Going by the other jobs' time limits, it should start within {within}, by {local_time(start)}.")
     elif job["place"]:
         lines.append("Its start time cannot be estimated from the time limits of the other jobs.")
