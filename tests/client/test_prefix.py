@@ -100,13 +100,14 @@ def test_closed_standard_streams_stay_closed(one):
 
 
 def test_inside_a_script_on_a_terminal_it_reads_input_and_gets_one_interrupt(one):
-    (one.work / "job.py").write_text(
+    (one.work / "job.py").write_text(  # It has no handler, since one that prints crashes if it interrupts a print.
         "import signal\n"
-        "seen = []\n"
-        "signal.signal(signal.SIGINT, lambda *_: (seen.append(1), print('interrupted', flush=True)))\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])\n"
         "print('hello', input('name? '), flush=True)\n"
+        "signal.sigwait([signal.SIGINT])\n"
+        "print('interrupted', flush=True)\n"
         "input()\n"
-        "print('count', len(seen))\n"
+        "print('count', 1 + len(signal.sigpending()))\n"
     )
     terminal = Terminal(one, "bash", "-c", f"gpurun {sys.executable} job.py; echo status $?")
     assert "job 1 runs on GPU 0" in terminal.expect("name?")
