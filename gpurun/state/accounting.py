@@ -8,7 +8,7 @@ from gpurun.host import system, users
 from gpurun.ledger import history, reservations, tickets
 from gpurun.ledger.locks import HeldMutex
 from gpurun.model.listing import CANCEL, Listing, Outcome, public_options
-from gpurun.model.ticket import CANCELLED, EXPIRED, LOST, RELEASED, Record, Reservation, Ticket
+from gpurun.model.ticket import CANCELLED, EXPIRED, LOST, RELEASED, Entry, Record, Reservation, Ticket
 from gpurun.scheduler import charges, order
 from gpurun.state.machine import Machine, reserved_usage
 from gpurun.state.snapshot import TicketScan
@@ -120,18 +120,34 @@ def is_recorded(machine: Machine, job: Ticket | Reservation) -> bool:
 def find_job(machine: Machine, job_id: int) -> Ticket | Listing | Record | None:
     """The ticket or else the listing of a job that has not ended, or the record of one that has. None for no job."""
     entry = machine.entry(job_id)
+    if entry and entry.ticket.opaque:
+        return _find_without_data(machine, entry)
     if entry and (entry.kept or job_id in machine.scan().live):
         return entry.ticket
     is_over = entry is not None and not stays_in_spool(entry.ticket) and not entry.ticket.request.will_retry
-    if not is_over and (listing := machine.backlog.find(job_id)):
-        outcome = cancelled_by_operator(listing)
-        return listing_record(listing, outcome) if outcome else listing
+    if not is_over and (listed := _find_in_backlog(machine, job_id)):
+        return listed
     record = history.find(machine.folder, job_id)
     if entry:
         return lost_record(machine, entry.ticket) if record is None or record.requeued else record
     for other in machine.other_ledgers():
         record = record or history.find(other, job_id)
     return record
+
+
+def _find_without_data(machine: Machine, entry: Entry) -> Ticket | Listing | Record | None:
+    """An unreadable ticket does not show that its job has ended: a keeper may be in the middle of making it."""
+    ticket = entry.ticket
+    if entry.job_locked or ticket.id in machine.scan().live:
+        return ticket
+    return _find_in_backlog(machine, ticket.id) or (ticket if entry.kept else history.find(machine.folder, ticket.id))
+
+
+def _find_in_backlog(machine: Machine, job_id: int) -> Listing | Record | None:
+    listing = machine.backlog.find(job_id)
+    if listing and (outcome := cancelled_by_operator(listing)):
+        return listing_record(listing, outcome)
+    return listing
 
 
 def charge_job(mutex: HeldMutex, machine: Machine, record: Record, released: float | None = None) -> None:
