@@ -211,8 +211,8 @@ class SweepRun:
             return f"waiting: {queued.reason}"
         text, (count, total) = f"{counts.running} running", self._durations
         elapsed = [system.now() - offer.started_at for offer in offers if offer.is_running]
-        if count and elapsed:
-            text += f", {format_duration(round(sweep_report.time_left(counts, total / count, elapsed)))} left"
+        if count and elapsed and (left := sweep_report.time_left(counts, total / count, elapsed)):
+            text += f", {format_duration(round(left))} left"
         return text
 
     def _conclude(self, counts: Progress) -> None:

@@ -33,7 +33,10 @@ def bar(counts: Progress, activity: str) -> str:
 
 
 def time_left(counts: Progress, average: float, elapsed: Sequence[float]) -> float:
-    """An estimate of the seconds until the end. `elapsed` has the time so far of each running line."""
+    """An estimate of the seconds until the end. `elapsed` has the time so far of each running line.
+
+    It is 0 if there is no estimate, because the last lines have all run for longer than the average.
+    """
     remaining = [max(average - seconds, 0) for seconds in elapsed]
     evenly_spread = (sum(remaining) + counts.left * average) / len(elapsed)
     return max(evenly_spread, average if counts.left else max(remaining))
@@ -79,7 +82,7 @@ def ending(sweep: Row, counts: Progress, source: SweepLines, retype: Callable[..
     if counts.failed:
         report.append(f"For the causes, and what to change: gpuctl show {sweep.id}")
     if sweep.stored:
-        report.append(f"To run what did not succeed, in the background: gpuctl retry {sweep.id}")
+        report.append(f"To run what did not succeed with the same options, in the background: gpuctl retry {sweep.id}")
 
     def finish() -> str:
         path = _save(unfinished(), source.template, folder)

@@ -3,7 +3,7 @@
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from io import FileIO
 
 from gpurun.control import jobs
@@ -13,7 +13,7 @@ from gpurun.errors import GpurunError, UsageError
 from gpurun.host import system, users
 from gpurun.model.listing import Listing
 from gpurun.model.ticket import Record, Ticket
-from gpurun.state import accounting
+from gpurun.state import accounting, listings, outcomes
 from gpurun.state.machine import Machine
 from gpurun.text import printable
 
@@ -21,19 +21,29 @@ _CHUNK_SIZE = 1 << 16
 _MAX_TAIL_SIZE = 1 << 18
 
 
-def read(queue: Queue, job_id: int, *, follow: bool, last_lines: int | None) -> Iterator[bytes]:
-    """The job's output, or only its last lines. With `follow`, this goes on until the job has ended."""
-    with _open(queue.machine, jobs.find(queue.machine, job_id)) as file:
+def read(
+    queue: Queue, job_id: int, say: Callable[[str], None], *, follow: bool, last_lines: int | None
+) -> Iterator[bytes]:
+    """The job's output, or only its last lines. With `follow`, this goes on until the job has ended.
+
+    `say` is told what the output does not show: that the job is held, did not run, or has failed while it was followed.
+    """
+    job: AnyJob | None
+    job = jobs.find(queue.machine, job_id)
+    with _open(queue.machine, job) as file:
+        if isinstance(job, Listing) and job.started is None and listings.hold_of(job):
+            say(f"job {job_id} has not started, because {listings.reason(job)}.")
         if last_lines is not None:
             file.seek(_start_of_last_lines(file, last_lines))
         while True:
-            # Checked before the last read, so that nothing that the job wrote is missed.
-            ended = not follow or not isinstance(accounting.find_job(queue.machine, job_id), Ticket | Listing)
             while chunk := file.read(_CHUNK_SIZE):
                 yield chunk
-            if ended:
-                return
+            if not follow or not isinstance(job, Ticket | Listing):
+                break
             time.sleep(queue.poll_interval)
+            job = accounting.find_job(queue.machine, job_id)  # Before the last read, so that no output is missed.
+    if isinstance(job, Record) and not job.succeeded and (follow or job.started is None):
+        say(f"job {job_id} {outcomes.what_happened(job)}.")
 
 
 def tail(machine: Machine, job: AnyJob, count: int) -> list[str]:

@@ -153,3 +153,14 @@ def test_a_sweep_takes_turns_with_other_users(one):
     sweep(one, numbers(10_000), "-d", "sh", "-c", "sleep 0.2", "{}", uid=61001)
     one.until(one.history, "the sweep to get going")
     one.run("gpurun", "-w", "true", uid=61002)
+
+
+def test_a_dry_run_of_retry_says_how_many_lines_would_run(two):
+    sweep(two, numbers(5), "sh", "-c", "exit $(($0 > 2))", "{}", status=1)
+    assert two.run("gpuctl", "retry", 1, "--dry-run").stdout.endswith(" (3 lines would run)\n")
+
+
+def test_the_progress_bar_has_no_estimate_once_the_last_lines_take_longer_than_the_others_did(two):
+    (two.work / "lines").write_text("true\nsleep 600\n")
+    terminal = Terminal(two, "gpurun", "--each-line", "lines")
+    two.until(lambda: terminal.text.endswith("1/2 done, 0 failed, 1 running"), "the bar to have no estimate")

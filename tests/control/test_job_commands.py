@@ -62,6 +62,21 @@ def test_logs_can_be_followed_until_the_job_ends(one):
     assert "has no log" in one.run("gpuctl", "logs", one.hold().id, status=125).stderr
 
 
+def test_logs_says_why_it_has_nothing_to_print(one):
+    failing = one.detach("--hold", "sh", "-c", "echo output; exit 3")
+    dependent = one.detach("--after", failing, "true")
+    follower = one.spawn("gpuctl", "logs", "-f", failing)
+    one.until_said(follower, f"job {failing} has not started, because its owner has held it.")
+    one.run("gpuctl", "release", failing)
+    assert (follower.line(), follower.wait(60)) == ("output", 0)
+    assert f"job {failing} failed with exit 3." in follower.said
+    for flags in (["-f"], []):
+        done = one.run("gpuctl", "logs", *flags, dependent)
+        assert done.stdout == ""
+        assert f"job {dependent} did not run, because job {failing} failed with exit 3." in done.stderr
+    assert one.run("gpuctl", "logs", failing).stderr == ""
+
+
 def test_extend_moves_the_limit_unless_that_delays_a_waiter_that_has_claimed_the_gpu(two):
     short, long = two.hold("-t", "10m"), two.hold("-t", "1h")
     two.run("gpuctl", "extend", long.id, "1h")

@@ -92,7 +92,7 @@ def logs_command(job_id: int | None, follow: bool, lines: int | None) -> None:
     """
     queue = open_queue(lenient=True)
     job_id = selecting.latest(queue.machine, with_log=True) if job_id is None else job_id
-    for chunk in logs.read(queue, job_id, follow=follow, last_lines=lines):
+    for chunk in logs.read(queue, job_id, say, follow=follow, last_lines=lines):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
 

@@ -22,9 +22,9 @@ from gpurun.errors import UsageError
 from gpurun.ledger import reservations
 from gpurun.model import listing as holds
 from gpurun.model.ticket import DEPENDENCY
-from gpurun.spool import dependencies
-from gpurun.spool.rows import ENDED, Row
-from gpurun.text import printable, shorten
+from gpurun.spool import dependencies, queries
+from gpurun.spool.rows import ENDED, SWEEP, Row
+from gpurun.text import counted, printable, shorten
 
 _HERE = click.option("--here", is_flag=True, help="Run jobs here that were queued in another container or allocation.")
 
@@ -186,7 +186,7 @@ def retry(selection: Selection, dependents: bool | None, dry_run: bool, here: bo
         cancelled = _cancelled_dependents(own, editor, rows, here)
         if dry_run:
             for row in (*rows, *(cancelled if dependents else ())):
-                click.echo(f"Would retry job {row.id}: {_title(row)}")
+                click.echo(f"Would retry job {row.id}: {_title(row)}{_lines_to_retry(own, row)}")
         else:
             _retry(editor, rows, cancelled, dependents, here)
     if not rows and not selection.ids:
@@ -217,6 +217,13 @@ def _retry(editor: Editor, rows: Sequence[Row], cancelled: Sequence[Row], depend
 
 def _title(row: Row) -> str:
     return shorten(printable(row.request.name or row.shown_command), 100)
+
+
+def _lines_to_retry(own: Steering, row: Row) -> str:
+    if row.kind != SWEEP:
+        return ""
+    counts = queries.counts(own.spool, row.key)
+    return f" ({counted(counts.failed + counts.left, 'line')} would run)"
 
 
 def _confirm(question: str) -> bool:
