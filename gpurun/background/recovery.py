@@ -111,6 +111,8 @@ def _result_of(machine: Machine, row: Row) -> Result | None:
     has_ticket = entry is not None and entry.ticket.uid == os.geteuid() and entry.ticket.request.spooled
     if entry and has_ticket and (entry.kept or row.id in machine.scan().live):
         return None
+    if entry and entry.ticket.opaque and (entry.kept or entry.job_locked):  # Its ticket has been damaged.
+        return None
     if entry is None and row.id in machine.scanner.backup.held():  # Its ticket has been deleted.
         return None
     record = history.find(machine.folder, row.id, os.geteuid(), since=row.started or 0)

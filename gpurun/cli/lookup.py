@@ -5,10 +5,11 @@ from collections.abc import Callable
 from gpurun.background import inspection
 from gpurun.control import jobs
 from gpurun.errors import GpurunError, UsageError
-from gpurun.model.ticket import Record, Reservation
+from gpurun.model.ticket import Record, Reservation, Ticket
 from gpurun.report import details as public
 from gpurun.report import overview
 from gpurun.report.documents import Details
+from gpurun.state import accounting
 from gpurun.state.machine import Machine
 from gpurun.state.snapshot import Snapshot
 
@@ -21,6 +22,8 @@ def details(machine: Machine, job_id: int, take_snapshot: Callable[[], Snapshot]
         job = jobs.find(machine, job_id)
         if isinstance(job, Reservation):
             raise UsageError(f"{job_id} is a reservation, and not a job.\nTo see it: gpuctl status")
+        if isinstance(job, Ticket) and not job.opaque:
+            job = accounting.final_record(machine, job) or job
         if isinstance(job, Record):
             found = public.of_ended(machine, job)
         else:

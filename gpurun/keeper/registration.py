@@ -126,8 +126,8 @@ class Registration:
         self.commit(ticket)
         self.drop_backup()
         self.is_closing, self.has_ended, self.released = False, False, None
-        self.lock.unlink()
-        self._reopen(mutex)
+        self.lock.renew()
+        self._replace_socket()
 
     def remove(self) -> None:
         """Remove the ticket's files, unless their names have become another job's."""

@@ -134,6 +134,13 @@ class Folder:
             os.link(draft, name, src_dir_fd=self.fd, dst_dir_fd=self.fd)
 
     @contextmanager
+    def replacing(self, name: str, mode: int) -> Iterator[str]:
+        """Yield the name of a new empty file, which takes the place of `name` in one step when the block ends."""
+        with self._draft(name, b"", mode, False) as draft:
+            yield draft
+            os.rename(draft, name, src_dir_fd=self.fd, dst_dir_fd=self.fd)
+
+    @contextmanager
     def _draft(self, name: str, data: bytes, mode: int, durable: bool, owner: int | None = None) -> Iterator[str]:
         """Write a temporary file, yield its name, and remove it afterwards."""
         draft = f"{_DRAFT_PREFIX}{name}.{os.urandom(6).hex()}"

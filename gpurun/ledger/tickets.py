@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from gpurun import codec, log
 from gpurun.ledger import backup, history, locks
@@ -217,9 +217,20 @@ class OwnTicket:
         """Whether some process still has the descriptor that the job inherited."""
         return locks.is_held(self._fd, locks.JOB)
 
-    def unlink(self) -> None:
-        """Give up the lock file, so that a new run of the same job is not kept alive by leftovers of the old one."""
-        self._folder.remove(self._lock)
+    def renew(self) -> None:
+        """Take a new lock file, so that a new run of the same job is not kept alive by leftovers of the old one.
+
+        It is locked before it gets its name. Otherwise the job would look dead for a moment.
+        """
+        folder = self._folder
+        with folder.explained("write to"), ExitStack() as on_error:
+            with folder.replacing(self._lock, folder.lock_mode(0o644)) as draft:
+                fd = folder.open(draft, os.O_RDWR)
+                on_error.callback(os.close, fd)
+                locks.take(fd, locks.KEEPER)
+            on_error.pop_all()
+        old, self._fd = self._fd, fd
+        os.close(old)
 
     def close(self) -> None:
         os.close(self._fd)

@@ -110,11 +110,15 @@ def reservation_record(reservation: Reservation, end: float) -> Record:
     )
 
 
-def is_recorded(machine: Machine, job: Ticket | Reservation) -> bool:
-    """Whether the history has the job already, after a crash between writing its record and removing its file."""
+def final_record(machine: Machine, job: Ticket | Reservation) -> Record | None:
+    """The record of the job's end, if it has one already. A record is written before the job's file is removed."""
     since = job.arrived + job.epoch if isinstance(job, Ticket) else min(job.start, time.time() - _RECENT)
     record = history.find(machine.folder, job.id, job.uid, since)
-    return record is not None and not record.requeued
+    return record if record and not record.requeued else None
+
+
+def is_recorded(machine: Machine, job: Ticket | Reservation) -> bool:
+    return final_record(machine, job) is not None
 
 
 def find_job(machine: Machine, job_id: int) -> Ticket | Listing | Record | None:
@@ -129,7 +133,7 @@ def find_job(machine: Machine, job_id: int) -> Ticket | Listing | Record | None:
         return listed
     record = history.find(machine.folder, job_id)
     if entry:
-        return lost_record(machine, entry.ticket) if record is None or record.requeued else record
+        return _find_with_dead_ticket(machine, entry.ticket, record)
     for other in machine.other_ledgers():
         record = record or history.find(other, job_id)
     return record
@@ -141,6 +145,14 @@ def _find_without_data(machine: Machine, entry: Entry) -> Ticket | Listing | Rec
     if entry.job_locked or ticket.id in machine.scan().live:
         return ticket
     return _find_in_backlog(machine, ticket.id) or (ticket if entry.kept else history.find(machine.folder, ticket.id))
+
+
+def _find_with_dead_ticket(machine: Machine, ticket: Ticket, record: Record | None) -> Listing | Record:
+    """`record` is the job's last. If it says that this very run is queued again, the ticket is about to be removed."""
+    if record and not record.requeued:
+        return record
+    is_recorded_run = record and ticket.started is not None and record.ended >= ticket.started + ticket.epoch
+    return (_find_in_backlog(machine, ticket.id) if is_recorded_run else None) or lost_record(machine, ticket)
 
 
 def _find_in_backlog(machine: Machine, job_id: int) -> Listing | Record | None:

@@ -1,9 +1,36 @@
-"""What commands say about a job whose ticket has a lock file, but no data that they can read."""
+"""What commands say about a job while its files in the ledger are half made, half removed or damaged."""
 
+import json
+import sqlite3
+from contextlib import closing
+
+import psutil
 import pytest
-from harness import HOLD
+from harness import HOLD, is_alive, wait_until
 
 from gpurun.ledger import locks
+
+PAUSE = """
+import os, time
+def pause_before(owner, name, when=lambda *_: True):
+    original = getattr(owner, name)
+    def paused(*arguments):
+        if when(*arguments):
+            open({folder!r} + "/paused", "w").close()
+            while not os.path.exists({folder!r} + "/go"):
+                time.sleep(0.02)
+        return original(*arguments)
+    setattr(owner, name, paused)
+"""
+
+
+def pausing(box, code):
+    """An environment in which the step that `code` names makes the file `paused`, and waits for the file `go`."""
+    return box.patched(PAUSE.format(folder=str(box.work)) + code)
+
+
+def until_paused(box):
+    box.until((box.work / "paused").exists, "the keeper to pause")
 
 
 @pytest.mark.parametrize("is_locked", [False, True])
@@ -28,3 +55,55 @@ def test_a_running_job_that_has_lost_its_keeper_and_its_data_is_not_said_to_have
     (one.ledger / f"{job.id}.json").unlink()
     assert "has no keeper" in one.run("gpuctl", "cancel", job.id, status=125).stderr
     assert job.finish() == 0
+
+
+def test_a_background_job_that_has_lost_its_supervisor_and_its_data_is_not_ended_in_the_spool(one):
+    job_id = one.detach("--retries", 1, "sh", "-c", "echo $$ >draft; mv draft pid; exec sleep 600")
+    one.until((one.work / "pid").exists, "the job to start")
+    others = [each for each in psutil.Process().children(recursive=True) if each.name().startswith("gpurun")]
+    one.kill_all_but(int((one.work / "pid").read_text()))
+    wait_until(lambda: not any(is_alive(each.pid) for each in others), "gpurun's processes to die")
+    (one.ledger / f"{job_id}.json").unlink()
+    one.run("gpuctl")
+    with closing(sqlite3.connect(one.spool())) as spool:
+        assert spool.execute("SELECT state FROM jobs").fetchall() == [("running",)]
+
+
+@pytest.mark.parametrize("flags", [(), ("-d",)])
+def test_a_job_that_is_in_the_history_has_ended_though_its_ticket_remains(one, flags):
+    env = pausing(one, "from gpurun.state import accounting; pause_before(accounting, 'unlist')")
+    one.spawn("gpurun", *flags, "true", env=env)
+    until_paused(one)
+    assert one.json("why", 1)["state"] == "ended"
+
+
+def test_a_preempted_job_is_not_lost_while_its_ticket_is_removed_for_it_to_wait_in_the_spool(one):
+    code = (
+        "from gpurun.background.supervisor import Supervisor; Supervisor._requeue = lambda *_: False\n"
+        "from gpurun.ledger.folder import Folder; pause_before(Folder, 'remove', lambda _, name: name == '1.json')"
+    )
+    env = pausing(one, code)
+    one.detach("--preemptible", "sh", "-c", "touch started; exec sleep 600", env=env)
+    one.until((one.work / "started").exists, "the job to start")
+    one.spawn("gpurun", "-w", *HOLD, env=env)
+    until_paused(one)
+    assert one.json("why", 1)["state"] == "waiting"
+
+
+@pytest.mark.root
+def test_a_preempted_line_is_not_lost_for_those_who_cannot_see_its_processes(one):
+    """They have only the lock file to go by, and the line gets a new one as it joins the queue again."""
+    code = (
+        "from gpurun.ledger import locks\n"
+        f"was_queued = lambda: os.path.exists({str(one.ledger / '2.json')!r})\n"
+        "is_lines_lock = lambda fd: '2.lock' in os.readlink(f'/proc/self/fd/{fd}')\n"
+        "pause_before(locks, 'take', lambda fd, byte: byte == locks.KEEPER and is_lines_lock(fd) and was_queued())"
+    )
+    env = pausing(one, code)
+    one.detach("--preemptible", "--grid", "n=600", "sh", "-c", "touch started; exec sleep $0", "{n}", env=env)
+    one.until((one.work / "started").exists, "the line to start")
+    one.spawn("gpurun", "-w", *HOLD, env=env)
+    until_paused(one)
+    assert (
+        json.loads(one.run("unshare", "-pf", "--mount-proc", "gpuctl", "why", 2, "--json").stdout)["state"] == "waiting"
+    )
