@@ -51,6 +51,7 @@ def test_keys_show_details_and_the_log_hold_and_cancel_only_after_a_confirmation
     terminal.type("h")
     terminal.expect("its owner has held it")
     terminal.type("h")
+    terminal.expect("Job 2 released")
     one.until_state(second, "waiting")
     terminal.type("c")
     terminal.expect("Cancel job 2")

@@ -103,7 +103,7 @@ def test_why_says_what_behind_whom_and_until_when(one):
         assert re.search(pattern, said), said
     assert [each["id"] for each in one.json("why", second.id)["ahead"]] == [first.id]
     assert "running on GPU 0" in one.run("gpuctl", "why", holder.id).stdout
-    holder.finish()
+    holder.stdin.close()  # Before Linux 6.15, the keeper can read the exit status only until the job is reaped.
     one.record(holder.id)
     assert "Job 1 succeeded." in one.run("gpuctl", "why", holder.id).stdout
 

@@ -81,8 +81,8 @@ def test_a_background_jobs_hook_runs_once_for_every_kind_of_end(one, stored):
     detach("--after", held, "true")
     one.run("gpuctl", "cancel", held)
     one.run("gpuctl", "wait", "--all", status=None)
-    running = detach("sleep", 600)
-    one.until_state(running, "running")
+    running = detach("sh", "-c", "touch started; exec sleep 600")
+    one.until((one.work / "started").exists, "the job to start")
     one.run("gpuctl", "cancel", running)
     expected = ["1 exited 0", "2 exited 3", "3 exited 139", "4 time-limit 143", "5 cancelled 125", "6 dependency 125"]
     assert ended(one, 7) == [*expected, "7 cancelled 143"]
@@ -137,7 +137,7 @@ def test_hooks_that_hang_or_fail_delay_nothing_hold_no_gpu_and_are_logged(one, i
     env = one.patched("import gpurun.hooks.runner as runner; runner.SLOW, runner.TIMEOUT = 0.1, 8")
     inbox.may_answer.clear()
     inbox.status = 500
-    hooks = ("--on-end", "echo $$ >pid; echo so far; exec sleep 600", "--notify", inbox.url)
+    hooks = ("--on-end", "echo $$ >pid; echo so far; exec sleep 600", "--notify", f"{inbox.url}?rto=600")
     one.run("gpurun", *flags, *hooks, "true", env=env)  # This also shows that no hook keeps the job's output open.
     logged(one, "is still running")
     one.until(lambda: inbox.messages, "the message")

@@ -20,9 +20,12 @@ TOKEN = "--token=abc123"
 
 @pytest.mark.slow
 def test_show_has_the_whole_command_the_attempts_the_processes_and_the_end_of_the_log(one):
-    script = f"seq 30; printf '1%%\\r9%%\\033[2J\\n'; [ $GPURUN_ATTEMPT = 2 ] || exit 4; sleep 600 & wait # {'x' * 500}"
+    output = "seq 30; printf '1%%\\r9%%\\033[2J\\n'"
+    script = f"{output}; [ $GPURUN_ATTEMPT = 2 ] || exit 4; sleep 600 & : >sleeps; wait # {'x' * 500}"
     job = one.detach("--retries", 1, "-t", "1h", "-m", "2G", "--among", 0, "sh", "-c", script, TOKEN)
-    found = one.until(lambda: len((each := one.json("show"))["pids"]) == 2 and each["runs"] and each, "the second run")
+    one.until((one.work / "sleeps").exists, "the second run")
+    found = one.json("show")
+    assert (len(found["pids"]), len(found["runs"])) == (2, 1)
     assert found["command"].endswith(f"{'x' * 500}' {TOKEN}")
     assert (found["id"], found["state"], found["directory"]) == (job, "running", str(one.work))
     assert found["options"] == ["-m", "2G", "--among", "0", "-t", "1h", "--retries", "1"]
@@ -109,6 +112,7 @@ def test_a_sweep_is_one_row_and_the_filters_list_its_lines(two):
 
     (two.work / "go").touch()
     assert two.record(1)["outcome"] == "exit 1 (2 of 7 lines done, 5 failed)"
+    two.until_no_tickets()
     failed = two.json("history", "--failed", "--sweep", 1)["jobs"]
     assert sorted(job["line"] for job in failed) == [2, 4, 5, 6, 7]
     assert [job["id"] for job in two.json("history", "--name", "lr")["jobs"]] == [1]

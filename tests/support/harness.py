@@ -219,6 +219,10 @@ class Box:
         """Wait for a keeper's last step. A job's end, and even its record in the history, come before that."""
         self.until(lambda: not list(self.ledger.glob(f"{number}.*")), f"the files of job {number} to be removed")
 
+    def until_no_tickets(self):
+        """A sweep can be in the history before its last lines are."""
+        self.until(lambda: not list(self.ledger.glob("[0-9]*.lock")), "every ticket to be removed")
+
     def until_reading(self):
         """The file of this user's reading of the GPUs. A reader publishes it only after it has answered its keeper."""
         return self.until(lambda: next(self.ledger.glob("reading.*"), None), "a reading to be published")

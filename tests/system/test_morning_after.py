@@ -44,6 +44,7 @@ def test_one_message_arrives_one_command_names_the_causes_and_one_runs_the_lines
     (two.work / "fixed").touch()
     assert "runs again as job 42" in command(retry)
     assert "status 0." in command("gpuctl wait 42")
+    two.until_no_tickets()
     again = two.json("history", "--sweep", 42)["jobs"]
     assert sorted(job["line"] for job in again) == [7, 12, 30]
     assert two.json("show", again[0]["id"])["options"] == ["-m", "37G", "-t", "16s"]
