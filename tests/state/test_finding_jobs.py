@@ -107,3 +107,12 @@ def test_a_preempted_line_is_not_lost_for_those_who_cannot_see_its_processes(one
     assert (
         json.loads(one.run("unshare", "-pf", "--mount-proc", "gpuctl", "why", 2, "--json").stdout)["state"] == "waiting"
     )
+
+
+def test_a_background_job_that_has_ended_is_not_said_to_wait_until_it_is_recorded(one):
+    job_id = one.detach("true", env=pausing(one, "from gpurun.ledger import history; pause_before(history, 'write')"))
+    until_paused(one)
+    assert "has just ended" in one.run("gpuctl", "why", job_id, status=125).stderr
+    (one.work / "go").touch()
+    one.record(job_id)
+    assert one.json("why", job_id)["state"] == "ended"
