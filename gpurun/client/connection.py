@@ -69,13 +69,12 @@ class KeeperConnection:
             self.is_granted = self.is_granted or isinstance(message, Granted)
         return message
 
-    def reconnect(self, *, direct: bool = False) -> bool:
+    def reconnect(self, *, direct: bool = False, with_notices: bool = True) -> bool:
         """Ask another keeper to take over, and return whether one could be reached. See `send_request` for `direct`."""
         log.debug(f"replacing the keeper of process {self.asked.pid}")
         try:
-            keeper = send_request(
-                self.asked._replace(resumed=True, granted=self.is_granted), self._stderr, direct=direct
-            )
+            asked = self.asked._replace(resumed=True, granted=self.is_granted)
+            keeper = send_request(asked, self._stderr if with_notices else None, direct=direct)
         except (EOFError, OSError, GpurunError) as error:
             log.warning("cannot start a new keeper yet", error)
             self._restart_at = system.now() + _RESTART_DELAY

@@ -141,7 +141,8 @@ class OwnLease:
             try:
                 return _is_kept_alive(connection)
             except EOFError:
-                if not (confirms and connection.is_granted and connection.reconnect(direct=True)):
+                # Root's notices need a process to relay them, which would count as a leftover of the job.
+                if not (confirms and connection.is_granted and connection.reconnect(direct=True, with_notices=False)):
                     break
         return False
 

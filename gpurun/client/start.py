@@ -13,16 +13,17 @@ from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import LeaseRequest
 
 
-def send_request(asked: LeaseRequest, stderr: int, *, direct: bool) -> Channel:
-    """Send a request, and return the channel on which it is answered. The job's notices will go to `stderr`.
+def send_request(asked: LeaseRequest, stderr: int | None, *, direct: bool) -> Channel:
+    """Send a request, and return the channel on which it is answered. The job's notices will go to `stderr`, if any.
 
     It goes to the agent, or if `direct` to a keeper of root's that is started for it.
     This is safe in a process with threads. Raises EOFError if the agent dies as it starts.
     """
     open_stderr = []
-    with suppress(OSError):  # The caller may have closed it.
-        os.fstat(stderr)
-        open_stderr.append(stderr)
+    if stderr is not None:
+        with suppress(OSError):  # The caller may have closed it.
+            os.fstat(stderr)
+            open_stderr.append(stderr)
     if direct and paths.is_enforced():
         channel = launcher.launch(stderr if open_stderr else None)
         channel.send(asked)

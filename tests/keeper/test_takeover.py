@@ -117,6 +117,7 @@ def test_a_lease_of_the_api_ends_with_its_block_though_its_keeper_was_killed(req
     program.stdin.write(b"\n")
     program.line()
     assert (box.jobs(), box.record(1)["cause"], program.poll()) == ({}, "exited", None)
+    assert "keeps its GPU" not in program.said
 
 
 @pytest.mark.root
