@@ -25,7 +25,7 @@ def test_debugging_logs_each_step_in_a_private_file_and_no_secret(one):
     job = one.spawn("gpurun", "-w", "true", "--token", "hunter2", env={"GPURUN_DEBUG": "1"})
     one.until_said(job, "is waiting")
     holder.finish()
-    one.record(2)
+    one.until(lambda: "job 2 has ended" in one.log_path().read_text(), "the last step")
     text = one.log_path().read_text()
     steps = [text.index(step) for step in ("request for pid", "job 2 waits", "job 2 was granted", "job 2 has ended")]
     assert steps == sorted(steps) and "hunter2" not in text and "job 1 " not in text

@@ -7,7 +7,7 @@ from gpurun.control.queue import Queue
 from gpurun.host import system
 from gpurun.ledger import history
 from gpurun.model import listing as holds
-from gpurun.model.ticket import EXITED, LOST
+from gpurun.model.ticket import EXITED, LOST, Entry
 from gpurun.spool import queries, transitions
 from gpurun.spool.context import Context
 from gpurun.spool.database import Spool
@@ -104,20 +104,27 @@ def finish_unsupervised(spool: Spool, machine: Machine) -> list[int]:
     return changed
 
 
+def _is_alive(machine: Machine, job_id: int, entry: Entry | None) -> bool:
+    if entry is None:  # Its ticket may have been deleted.
+        return job_id in machine.scanner.backup.held()
+    if entry.ticket.opaque:  # Its ticket has been damaged.
+        return entry.kept or entry.job_locked
+    return _is_own(entry) and (entry.kept or job_id in machine.scan().live)
+
+
+def _is_own(entry: Entry) -> bool:
+    return entry.ticket.uid == os.geteuid() and entry.ticket.request.spooled
+
+
 def _result_of(machine: Machine, row: Row) -> Result | None:
     """What the ledger knows of a run's end, or None while the job is alive."""
     machine.folder.refresh()
     entry = machine.entry(row.id)
-    has_ticket = entry is not None and entry.ticket.uid == os.geteuid() and entry.ticket.request.spooled
-    if entry and has_ticket and (entry.kept or row.id in machine.scan().live):
-        return None
-    if entry and entry.ticket.opaque and (entry.kept or entry.job_locked):  # Its ticket has been damaged.
-        return None
-    if entry is None and row.id in machine.scanner.backup.held():  # Its ticket has been deleted.
+    if _is_alive(machine, row.id, entry):
         return None
     record = history.find(machine.folder, row.id, os.geteuid(), since=row.started or 0)
     if record is None or record.started is None or record.ended + 0.01 < (row.started or 0):
-        record = accounting.lost_record(machine, entry.ticket) if entry and has_ticket else None
+        record = accounting.lost_record(machine, entry.ticket) if entry and _is_own(entry) else None
     if record is None:
         return Result(LOST, detail="its supervisor was killed, or the machine went down")
     return Result(record.cause, record.status, record.detail)
