@@ -180,7 +180,7 @@ class Editor:
         spool.update(row.key, revision=row.revision + 1, **transitions.option_columns(*changed))
         if self._changes_hooks and (changed.handling.has_hooks or row.handling.has_hooks):
             payloads.replace_program(spool, row.key, self._program_with_hooks(row))
-        if "begin" in settings:
+        if "begin" in settings:  # This also clears RETRY_PAUSE, since the new time is the user's.
             spool.update(row.key, begins=transitions.begin_column(typed), detail="")
         if "wait_timeout" in settings and row.state == WAITING:
             spool.update(row.key, expires=transitions.expiry_column(typed))

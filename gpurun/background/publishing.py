@@ -145,7 +145,7 @@ def _reason(spool: Spool, row: Row) -> str:
         return explain.dependencies(after, [each.on_id for each in waits if not each.must_succeed])
     if row.kind == SWEEP and row.started:
         counts = queries.counts(spool, row.key)
-        return f"{counts.done} done, {counts.failed} failed, {counts.left + counts.running} left"
+        return explain.sweep_progress(counts.done, counts.failed, counts.left + counts.running)
     if row.kind == JOB and row.failures and row.begins:
         return f"attempt {row.attempts} has failed"
     return ""

@@ -240,8 +240,9 @@ class SweepRun:
     def _set_aside(self, counts: Progress) -> None:
         """The sweep is held. One in the foreground becomes a background sweep, so that its process can exit."""
         row = self.row
+        too_many_failures = f"{row.failures} of its lines have failed (--max-failures)."
         if self._foreground and not row.stored:  # It exists only in this process, so it could never be released.
-            self.say(f"sweep {row.id} stops: {row.failures} of its lines have failed (--max-failures).")
+            self.say(f"sweep {row.id} stops: {too_many_failures}")
             self._conclude(counts)
             return
         if self._foreground:
@@ -250,7 +251,7 @@ class SweepRun:
         if row.held in (holds.FAILURES, holds.REFUSED):
             with self._spool.transaction():
                 events.add(self._spool, row, hooks.HELD)
-            why = str(self.refusal) if self.refusal else f"{row.failures} of its lines have failed (--max-failures)."
+            why = str(self.refusal) if self.refusal else too_many_failures
             self.say(f"sweep {row.id} is held: {why}\nTo go on with the rest: gpuctl release {row.id}")
             retype = self._foreground.retype if self._foreground else None
             self._output.say(sweep_report.ending(row, counts, self._lines, retype))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gpurun.background import inspection
 from gpurun.control import jobs
 from gpurun.errors import GpurunError, UsageError
-from gpurun.model.ticket import PREEMPTED, Record, Reservation, Ticket
+from gpurun.model.ticket import Record, Reservation, Ticket
 from gpurun.report import details as public
 from gpurun.report import overview
 from gpurun.report.documents import Details
@@ -31,7 +31,7 @@ def details(machine: Machine, job_id: int, take_snapshot: Callable[[], Snapshot]
         else:
             snapshot = take_snapshot()
             status = overview.why(machine, snapshot, job_id)
-            if status is None or _awaits_last_record(snapshot, job_id):
+            if status is None:
                 time.sleep(_PAUSE)
                 continue
             job = snapshot.tickets.get(job_id, job)
@@ -39,9 +39,3 @@ def details(machine: Machine, job_id: int, take_snapshot: Callable[[], Snapshot]
         inspection.add_private(found, machine, job)
         return found
     raise GpurunError(f"job {job_id} has just ended, and is not in the history yet.\nTry again in a moment.")
-
-
-def _awaits_last_record(snapshot: Snapshot, job_id: int) -> bool:
-    """A background job that has ended is in the backlog until it is recorded, and would seem to wait there."""
-    ended = (ticket for ticket in snapshot.scan.unrecorded if ticket.id == job_id and ticket.started is not None)
-    return any(not ticket.request.will_retry and ticket.ending != PREEMPTED for ticket in ended)

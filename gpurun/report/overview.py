@@ -9,7 +9,7 @@ from gpurun.model.gpu import Gpu, GpuProcess
 from gpurun.model.listing import CANCEL, HELD, Listing
 from gpurun.model.plan import Plan, Wait
 from gpurun.model.request import EXCLUSIVE
-from gpurun.model.ticket import LINGERING, ORPHANED, RUNNING, WAITING, Job, Reservation, Ticket
+from gpurun.model.ticket import LINGERING, ORPHANED, PREEMPTED, RUNNING, WAITING, Job, Reservation, Ticket
 from gpurun.report import double_bookings, records
 from gpurun.report.documents import VERSION, GpuStatus, JobAhead, JobStatus, Status, UnmanagedProcess, Why
 from gpurun.report.observer import Observation
@@ -70,6 +70,9 @@ def _status(machine: Machine, observation: Observation, backlog: Iterable[Listin
 
 def why(machine: Machine, snapshot: Snapshot, job_id: int) -> Why | None:
     """A job's status, with who holds the GPUs that it could use and who is ahead of it. None if it has ended."""
+    # A background job stays in the backlog until its end is recorded, and would seem to wait there.
+    if any(each.id == job_id and _is_last_run(each) and each.ending != PREEMPTED for each in snapshot.scan.unrecorded):
+        return None
     now = _unix_time(snapshot.now)
     ticket = snapshot.tickets.get(job_id)
     if ticket is None:
@@ -192,6 +195,11 @@ def _job(ticket: Ticket, snapshot: Snapshot, plan: Plan) -> JobStatus:
     return job
 
 
+def _is_last_run(ticket: Ticket) -> bool:
+    """Whether the job has started, and has no retry left."""
+    return ticket.started is not None and not ticket.request.will_retry
+
+
 def _is_held(listing: Listing | None) -> bool:
     return listing is not None and listings.hold_of(listing) is not None
 
@@ -201,7 +209,7 @@ def _unticketed(
 ) -> list[JobStatus]:
     """The background jobs and sweeps that have no live ticket, in the order in which their owners will offer them."""
     ended = (*snapshot.scan.dead, *snapshot.scan.unrecorded)
-    over = {ticket.id for ticket in ended if ticket.started is not None and not ticket.request.will_retry}
+    over = {ticket.id for ticket in ended if _is_last_run(ticket)}
     left = [each for each in listed.values() if each.id not in shown and each.id not in over and each.order != CANCEL]
     jobs = [_listed(each, snapshot) for each in sorted(left, key=lambda each: (-each.request.promoted, each.id))]
     in_line = (job for job in jobs if job["state"] == WAITING and not listed[job["id"]].is_sweep)

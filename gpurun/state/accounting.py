@@ -125,7 +125,7 @@ def find_job(machine: Machine, job_id: int) -> Ticket | Listing | Record | None:
     """The ticket or else the listing of a job that has not ended, or the record of one that has. None for no job."""
     entry = machine.entry(job_id)
     if entry and entry.ticket.opaque:
-        return _find_without_data(machine, entry)
+        return _find_with_unreadable_ticket(machine, entry)
     if entry and (entry.kept or job_id in machine.scan().live):
         return entry.ticket
     is_over = entry is not None and not stays_in_spool(entry.ticket) and not entry.ticket.request.will_retry
@@ -139,20 +139,24 @@ def find_job(machine: Machine, job_id: int) -> Ticket | Listing | Record | None:
     return record
 
 
-def _find_without_data(machine: Machine, entry: Entry) -> Ticket | Listing | Record | None:
+def _find_with_unreadable_ticket(machine: Machine, entry: Entry) -> Ticket | Listing | Record | None:
     """An unreadable ticket does not show that its job has ended: a keeper may be in the middle of making it."""
     ticket = entry.ticket
     if entry.job_locked or ticket.id in machine.scan().live:
         return ticket
-    return _find_in_backlog(machine, ticket.id) or (ticket if entry.kept else history.find(machine.folder, ticket.id))
+    if listed := _find_in_backlog(machine, ticket.id):
+        return listed
+    return ticket if entry.kept else history.find(machine.folder, ticket.id)
 
 
 def _find_with_dead_ticket(machine: Machine, ticket: Ticket, record: Record | None) -> Listing | Record:
-    """`record` is the job's last. If it says that this very run is queued again, the ticket is about to be removed."""
+    """The job is lost, unless its last `record` says that it has ended, or that this run of it was queued again."""
     if record and not record.requeued:
         return record
-    is_recorded_run = record and ticket.started is not None and record.ended >= ticket.started + ticket.epoch
-    return (_find_in_backlog(machine, ticket.id) if is_recorded_run else None) or lost_record(machine, ticket)
+    was_requeued = record and ticket.started is not None and record.ended >= ticket.started + ticket.epoch
+    if was_requeued and (listed := _find_in_backlog(machine, ticket.id)):
+        return listed
+    return lost_record(machine, ticket)
 
 
 def _find_in_backlog(machine: Machine, job_id: int) -> Listing | Record | None:

@@ -179,6 +179,10 @@ def _why_paused(ticket: Ticket) -> str:
     return "it cannot read the driver or write the ledger just now"
 
 
+def sweep_progress(done: int, failed: int, unfinished: int) -> str:
+    return f"{done} done, {failed} failed, {unfinished} left"
+
+
 def dependencies(after: Sequence[int], after_any: Sequence[int]) -> str:
     """For example: `job 41 must succeed first`."""
     kinds = (("succeed", after), ("end", after_any))

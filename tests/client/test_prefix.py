@@ -100,7 +100,8 @@ def test_closed_standard_streams_stay_closed(one):
 
 
 def test_inside_a_script_on_a_terminal_it_reads_input_and_gets_one_interrupt(one):
-    (one.work / "job.py").write_text(  # It has no handler, since one that prints crashes if it interrupts a print.
+    # The job uses sigwait, because Python raises an error if a signal handler prints during another print.
+    (one.work / "job.py").write_text(
         "import signal\n"
         "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])\n"
         "print('hello', input('name? '), flush=True)\n"

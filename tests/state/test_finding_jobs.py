@@ -50,7 +50,7 @@ def test_a_job_whose_ticket_is_just_being_made_is_still_the_job_that_was_queued(
 
 
 def test_a_running_job_that_has_lost_its_keeper_and_its_data_is_not_said_to_have_ended(one):
-    job = one.spawn("gpurun", *HOLD).started()
+    job = one.hold()
     one.kill_keeper(job.id)
     (one.ledger / f"{job.id}.json").unlink()
     assert "has no keeper" in one.run("gpuctl", "cancel", job.id, status=125).stderr
@@ -104,9 +104,8 @@ def test_a_preempted_line_is_not_lost_for_those_who_cannot_see_its_processes(one
     one.until((one.work / "started").exists, "the line to start")
     one.spawn("gpurun", "-w", *HOLD, env=env)
     until_paused(one)
-    assert (
-        json.loads(one.run("unshare", "-pf", "--mount-proc", "gpuctl", "why", 2, "--json").stdout)["state"] == "waiting"
-    )
+    answer = one.run("unshare", "-pf", "--mount-proc", "gpuctl", "why", 2, "--json").stdout
+    assert json.loads(answer)["state"] == "waiting"
 
 
 def test_a_background_job_that_has_ended_is_not_said_to_wait_until_it_is_recorded(one):

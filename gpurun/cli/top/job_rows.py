@@ -64,7 +64,8 @@ def _note(job: JobStatus, now: float) -> str:
 def queue(jobs: Sequence[JobStatus], left_out: LeftOut, now: float, width: int) -> Section:
     cells = [list(map(plain, (job["id"], job["user"], job["wants"], texts.waited(job, now)))) for job in jobs]
     columns = _QUEUE_COLUMNS
-    if any(job["estimated_start"] is not None for job in jobs):  # At the end of the reason, it would be cut off.
+    # The estimate has its own column, because a narrow screen cuts off the end of the reason.
+    if any(job["estimated_start"] is not None for job in jobs):
         columns = (*columns, ("Starts in", -9))
         cells = [[*first, plain(_starts_in(job, now))] for job, first in zip(jobs, cells, strict=True)]
     reasons = [plain(job["reason"] or "", "dim") for job in jobs]

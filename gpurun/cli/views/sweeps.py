@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from gpurun.report.documents import JobStatus, Lines
+from gpurun.state import explain
 
 
 def folded(jobs: Sequence[JobStatus], *, keep_running: bool) -> list[JobStatus]:
@@ -27,7 +28,7 @@ def folded(jobs: Sequence[JobStatus], *, keep_running: bool) -> list[JobStatus]:
 
 
 def progress(lines: Lines) -> str:
-    return f"{lines['done']} done, {lines['failed']} failed, {lines['left'] + lines['running']} left"
+    return explain.sweep_progress(lines["done"], lines["failed"], lines["left"] + lines["running"])
 
 
 def _merged(sweep: JobStatus, lines: Sequence[JobStatus]) -> JobStatus:
