@@ -49,6 +49,7 @@ def test_keys_show_details_and_the_log_hold_and_cancel_only_after_a_confirmation
 
     select(one, terminal, "qj", "second")
     terminal.type("h")
+    terminal.expect("Job 2 held")  # Each answer is awaited, or it could replace the message of a later key.
     terminal.expect("its owner has held it")
     terminal.type("h")
     terminal.expect("Job 2 released")
@@ -59,6 +60,7 @@ def test_keys_show_details_and_the_log_hold_and_cancel_only_after_a_confirmation
     terminal.expect("Job 2 was not cancelled")
     assert second in one.jobs()
     terminal.type("cy")
+    terminal.expect("Job 2 cancelled")
     assert one.record(second)["cause"] == "cancelled"
     one.until(lambda: "second" not in terminal.text, "the job to go")
     terminal.type("cy")  # The selection has gone with the job, and has not moved to the other.
