@@ -66,9 +66,9 @@ class Tickets:
             entries = (self._entry(job_id, uuids, backed_up.get(job_id)) for job_id in sorted({*ids, *backed_up}))
             return [entry for entry in entries if entry]
 
-    def entry(self, job_id: int) -> Entry | None:
+    def entry(self, job_id: int, backed_up: set[int] | None = None) -> Entry | None:
         with self._folder.explained("read"):
-            return self._entry(job_id, (), None)
+            return self._entry(job_id, (), backed_up)
 
     def _entry(self, job_id: int, uuids: Collection[str], backed_up: set[int] | None) -> Entry | None:
         try:
@@ -83,6 +83,8 @@ class Tickets:
                 if status.st_nlink == 0:  # It was released after we opened the lock file, or was deleted.
                     return self._without_lock(job_id, uuids, backed_up)
                 listed = ticket.gpus if ticket else ()
+                if backed_up and not self._has_ended(job_id):  # The lock file may be newer than the job's descriptor.
+                    listed, job_locked = listed or _backed_up_gpus(uuids, backed_up), True
                 locked = (uuid for uuid in uuids if uuid not in listed and locks.is_held(fd, locks.gpu_byte(uuid)))
                 ticket = _opaque(job_id, status.st_uid, (*listed, *locked))
             return Entry(ticket, kept, job_locked)
@@ -95,7 +97,7 @@ class Tickets:
         if backed_up is None or self._has_ended(job_id):
             return Entry(ticket, False, False) if ticket else None
         if ticket is None or ticket.opaque:
-            ticket = _opaque(job_id, _NOBODY, tuple(uuid for uuid in uuids if backup.checksum(uuid) in backed_up))
+            ticket = _opaque(job_id, _NOBODY, _backed_up_gpus(uuids, backed_up))
         return Entry(ticket, False, True)
 
     def _has_ended(self, job_id: int) -> bool:
@@ -120,6 +122,10 @@ class Tickets:
         ticket = _parse(self._folder, job_id, data, status)
         self._parsed[job_id] = _stamp(status), ticket
         return ticket
+
+
+def _backed_up_gpus(uuids: Collection[str], checksums: set[int]) -> tuple[str, ...]:
+    return tuple(uuid for uuid in uuids if backup.checksum(uuid) in checksums)
 
 
 def _stamp(status: os.stat_result) -> _Stamp:

@@ -209,4 +209,4 @@ class Entry(NamedTuple):
 
     ticket: Ticket
     kept: bool  # Its keeper is alive.
-    job_locked: bool  # Some process still has the descriptor that the job inherited.
+    job_locked: bool  # A process still has the descriptor that the job inherited, or the backup file shows its lease.

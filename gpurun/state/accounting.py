@@ -123,9 +123,10 @@ def is_recorded(machine: Machine, job: Ticket | Reservation) -> bool:
 
 def find_job(machine: Machine, job_id: int) -> Ticket | Listing | Record | None:
     """The ticket or else the listing of a job that has not ended, or the record of one that has. None for no job."""
+    had_data = machine.folder.has(f"{job_id}.json")  # Checked first, since a keeper may write it at any moment.
     entry = machine.entry(job_id)
     if entry and entry.ticket.opaque:
-        return _find_with_unreadable_ticket(machine, entry)
+        return _find_with_unreadable_ticket(machine, entry, is_damaged=had_data)
     if entry and (entry.kept or job_id in machine.scan().live):
         return entry.ticket
     is_over = entry is not None and not stays_in_spool(entry.ticket) and not entry.ticket.request.will_retry
@@ -139,14 +140,19 @@ def find_job(machine: Machine, job_id: int) -> Ticket | Listing | Record | None:
     return record
 
 
-def _find_with_unreadable_ticket(machine: Machine, entry: Entry) -> Ticket | Listing | Record | None:
-    """An unreadable ticket does not show that its job has ended: a keeper may be in the middle of making it."""
+def _find_with_unreadable_ticket(machine: Machine, entry: Entry, is_damaged: bool) -> Ticket | Listing | Record | None:
+    """If the ticket's data is missing and not damaged, a keeper may be in the middle of making the ticket."""
     ticket = entry.ticket
-    if entry.job_locked or ticket.id in machine.scan().live:
+    if live := machine.scan().live.get(ticket.id):
+        return live
+    if entry.job_locked or (entry.kept and is_damaged):
         return ticket
     if listed := _find_in_backlog(machine, ticket.id):
         return listed
-    return ticket if entry.kept else history.find(machine.folder, ticket.id)
+    if entry.kept:
+        return ticket
+    record = history.find(machine.folder, ticket.id)
+    return _find_with_dead_ticket(machine, ticket, record) if is_damaged else record
 
 
 def _find_with_dead_ticket(machine: Machine, ticket: Ticket, record: Record | None) -> Listing | Record:

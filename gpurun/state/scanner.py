@@ -45,7 +45,10 @@ class Scanner:
         self.released: dict[str, float] = {}  # For each GPU, when we learned that a job on it had ended.
 
     def entry(self, job_id: int) -> Entry | None:
-        return self._tickets.entry(job_id)
+        entry = self._tickets.entry(job_id)
+        if entry and entry.ticket.opaque:  # The backup file may show that the job holds GPUs.
+            return self._tickets.entry(job_id, self.backup.held().get(job_id))
+        return entry
 
     def add_own(self, job_id: int, kept: Kept) -> None:
         self.own[job_id] = kept

@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import sys
 from contextlib import closing
 
 import psutil
@@ -57,13 +58,46 @@ def test_a_running_job_that_has_lost_its_keeper_and_its_data_is_not_said_to_have
     assert job.finish() == 0
 
 
-def test_a_background_job_that_has_lost_its_supervisor_and_its_data_is_not_ended_in_the_spool(one):
+@pytest.mark.parametrize("flags", [(), ("--no-gpu",)])
+def test_a_job_that_has_closed_its_descriptors_can_be_cancelled_while_its_data_is_damaged(one, flags):
+    code = "import os, time; os.closerange(3, 4096); os.mkdir('started'); time.sleep(600)"
+    job_id = one.detach(*flags, sys.executable, "-c", code)
+    one.until((one.work / "started").exists, "the job to start")
+    (one.ledger / f"{job_id}.json").write_text("")
+    assert "had just ended" not in one.run("gpuctl", "cancel", job_id).stderr
+    assert one.record(job_id)["cause"] == "cancelled"
+
+
+def test_a_job_whose_data_a_power_cut_has_emptied_is_lost(one):
+    job = one.hold()
+    one.power_cut()
+    (one.ledger / f"{job.id}.json").write_text("")
+    assert "was lost: the machine went down" in one.run("gpuctl", "why", job.id).stdout
+
+
+def test_a_job_whose_ticket_is_finished_during_the_lookup_is_found_with_its_data(one):
+    job_id = one.detach("sh", "-c", "echo ran; touch started; exec sleep 600")
+    one.until((one.work / "started").exists, "the job to start")
+    first_read_is_early = (
+        "from gpurun.ledger.tickets import Tickets\n"
+        "load, reads = Tickets.load, []\n"
+        "Tickets.load = lambda *arguments: reads.append(1) or (load(*arguments) if len(reads) > 1 else None)"
+    )
+    assert one.run("gpuctl", "logs", job_id, env=one.patched(first_read_is_early)).stdout == "ran\n"
+
+
+@pytest.mark.parametrize("has_new_lock", [False, True])
+def test_a_background_job_that_has_lost_its_supervisor_and_its_data_keeps_running_on_its_gpu(one, has_new_lock):
     job_id = one.detach("--retries", 1, "sh", "-c", "echo $$ >draft; mv draft pid; exec sleep 600")
     one.until((one.work / "pid").exists, "the job to start")
     others = [each for each in psutil.Process().children(recursive=True) if each.name().startswith("gpurun")]
     one.kill_all_but(int((one.work / "pid").read_text()))
     wait_until(lambda: not any(is_alive(each.pid) for each in others), "gpurun's processes to die")
     (one.ledger / f"{job_id}.json").unlink()
+    if has_new_lock:  # Its keeper has died as it began to put the deleted files back.
+        (one.ledger / f"{job_id}.lock").unlink()
+        (one.ledger / f"{job_id}.lock").touch()
+    assert "no GPU is free" in one.run("gpurun", "true", status=None).stderr
     one.run("gpuctl")
     with closing(sqlite3.connect(one.spool())) as spool:
         assert spool.execute("SELECT state FROM jobs").fetchall() == [("running",)]
