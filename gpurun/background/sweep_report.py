@@ -82,7 +82,7 @@ def ending(sweep: Row, counts: Progress, source: SweepLines, retype: Callable[..
     if counts.failed:
         report.append(f"For the causes, and what to change: gpuctl show {sweep.id}")
     if sweep.stored:
-        report.append(f"To run what did not succeed with the same options, in the background: gpuctl retry {sweep.id}")
+        report.append(f"To retry the sweep in the background, with the same options: gpuctl retry {sweep.id}")
 
     def finish() -> str:
         path = _save(unfinished(), source.template, folder)

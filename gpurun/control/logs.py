@@ -32,7 +32,7 @@ def read(
     job = jobs.find(queue.machine, job_id)
     with _open(queue.machine, job) as file:
         if isinstance(job, Listing) and job.started is None and listings.hold_of(job):
-            say(f"job {job_id} has not started, because {listings.reason(job)}.")
+            say(f"job {job_id} is not running, because {listings.reason(job)}.")
         if last_lines is not None:
             file.seek(_start_of_last_lines(file, last_lines))
         while True:

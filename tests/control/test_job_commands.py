@@ -66,7 +66,7 @@ def test_logs_says_why_it_has_nothing_to_print(one):
     failing = one.detach("--hold", "sh", "-c", "echo output; exit 3")
     dependent = one.detach("--after", failing, "true")
     follower = one.spawn("gpuctl", "logs", "-f", failing)
-    one.until_said(follower, f"job {failing} has not started, because its owner has held it.")
+    one.until_said(follower, f"job {failing} is not running, because its owner has held it.")
     one.run("gpuctl", "release", failing)
     assert (follower.line(), follower.wait(60)) == ("output", 0)
     assert f"job {failing} failed with exit 3." in follower.said
