@@ -1,13 +1,12 @@
 """When agents start and exit, and what they hold meanwhile."""
 
-import shutil
 import signal
 import time
 
 import psutil
 import pytest
 from copies import Copy
-from harness import BRIEF_AGENT, HOLD, OTHER_CONTEXT, is_alive, wait_until
+from harness import BRIEF_AGENT, HOLD, OTHER_CONTEXT, delete_folder, is_alive, wait_until
 
 
 def own_processes(box):
@@ -123,7 +122,7 @@ def test_waiters_start_after_gpuruns_files_have_been_removed(one):
     copy = Copy(one.folder / "copy")
     holder, waiter = one.hold(env=copy.env), one.queue(env=copy.env)
     detached = one.detach("touch", "ran", env=copy.env)
-    shutil.rmtree(copy.site)
+    delete_folder(copy.site)
     one.policy(grace="1s")  # The first policy needs a parser.
     for reader in one.helpers("gpurun-reader"):
         one.signal(reader.pid, signal.SIGKILL)
@@ -138,7 +137,7 @@ def test_a_waiter_whose_agent_dies_during_an_upgrade_keeps_its_place(one):
     copy = Copy(one.folder / "copy")
     holder, waiter = one.hold(), one.queue(env=copy.env)
     number = waiter.id
-    shutil.rmtree(copy.site / "gpurun")
+    delete_folder(copy.site / "gpurun")
     one.kill_keeper(number)
     one.until_said(waiter, "keeps its place")
     copy.install()

@@ -1,7 +1,6 @@
 """What is stored of a background job, and what becomes of it when processes die or files go."""
 
 import os
-import shutil
 import signal
 import sqlite3
 import sys
@@ -9,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from harness import UNTIL_GO, is_alive, wait_until
+from harness import UNTIL_GO, delete_folder, is_alive, wait_until
 
 NOTE = ("sh", "-c", 'echo "$0" >>order')
 SECRET = {"env": {"SECRET": "hunter2"}}
@@ -197,7 +196,7 @@ def test_a_spool_that_is_newer_or_that_others_can_write_is_left_alone(one):
 def test_jobs_outlast_the_deletion_of_the_state_folder(one):
     holder = one.hold()
     ids = [one.detach("echo", name) for name in "abcd"]
-    shutil.rmtree(one.home())
+    delete_folder(one.home())
     holder.finish()
     one.run("gpuctl", "wait", *ids)
     assert [one.run("gpuctl", "logs", job_id).stdout for job_id in ids] == ["a\n", "b\n", "c\n", "d\n"]
@@ -209,7 +208,7 @@ def test_a_job_whose_id_is_issued_again_is_renumbered_and_held(one):
     one.detach(*NOTE, "a")
     one.detach("--after", 2, *NOTE, "b")
     one.kill_all()
-    shutil.rmtree(one.ledger)
+    delete_folder(one.ledger)
     (one.folder / ".ledger.backup").unlink()
     one.shell("gpurun true; gpurun true")
     one.until_removed(2)
@@ -232,7 +231,7 @@ def test_a_script_whose_folder_is_replaced_runs_from_the_new_one_or_the_folder_i
     foreground = one.spawn("gpurun", "-w", "./run", cwd=one.work / "sub")
     one.until_said(foreground, "is waiting")
     job_id = one.detach("./run", cwd=one.work / "sub")
-    shutil.rmtree(one.work / "sub")
+    delete_folder(one.work / "sub")
     holder.finish()
     assert foreground.wait(60) == 127 and "its folder has been replaced" in foreground.said
     one.run("gpuctl", "wait", job_id, status=127)
@@ -266,7 +265,7 @@ def test_two_logins_go_on_with_one_spool_after_its_deletion_and_run_nothing_twic
     holder = one.hold()
     for name in "abcdvwxy":
         one.detach(*NOTE, name, env={"PYTHONPATH": f"/login{name < 'v'}", "SECRET": "hunter2"})
-    shutil.rmtree(one.home())
+    delete_folder(one.home())
     holder.finish()
     one.run("gpuctl", "wait", "2-9")
     assert (sorted(order(one)), one.jobs(), count_secret(one)) == ([*"abcdvwxy"], {}, 0)
@@ -291,7 +290,7 @@ def test_a_job_that_cannot_be_offered_holds_up_no_other(two):
 def test_a_job_whose_output_folder_has_gone_runs_with_another_log(one):
     (one.work / "out").mkdir()
     job_id = one.detach("--hold", "-o", "out/log", "echo", "ran")
-    shutil.rmtree(one.work / "out")
+    delete_folder(one.work / "out")
     one.run("gpuctl", "release", job_id)
     one.run("gpuctl", "wait", job_id)
     assert one.run("gpuctl", "logs", job_id).stdout.endswith("so the output is here instead.\nran\n")
@@ -301,7 +300,7 @@ def test_a_job_whose_output_folder_has_gone_runs_with_another_log(one):
 def test_after_does_not_take_the_result_of_an_earlier_job_with_the_same_id(one):
     one.run("gpuctl", "wait", one.detach("true"))
     one.kill_all()
-    shutil.rmtree(one.ledger)
+    delete_folder(one.ledger)
     (one.folder / ".ledger.backup").unlink()
     holder = one.hold()
     dependent = one.detach("--after", holder.id, "--no-gpu", "true")
@@ -329,5 +328,5 @@ def test_a_command_that_dies_between_the_spool_and_the_ledger_is_completed_by_th
 def test_every_process_exits_when_the_folder_of_the_ledger_is_gone_for_good(one):
     (one.work / "sandbox").mkdir()
     one.detach("--begin", "1h", "true", env={"GPURUN_STATE_DIR": str(one.work / "sandbox/ledger")})
-    shutil.rmtree(one.work / "sandbox")
+    delete_folder(one.work / "sandbox")
     wait_until(lambda: not one.helpers("gpurun-dispatch") and not one.helpers("gpurun-agent"), "them to exit")

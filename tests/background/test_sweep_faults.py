@@ -1,6 +1,5 @@
 """A sweep goes on, and holds no GPU idle, whatever happens to its output, its process or its disk."""
 
-import shutil
 import signal
 import subprocess
 from contextlib import suppress
@@ -8,7 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 from enforced_site import ANN
-from harness import UNTIL_GO, Terminal, wait_until
+from harness import UNTIL_GO, Terminal, delete_folder, wait_until
 
 
 def ran(box):
@@ -79,7 +78,7 @@ def test_a_sweep_outlasts_the_removal_of(one, removed):
     assert sweep.line() == "[1] 1"
     one.until(lambda: len(one.jobs()) == 5, "its lines to queue")
     state = one.log_path().parent
-    shutil.rmtree(state if removed == "." else next(state.glob(removed)))
+    delete_folder(state if removed == "." else next(state.glob(removed)))
     (one.work / "go").touch()
     assert sorted(sweep.line() for _ in range(5)) == [f"[{number}] {number}" for number in range(2, 7)]
     assert sweep.wait(60) == 0 and "6 of 6 lines done" in sweep.said

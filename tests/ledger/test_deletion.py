@@ -1,11 +1,10 @@
 """Deleting the ledger, or filling its disk, while jobs run."""
 
 import os
-import shutil
 import signal
 
 import pytest
-from harness import BRIEF_AGENT, OTHER_CONTEXT, UNTIL_GO, wait_until
+from harness import BRIEF_AGENT, OTHER_CONTEXT, UNTIL_GO, delete_folder, wait_until
 
 from gpurun.host import cgroups
 from gpurun.ledger.backup import Backup, checksum
@@ -14,19 +13,13 @@ from gpurun.ledger.folder import Folder
 A, B = 61001, 61002
 
 
-def delete(box):
-    """In one step, since a keeper may be writing to it."""
-    box.ledger.rename(box.folder / "gone")
-    shutil.rmtree(box.folder / "gone", ignore_errors=True)
-
-
 @pytest.mark.parametrize("keeper", ["the same", "another", "stopped", "killed"])
 @pytest.mark.slow
 def test_a_job_keeps_its_gpu_and_ids_go_on(two, keeper):
     holder = two.hold()
     if keeper in ("stopped", "killed"):
         two.signal(two.ticket(1)["keeper"], signal.SIGSTOP if keeper == "stopped" else signal.SIGKILL)
-    delete(two)
+    delete_folder(two.ledger)
     options = {} if keeper == "the same" else OTHER_CONTEXT
     second = two.hold(**options)
     assert (second.id, second.mask) == (2, "1")
@@ -42,7 +35,7 @@ def test_a_job_keeps_its_gpu_and_ids_go_on(two, keeper):
 def test_cancel_and_doctor_say_how_to_end_a_job_that_has_lost_its_ticket_and_its_keeper(one):
     holder = one.hold()
     one.kill_keeper(holder.id)
-    delete(one)
+    delete_folder(one.ledger)
     assert one.jobs()[holder.id]["state"] == "orphaned"
     said = one.run("gpuctl", "cancel", holder.id, status=125).stderr
     assert "ticket of job 1 has been deleted" in said and "kill" in said
@@ -52,7 +45,7 @@ def test_cancel_and_doctor_say_how_to_end_a_job_that_has_lost_its_ticket_and_its
 @pytest.mark.slow
 def test_keepers_put_their_files_back_and_waiters_keep_their_order(one):
     holder, first, second = one.hold(), one.queue(**OTHER_CONTEXT), one.queue()
-    delete(one)
+    delete_folder(one.ledger)
     one.until(lambda: len(list(one.ledger.glob("[123].*sock"))) == 3, "the tickets to be back")
     assert [job["state"] for job in one.jobs().values()] == ["running", "waiting", "waiting"]
     one.run("gpuctl", "cancel", holder.id)
@@ -63,7 +56,7 @@ def test_ids_go_on_even_if_nothing_is_running_and_after_follows_nobody_else(one)
     env = one.patched(BRIEF_AGENT)
     one.run("gpurun", "true", env=env)
     wait_until(lambda: not one.helpers("gpurun-agent"), "the agent to exit")
-    delete(one)
+    delete_folder(one.ledger)
     assert one.hold().id == 2
     assert "no such job" in one.refusal("--after", "1")
 
@@ -72,7 +65,7 @@ def test_ids_go_on_even_if_nothing_is_running_and_after_follows_nobody_else(one)
 def test_a_dependent_job_outlasts_the_deletion_of_the_job_that_it_waits_for(two):
     first = two.detach("sh", "-c", UNTIL_GO)
     second = two.detach("--after", first, "true", **OTHER_CONTEXT)
-    delete(two)
+    delete_folder(two.ledger)
     two.until(lambda: {first, second} <= two.jobs().keys(), "both jobs to be back")
     (two.work / "go").touch()
     assert two.record(second)["outcome"] == "exit 0"

@@ -4,10 +4,12 @@ import fcntl
 import json
 import os
 import select
+import shutil
 import sqlite3
 import struct
 import subprocess
 import sys
+import tempfile
 import termios
 import time
 from contextlib import closing, suppress
@@ -39,6 +41,12 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def delete_folder(path):
+    """Delete a folder in one step. `rmtree` alone fails if a running process makes a file there meanwhile."""
+    moved = path.rename(tempfile.mkdtemp(prefix=".deleted-", dir=path.parent))
+    shutil.rmtree(moved, ignore_errors=True)
 
 
 def clean_environment():
