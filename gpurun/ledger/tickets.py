@@ -83,8 +83,10 @@ class Tickets:
                 if status.st_nlink == 0:  # It was released after we opened the lock file, or was deleted.
                     return self._without_lock(job_id, uuids, backed_up)
                 listed = ticket.gpus if ticket else ()
-                if backed_up and not self._has_ended(job_id):  # The lock file may be newer than the job's descriptor.
-                    listed, job_locked = listed or _backed_up_gpus(uuids, backed_up), True
+                # If the lock file was deleted and made again, the running job's locks are only on the backup file.
+                if backed_up and not self._has_ended(job_id):
+                    job_locked = True
+                    listed = listed or _backed_up_gpus(uuids, backed_up)
                 locked = (uuid for uuid in uuids if uuid not in listed and locks.is_held(fd, locks.gpu_byte(uuid)))
                 ticket = _opaque(job_id, status.st_uid, (*listed, *locked))
             return Entry(ticket, kept, job_locked)

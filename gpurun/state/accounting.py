@@ -123,10 +123,10 @@ def is_recorded(machine: Machine, job: Ticket | Reservation) -> bool:
 
 def find_job(machine: Machine, job_id: int) -> Ticket | Listing | Record | None:
     """The ticket or else the listing of a job that has not ended, or the record of one that has. None for no job."""
-    had_data = machine.folder.has(f"{job_id}.json")  # Checked first, since a keeper may write it at any moment.
+    had_file = machine.folder.has(f"{job_id}.json")  # Checked first, since a keeper may write it at any moment.
     entry = machine.entry(job_id)
     if entry and entry.ticket.opaque:
-        return _find_with_unreadable_ticket(machine, entry, is_damaged=had_data)
+        return _find_with_unreadable_ticket(machine, entry, had_file)
     if entry and (entry.kept or job_id in machine.scan().live):
         return entry.ticket
     is_over = entry is not None and not stays_in_spool(entry.ticket) and not entry.ticket.request.will_retry
@@ -140,19 +140,22 @@ def find_job(machine: Machine, job_id: int) -> Ticket | Listing | Record | None:
     return record
 
 
-def _find_with_unreadable_ticket(machine: Machine, entry: Entry, is_damaged: bool) -> Ticket | Listing | Record | None:
-    """If the ticket's data is missing and not damaged, a keeper may be in the middle of making the ticket."""
+def _find_with_unreadable_ticket(machine: Machine, entry: Entry, had_file: bool) -> Ticket | Listing | Record | None:
+    """`had_file` says whether `ID.json` existed before the ticket was read.
+
+    If it did, the ticket is damaged or of another version. If it did not, a keeper may still be making the ticket.
+    """
     ticket = entry.ticket
     if live := machine.scan().live.get(ticket.id):
         return live
-    if entry.job_locked or (entry.kept and is_damaged):
+    if entry.job_locked or (entry.kept and had_file):
         return ticket
     if listed := _find_in_backlog(machine, ticket.id):
         return listed
     if entry.kept:
         return ticket
     record = history.find(machine.folder, ticket.id)
-    return _find_with_dead_ticket(machine, ticket, record) if is_damaged else record
+    return _find_with_dead_ticket(machine, ticket, record) if had_file else record
 
 
 def _find_with_dead_ticket(machine: Machine, ticket: Ticket, record: Record | None) -> Listing | Record:
