@@ -13,7 +13,7 @@ import bench
 import psutil
 
 from gpurun import codec
-from gpurun.ledger import history
+from gpurun.ledger import history, journal
 from gpurun.model.ticket import EXITED, Record
 
 SECONDS = 30
@@ -49,7 +49,7 @@ def report_cost(ledger: Path, jobs: int) -> tuple[float, int]:
     line = codec.stored(record._replace(labels=("0",), weight=1, busy=0.9, peak_memory=1 << 33), history.VERSION)
     for old in ledger.glob("history*"):
         old.unlink()
-    per_file = history.ROTATE_AT // len(line)
+    per_file = journal.ROTATE_AT // len(line)
     for number, start in enumerate(range(0, jobs, per_file), 1):
         (ledger / f"history-old.{os.geteuid()}.{number}").write_bytes(line * min(per_file, jobs - start))
     began = time.perf_counter()

@@ -52,7 +52,7 @@ _gpurun() {
         esac
         _gpurun_offer "$kind" "${typed#=}"
     elif ((at == COMP_CWORD)) && [[ $typed == -* ]]; then
-        _gpurun_offer '--gpus -g --exclusive -x --shared -s --fraction -f --gpu-memory -m --devices --among --prefer --pool --gpu-model --min-gpu-memory --no-gpu --no-wait --wait -w --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --detach -d --output -o --hold --retries --no-store --each-line --grid --columns --max-parallel --max-failures --on-end --notify --notify-on --name -n --kill-leftovers --bind-cpus --slurm --nodes --ids --no-port --dry-run --quiet -q --verbose -v --version --help -h' "$typed"
+        _gpurun_offer '--gpus -g --exclusive -x --shared -s --fraction -f --gpu-memory -m --devices --among --prefer --pool --gpu-model --min-gpu-memory --drained --no-gpu --no-wait --wait -w --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --detach -d --output -o --hold --retries --no-store --each-line --grid --columns --max-parallel --max-failures --on-end --notify --notify-on --name -n --kill-leftovers --bind-cpus --slurm --nodes --ids --no-port --dry-run --quiet -q --verbose -v --version --help -h' "$typed"
     elif declare -F _comp_command_offset >/dev/null; then
         _comp_command_offset "$at"
     elif declare -F _command_offset >/dev/null; then
@@ -64,14 +64,16 @@ _gpurun() {
     fi
 }
 _gpuctl() {
-    local flags='--version --help -h' kind='status top metrics show why cancel wait logs extend adopt hold release promote edit retry reserve drain resume history report config doctor sandbox install uninstall fence shell-init'
+    local flags='--version --help -h' kind='status top metrics show why cancel wait logs extend adopt hold release promote edit retry reserve drain resume history report audit config doctor sandbox install uninstall fence shell-init'
     ((COMP_CWORD > 1)) && case ${COMP_WORDS[1]} in
     status)
-        flags='--user -u --name --sweep --all -a --json --help' kind=''
+        flags='--user -u --name --sweep --all -a --hosts --timeout --json --help' kind=''
         case $3 in
         --user|-u) kind='' ;;
         --name) kind='' ;;
         --sweep) kind='jobs' ;;
+        --hosts) kind='' ;;
+        --timeout) kind='' ;;
         esac ;;
     top)
         flags='--interval -i --help' kind=''
@@ -91,10 +93,11 @@ _gpuctl() {
         case $3 in
         esac ;;
     cancel)
-        flags='--all --name --user -u --help' kind='jobs'
+        flags='--all --name --user -u --reason --help' kind='jobs'
         case $3 in
         --name) kind='' ;;
         --user|-u) kind='' ;;
+        --reason) kind='' ;;
         esac ;;
     wait)
         flags='--all --name --user -u --help' kind='jobs'
@@ -108,8 +111,9 @@ _gpuctl() {
         --lines|-n) kind='' ;;
         esac ;;
     extend)
-        flags='--help' kind='jobs'
+        flags='--reason --help' kind='jobs'
         case $3 in
+        --reason) kind='' ;;
         esac ;;
     adopt)
         flags='--name -n --help' kind=''
@@ -117,16 +121,18 @@ _gpuctl() {
         --name|-n) kind='' ;;
         esac ;;
     hold)
-        flags='--all --name --user -u --help' kind='jobs'
+        flags='--all --name --user -u --reason --help' kind='jobs'
         case $3 in
         --name) kind='' ;;
         --user|-u) kind='' ;;
+        --reason) kind='' ;;
         esac ;;
     release)
-        flags='--all --name --user -u --rebooted --here --help' kind='jobs'
+        flags='--all --name --user -u --rebooted --here --reason --help' kind='jobs'
         case $3 in
         --name) kind='' ;;
         --user|-u) kind='' ;;
+        --reason) kind='' ;;
         esac ;;
     promote)
         flags='--all --name --help' kind='jobs'
@@ -192,7 +198,7 @@ _gpuctl() {
         --notify-on) kind='start end fail' ;;
         esac ;;
     reserve)
-        flags='--gpus -g --time -t --devices --pool --gpu-model --name -n --at --for --help' kind=''
+        flags='--gpus -g --time -t --devices --pool --gpu-model --name -n --at --for --every --until --end-jobs --reason --help' kind=''
         case $3 in
         --gpus|-g) kind='' ;;
         --time|-t) kind='' ;;
@@ -202,15 +208,19 @@ _gpuctl() {
         --name|-n) kind='' ;;
         --at) kind='' ;;
         --for) kind='' ;;
+        --every) kind='' ;;
+        --until) kind='' ;;
+        --reason) kind='' ;;
         esac ;;
     drain)
-        flags='--reason --help' kind='gpus'
+        flags='--reason --wait --help' kind='gpus'
         case $3 in
         --reason) kind='' ;;
         esac ;;
     resume)
-        flags='--help' kind='gpus'
+        flags='--reason --help' kind='gpus'
         case $3 in
+        --reason) kind='' ;;
         esac ;;
     history)
         flags='--last -n --user -u --name --sweep --failed --since --json --csv --trace --help' kind=''
@@ -222,13 +232,23 @@ _gpuctl() {
         --since) kind='' ;;
         esac ;;
     report)
-        flags='--since --json --csv --help' kind=''
+        flags='--since --until --by --json --csv --help' kind=''
         case $3 in
+        --since) kind='' ;;
+        --until) kind='' ;;
+        --by) kind='' ;;
+        esac ;;
+    audit)
+        flags='--last -n --user -u --since --json --csv --help' kind=''
+        case $3 in
+        --last|-n) kind='' ;;
+        --user|-u) kind='' ;;
         --since) kind='' ;;
         esac ;;
     config)
-        flags='--json --gres --help' kind=''
+        flags='--json --gres --check --help' kind=''
         case $3 in
+        --check) kind='' ;;
         esac ;;
     doctor)
         flags='--json --self-test --report --log --help' kind=''
@@ -242,13 +262,15 @@ _gpuctl() {
         --from) kind='files' ;;
         esac ;;
     install)
-        flags='--fence --no-fence --guard --no-guard --python --yes -y --dry-run --help' kind=''
+        flags='--fence --no-fence --guard --no-guard --python --force --reason --yes -y --dry-run --help' kind=''
         case $3 in
         --python) kind='files' ;;
+        --reason) kind='' ;;
         esac ;;
     uninstall)
-        flags='--yes -y --dry-run --help' kind=''
+        flags='--reason --yes -y --dry-run --help' kind=''
         case $3 in
+        --reason) kind='' ;;
         esac ;;
     fence)
         flags='--help' kind=''

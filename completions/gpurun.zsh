@@ -24,6 +24,7 @@ _gpurun() {
         '--pool=[Choose only among the GPUs of this pool]:value:_gpurun_words pools' \
         '--gpu-model=[Choose only GPUs of this model]:value: ' \
         '--min-gpu-memory=[Choose only GPUs with at least this total memory]:value: ' \
+        '--drained[Test GPUs that are drained]' \
         '--no-gpu[Run a step that needs no GPU]' \
         '--no-wait[Wait if no GPU is free]' \
         '--wait[Wait if no GPU is free]' \
@@ -71,7 +72,7 @@ _gpurun() {
         '*::command:_gpurun_command'
 }
 _gpuctl() {
-    local -a subcommands=('status:Show the GPUs, the jobs that hold them, and the queue' 'top:Show the status live, with graphs of load and memory' 'metrics:Print the status in Prometheus text format' 'show:Show everything about one job or sweep' 'why:Explain why a job is waiting, or why it has failed' 'cancel:Remove waiting jobs from the queue, and kill running ones' 'wait:Wait until jobs have ended' 'logs:Print the output of a background job' 'extend:Add time to a running jobs time limit' 'adopt:Turn a process that is already running into a job' 'hold:Keep waiting background jobs from starting' 'release:Let held jobs start, or end reservations' 'promote:Move waiting background jobs to the front of your own' 'edit:Change the options of waiting background jobs' 'retry:Run background jobs again that did not succeed' 'reserve:Set GPUs aside for a period of time' 'drain:Take GPUs out of service, for example before a repair' 'resume:Put drained GPUs back in service' 'history:List past jobs, and why each one ended' 'report:Show each users GPU-hours, waiting times and peak memory' 'config:Show the current settings, and where each one comes from' 'doctor:Check this machine, and say how to fix what is wrong' 'sandbox:Run a command, or a shell, on stand-in GPUs' 'install:Install gpurun for all users, and enforce leases' 'uninstall:Undo gpuctl install, and return to cooperative mode' 'fence:Set up the fence again after a reboot' 'shell-init:Print code for your shells startup file')
+    local -a subcommands=('status:Show the GPUs, the jobs that hold them, and the queue' 'top:Show the status live, with graphs of load and memory' 'metrics:Print the status, and counters of past use, in Prometheus text format' 'show:Show everything about one job or sweep' 'why:Explain why a job is waiting, or why it has failed' 'cancel:Remove waiting jobs from the queue, and kill running ones' 'wait:Wait until jobs have ended' 'logs:Print the output of a background job' 'extend:Add time to a running jobs time limit' 'adopt:Turn a process that is already running into a job' 'hold:Keep waiting background jobs from starting' 'release:Let held jobs start, or end reservations' 'promote:Move waiting background jobs to the front of your own' 'edit:Change the options of waiting background jobs' 'retry:Run background jobs again that did not succeed' 'reserve:Set GPUs aside for a period of time' 'drain:Take GPUs out of service, for example before a repair' 'resume:Put drained GPUs back in service' 'history:List past jobs, and why each one ended' 'report:Show GPU-hours, waiting times and peak memory, by user, group, pool, GPU or day' 'audit:List who changed what, when and why' 'config:Show the current settings, and where each one comes from' 'doctor:Check this machine, and say how to fix what is wrong' 'sandbox:Run a command, or a shell, on stand-in GPUs' 'install:Install gpurun for all users, and enforce leases' 'uninstall:Undo gpuctl install, and return to cooperative mode' 'fence:Set up the fence again after a reboot' 'shell-init:Print code for your shells startup file')
     ((CURRENT == 2)) && { _describe command subcommands; return }
     shift words; ((CURRENT--))
     case $words[1] in
@@ -81,6 +82,8 @@ _gpuctl() {
         '--sweep=[List only the lines of this sweep]:value:_gpurun_words jobs' \
         '--all[List the whole queue, and each line of a sweep]' \
         '-a[List the whole queue, and each line of a sweep]' \
+        '--hosts=[Show which of these servers have a free GPU, using ssh]:value: ' \
+        '--timeout=[With --hosts, how long each may take to answer]:value: ' \
         '--json[Print JSON]' \
         '--help[Show this message and exit]' ;;
     top) _arguments '--interval=[Time between updates]:value: ' \
@@ -95,6 +98,7 @@ _gpuctl() {
         '--name=[Select your jobs whose name, or else command, matches this pattern]:value: ' \
         '--user=[Select this users jobs instead of yours]:value: ' \
         '-u+[Select this users jobs instead of yours]:value: ' \
+        '--reason=[Why you do this, for gpuctl audit]:value: ' \
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     wait) _arguments '--all[Select all your jobs]' \
         '--name=[Select your jobs whose name, or else command, matches this pattern]:value: ' \
@@ -106,7 +110,8 @@ _gpuctl() {
         '--lines=[Begin with the last N lines]:value: ' \
         '-n+[Begin with the last N lines]:value: ' \
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
-    extend) _arguments '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
+    extend) _arguments '--reason=[Why you do this, for gpuctl audit]:value: ' \
+        '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     adopt) _arguments '--name=[A name for the job, shown in the status and the history]:value: ' \
         '-n+[A name for the job, shown in the status and the history]:value: ' \
         '--help[Show this message and exit]' ;;
@@ -114,6 +119,7 @@ _gpuctl() {
         '--name=[Select your jobs whose name, or else command, matches this pattern]:value: ' \
         '--user=[Select this users jobs instead of yours]:value: ' \
         '-u+[Select this users jobs instead of yours]:value: ' \
+        '--reason=[Why you do this, for gpuctl audit]:value: ' \
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     release) _arguments '--all[Select all your jobs]' \
         '--name=[Select your jobs whose name, or else command, matches this pattern]:value: ' \
@@ -121,6 +127,7 @@ _gpuctl() {
         '-u+[Select this users jobs instead of yours]:value: ' \
         '--rebooted[Release only the jobs that a reboot has held]' \
         '--here[Run jobs here that were queued in another container or allocation]' \
+        '--reason=[Why you do this, for gpuctl audit]:value: ' \
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     promote) _arguments '--all[Select all your jobs]' \
         '--name=[Select your jobs whose name, or else command, matches this pattern]:value: ' \
@@ -224,10 +231,16 @@ _gpuctl() {
         '-n+[A name for the reservation, shown in the status]:value: ' \
         '--at=[Begin at a later time]:value: ' \
         '--for=[Reserve for another user or for a group]:value: ' \
+        '--every=[Repeat it with this period, such as 1w]:value: ' \
+        '--until=[With --every, begin only before this time]:value: ' \
+        '--end-jobs[Let other users jobs without -t start until it begins, and end all their jobs on its GPUs then]' \
+        '--reason=[Why you do this, for gpuctl audit]:value: ' \
         '--help[Show this message and exit]' ;;
     drain) _arguments '--reason=[Why the GPUs are out of service]:value: ' \
+        '--wait[Return only when no job or other work is left on them]' \
         '--help[Show this message and exit]' '*:value:_gpurun_words gpus' ;;
-    resume) _arguments '--help[Show this message and exit]' '*:value:_gpurun_words gpus' ;;
+    resume) _arguments '--reason=[Why you do this, for gpuctl audit]:value: ' \
+        '--help[Show this message and exit]' '*:value:_gpurun_words gpus' ;;
     history) _arguments '--last=[List only the last N jobs]:value: ' \
         '-n+[List only the last N jobs]:value: ' \
         '--user=[List only the jobs of this user name or uid]:value: ' \
@@ -241,11 +254,22 @@ _gpuctl() {
         '--trace[Print an anonymous CSV trace, for the scheduling benchmark]' \
         '--help[Show this message and exit]' ;;
     report) _arguments '--since=[Start from this time]:value: ' \
+        '--until=[End at this time]:value: ' \
+        '--by=[What a row is]:value: ' \
+        '--json[Print JSON]' \
+        '--csv[Print CSV]' \
+        '--help[Show this message and exit]' ;;
+    audit) _arguments '--last=[List only the last N changes]:value: ' \
+        '-n+[List only the last N changes]:value: ' \
+        '--user=[List only what this user did, or what was done to theirs]:value: ' \
+        '-u+[List only what this user did, or what was done to theirs]:value: ' \
+        '--since=[Start from this time]:value: ' \
         '--json[Print JSON]' \
         '--csv[Print CSV]' \
         '--help[Show this message and exit]' ;;
     config) _arguments '--json[Print JSON]' \
         '--gres[Print Slurms configuration lines for this machine instead]' \
+        '--check=[Check this file instead, before it is put in place]:value: ' \
         '--help[Show this message and exit]' ;;
     doctor) _arguments '--json[Print JSON]' \
         '--self-test[Also run a few short jobs on a GPU, to test leases and the guard]' \
@@ -261,11 +285,14 @@ _gpuctl() {
         '--guard[Turn on the guard for every login, so that CUDA programs join the queue by themselves]' \
         '--no-guard[Turn on the guard for every login, so that CUDA programs join the queue by themselves]' \
         '--python=[The interpreter for roots copy of gpurun]:value:_files' \
+        '--force[Install again even if nothing has changed]' \
+        '--reason=[Why you do this, for gpuctl audit]:value: ' \
         '--yes[Do not ask for confirmation]' \
         '-y[Do not ask for confirmation]' \
         '--dry-run[Show what would change, and change nothing]' \
         '--help[Show this message and exit]' ;;
-    uninstall) _arguments '--yes[Do not ask for confirmation]' \
+    uninstall) _arguments '--reason=[Why you do this, for gpuctl audit]:value: ' \
+        '--yes[Do not ask for confirmation]' \
         '-y[Do not ask for confirmation]' \
         '--dry-run[Show what would change, and change nothing]' \
         '--help[Show this message and exit]' ;;

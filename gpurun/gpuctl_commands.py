@@ -7,6 +7,7 @@ _NAMES_BY_MODULE = {
     "queue": ("hold", "release", "promote", "edit", "retry"),
     "reservations": ("reserve", "drain", "resume"),
     "history": ("history", "report"),
+    "audit": ("audit",),
     "config": ("config",),
     "doctor": ("doctor",),
     "sandbox": ("sandbox",),

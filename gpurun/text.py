@@ -2,6 +2,9 @@
 
 import json
 from collections.abc import Iterable
+from itertools import groupby
+
+_MAX_RUNS_SHOWN = 20
 
 
 def printable(text: str) -> str:
@@ -62,3 +65,18 @@ def gpu_range(labels: list[str]) -> str:
         if labels == [str(index) for index in range(first, first + len(labels))]:
             return f"{labels[0]}-{labels[-1]}"
     return ",".join(labels) or "-"
+
+
+def job_list(job_ids: Iterable[int]) -> str:
+    """For example: `job 41` or `jobs 41,43,50-59`."""
+    ordered = sorted(job_ids)
+    runs = [[job_id for _, job_id in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
+    texts = [str(run[0]) if len(run) == 1 else f"{run[0]}{',' if len(run) == 2 else '-'}{run[-1]}" for run in runs]
+    more = sum(map(len, runs[_MAX_RUNS_SHOWN:]))
+    listed = ",".join(texts[:_MAX_RUNS_SHOWN]) + (f" and {more} more" if more else "")
+    return f"job {listed}" if len(ordered) == 1 else f"jobs {listed}"
+
+
+def with_reason(text: str, reason: str) -> str:
+    """For example: `cancelled by root (disk repair)`."""
+    return f"{text} ({printable(reason)})" if reason else text

@@ -13,6 +13,8 @@ _UNIT_NAMES = ("w|wks?|weeks?", "d|days?", "h|hrs?|hours?", "m|mins?|minutes?", 
 _MAX_DURATION = 3650 * 86400
 _MAX_SIZE = 1 << 50
 _NUMBER = r"(?:[0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})"
+_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+_DAY_AND_TIME = r"([a-z]{3,9})? *(?:([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?)?"
 
 # The forms of a duration. The groups of each are consecutive units of _TIME_UNITS, and the last group is the seconds.
 _DURATION_FORMS = (
@@ -103,26 +105,36 @@ def parse_fraction(text: str) -> tuple[int, int]:
 
 
 def parse_when(text: str, now: float, *, past: bool = False) -> float:
-    """Seconds since the epoch, from a duration, a time of day or an ISO 8601 date.
+    """Seconds since the epoch, from a duration, a time of day, a day of the week, or an ISO 8601 date.
 
-    A duration or a time of day is taken to lie after `now`, or before it if `past` is true.
+    All but a date are taken to lie after `now`, or before it if `past` is true.
     """
     from datetime import datetime, timedelta  # Imported here because most launches do not need it.
 
     text = text.strip()
     direction = -1 if past else 1
     try:
-        if match := re.fullmatch(r"([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?", text):
-            hour, minute, second = (int(part or 0) for part in match.groups())
+        if text and (match := re.fullmatch(_DAY_AND_TIME, text.lower())):
+            hour, minute, second = (int(part or 0) for part in match.groups()[1:])
+            weekdays = _weekdays_named(match[1] or "")
             moment = datetime.fromtimestamp(now).replace(hour=hour, minute=minute, second=second, microsecond=0)
-            if (moment.timestamp() - now) * direction < 0:
+            while (moment.timestamp() - now) * direction < 0 or moment.weekday() not in weekdays:
                 moment += timedelta(days=direction)
             return moment.timestamp()
         if re.match(r"[0-9]{4}-", text):
             return datetime.fromisoformat(re.sub(r"[zZ]$", "+00:00", text)).timestamp()
         return now + direction * parse_duration(text)
     except (ValueError, OverflowError, BadValue):
-        raise BadValue("is not a duration (24h), a time of day (18:00) or a date (2030-01-31T18:00)", "24h") from None
+        problem = "is not a duration (24h), a time of day (18:00, or 'Tue 18:00') or a date (2030-01-31T18:00)"
+        raise BadValue(problem, "24h") from None
+
+
+def _weekdays_named(name: str) -> list[int]:
+    """The numbers of the days whose names begin like this. An empty name gives all seven."""
+    numbers = [number for number, day in enumerate(_WEEKDAYS) if day.startswith(name)]
+    if not numbers:
+        raise ValueError(name)
+    return numbers
 
 
 def format_size(size: float) -> str:

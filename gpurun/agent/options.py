@@ -173,6 +173,7 @@ SECTIONS = {
         Option("--pool", "NAME", label, "Choose only among the GPUs of this pool."),
         Option("--gpu-model", "TEXT", label, "Choose only GPUs of this model: A100, 1g.10gb."),
         Option("--min-gpu-memory", "SIZE", units.parse_size, "Choose only GPUs with at least this total memory."),
+        Option("--drained", None, _switch, "Test GPUs that are drained. For administrators only."),
         Option("--no-gpu", None, _switch, "Run a step that needs no GPU. It sees none."),
     ),
     "When": (
@@ -267,7 +268,7 @@ _CONTRADICTIONS = {
     "exclusive": _SHARING_MODES,
     "fraction": ("gpu_memory",),
     "quiet": ("verbose",),
-    "no_gpu": ("gpus", "devices"),
+    "no_gpu": ("gpus", "devices", "drained"),
 }
 
 
@@ -478,6 +479,7 @@ def request_fields(settings: Layer) -> Request:
         pool=value(settings, "pool"),
         model=value(settings, "gpu_model"),
         min_memory=value(settings, "min_gpu_memory"),
+        drained=value(settings, "drained", False),
         wait=wait,
         wait_timeout=value(settings, "wait_timeout") if wait else None,
         time=value(settings, "time"),

@@ -10,30 +10,33 @@ from gpurun.spool.database import SpoolError
 from gpurun.spool.rows import ENDED
 
 
-def cancel(queue: Queue, jobs: Sequence[Ticket | Listing]) -> dict[int, str]:
+def cancel(queue: Queue, jobs: Sequence[Ticket | Listing], reason: str) -> dict[int, str]:
     """Returns what happened to each job, by its id, worded to follow "job 41"."""
     answers: dict[int, str] = {}
+    own = [job for job in jobs if job.uid == queue.machine.caller.uid]
+    if spooled := [job.id for job in own if isinstance(job, Listing) or job.request.spooled]:
+        queue.record_own(spooled, CANCEL, reason)
     # Waiters are cancelled first. Otherwise one could start on the GPU of a job that was cancelled just before.
     for job in jobs:
         if isinstance(job, Ticket) and job.started is None and not job.request.job_id:
-            answers[job.id] = queue.cancel(job.id)
+            answers[job.id] = queue.cancel(job.id, reason)
     listed = [job for job in jobs if isinstance(job, Listing) or job.request.job_id]
     answers |= _cancel_own_rows(queue, [job.id for job in listed if job.uid == queue.machine.caller.uid])
     if others := [job for job in listed if job.id not in answers]:
-        answers |= _cancel_by_order(queue, others)
+        answers |= _cancel_by_order(queue, others, reason)
     for job in sorted(jobs, key=lambda job: job.started is not None):
         if job.id not in answers:
-            answers[job.id] = queue.cancel(job.id)
+            answers[job.id] = queue.cancel(job.id, reason)
     return answers
 
 
-def _cancel_by_order(queue: Queue, jobs: Sequence[Ticket | Listing]) -> dict[int, str]:
+def _cancel_by_order(queue: Queue, jobs: Sequence[Ticket | Listing], reason: str) -> dict[int, str]:
     """Keep these jobs from ever starting again, and end the lines of the sweeps among them."""
-    queue.order([job.id for job in jobs], CANCEL)
+    queue.order([job.id for job in jobs], CANCEL, reason)
     owners = {job.id: job.uid for job in jobs}
     lines = [each for each in queue.machine.scan().live.values() if owners.get(each.request.sweep or 0) == each.uid]
     for line in sorted(lines, key=lambda ticket: ticket.started is not None):
-        queue.cancel(line.id)
+        queue.cancel(line.id, reason)
     return {job.id: "cancelled" for job in jobs if isinstance(job, Listing)}
 
 

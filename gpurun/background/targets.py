@@ -44,6 +44,12 @@ def others_listings(machine: Machine, selection: Selection) -> list[int]:
     return job_ids
 
 
+def foreground_waiters(machine: Machine, selection: Selection) -> list[int]:
+    """The ids of the matching jobs that wait in somebody's terminal, and are in no spool."""
+    found = selecting.live(machine, selection._replace(ids=()))
+    return [job.id for job in found if isinstance(job, Ticket) and job.started is None and not job.request.spooled]
+
+
 def rows_to_retry(
     steering: Steering | None, machine: Machine, selection: Selection, say: Callable[[str], None]
 ) -> list[Row]:

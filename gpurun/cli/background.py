@@ -91,7 +91,7 @@ def _run_roots_copy(settings: options.Layer) -> NoReturn:
     if newer:
         raise UsageError(
             f"root's keeper runs an older gpurun, which does not know {', '.join(each.source for each in newer)}.\n"
-            'Leave that out, also in your defaults. An administrator can upgrade: sudo "$(command -v gpuctl)" install'
+            "Leave that out, also in your defaults. An administrator can upgrade root's copy with gpuctl install."
         )
     daemon.restore_hidden_signals()
     os.execve(_ROOTS_GPURUN, sys.argv, environment.inherited())

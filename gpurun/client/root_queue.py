@@ -2,19 +2,20 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from gpurun import paths
+from gpurun import log, paths
 from gpurun.agent import launcher
-from gpurun.agent.root_connection import RootConnection
+from gpurun.agent.root_connection import RootConnection, protocol_version
 from gpurun.config import files
 from gpurun.control import jobs
 from gpurun.control.queue import Queue
 from gpurun.driver.reader import Reader
 from gpurun.enforced.confinement import CgroupConfinement
+from gpurun.errors import GpurunError, UsageError
 from gpurun.host import users
 from gpurun.model.listing import Listing, Outcome
-from gpurun.model.request import Request
+from gpurun.model.request import Request, ReservationOptions
 from gpurun.model.ticket import Entry, Reservation
-from gpurun.protocol import root_calls
+from gpurun.protocol import root_calls, wire
 from gpurun.protocol.messages import Reply
 from gpurun.state.confinement import Joined
 from gpurun.state.machine import Machine
@@ -32,12 +33,12 @@ class RootQueue(Queue):
         self._root = RootConnection()
         self.machine = _MachineThroughRoot(self._root, lenient)
 
-    def cancel(self, job_id: int) -> str:
-        return self._root.call(root_calls.Cancel(job_id), Reply).text
+    def cancel(self, job_id: int, reason: str = "") -> str:
+        return self._root.call(root_calls.Cancel(job_id, reason), Reply).text
 
-    def extend(self, job_id: int, seconds: float) -> str:
+    def extend(self, job_id: int, seconds: float, reason: str) -> str:
         jobs.require_extendable(self.machine, job_id)  # Root checks this too, but cannot see the cooperative ledger.
-        return self._root.call(root_calls.Extend(job_id, seconds), Reply).text
+        return self._root.call(root_calls.Extend(job_id, seconds, reason), Reply).text
 
     def add_listing(self, listing: Listing, /) -> int:
         return self._root.call(root_calls.AddListing(listing), root_calls.Ids).ids[0]
@@ -45,22 +46,35 @@ class RootQueue(Queue):
     def update_listings(self, listings: Sequence[Listing], ended: Sequence[Outcome]) -> Sequence[int]:
         return self._root.call(root_calls.UpdateListings(tuple(listings), tuple(ended)), root_calls.Ids).ids
 
-    def order(self, job_ids: Sequence[int], what: str | None) -> None:
-        for first in range(0, len(job_ids), _MAX_IDS_IN_A_CALL):
-            self._root.call(root_calls.Order(tuple(job_ids[first : first + _MAX_IDS_IN_A_CALL]), what), Reply)
+    def order(self, job_ids: Sequence[int], what: str | None, reason: str) -> None:
+        for batch in _batches(job_ids):
+            self._root.call(root_calls.Order(batch, what, reason), Reply)
+
+    def record_own(self, job_ids: Sequence[int], what: str | None, reason: str) -> None:
+        with log.on_failure("cannot add to the audit trail", GpurunError):
+            for batch in _batches(job_ids):
+                self._root.call(root_calls.RecordOwn(batch, what, reason), Reply)
 
     def join(self, job_id: int, pid: int) -> Joined | None:
         return Joined() if self._root.call(root_calls.Join(job_id, pid), Reply).text else None
 
-    def reserve(self, request: Request, at: float | None, holder: str | None) -> tuple[Reservation, Sequence[str]]:
-        reserved = self._root.call(root_calls.Reserve(request, at, holder), root_calls.Reserved)
+    def reserve(self, request: Request, options: ReservationOptions) -> tuple[Reservation, Sequence[str]]:
+        if (options.every or options.ends_jobs) and protocol_version() < wire.AUDIT_VERSION:
+            raise UsageError(
+                "root's copy of gpurun is too old for --every and --end-jobs.\nUpgrade it with gpuctl install."
+            )
+        reserved = self._root.call(root_calls.Reserve(request, *options), root_calls.Reserved)
         return reserved.reservation, reserved.warnings
 
-    def release(self, reservation_ids: Sequence[int]) -> None:
-        self._root.call(root_calls.Unreserve(tuple(reservation_ids)), Reply)
+    def release(self, reservation_ids: Sequence[int], reason: str) -> None:
+        self._root.call(root_calls.Unreserve(tuple(reservation_ids), reason), Reply)
 
-    def set_drained(self, words: Sequence[str], drained: bool, reason: str = "") -> Sequence[str]:
+    def set_drained(self, words: Sequence[str], drained: bool, reason: str) -> Sequence[str]:
         return self._root.call(root_calls.SetDrained(tuple(words), drained, reason), root_calls.Drained).labels
+
+
+def _batches(job_ids: Sequence[int]) -> list[tuple[int, ...]]:
+    return [tuple(job_ids[first : first + _MAX_IDS_IN_A_CALL]) for first in range(0, len(job_ids), _MAX_IDS_IN_A_CALL)]
 
 
 class _MachineThroughRoot(Machine):

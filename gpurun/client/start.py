@@ -39,5 +39,5 @@ def require_keeper_support(asked: LeaseRequest) -> None:
     if options and paths.is_enforced() and root_connection.protocol_version() == wire.FIRST_VERSION:
         raise UsageError(
             f"root's keeper runs gpurun 0.1.0, which does not know {', '.join(options)}.\n"
-            'Leave that out, also in your defaults. An administrator can upgrade: sudo "$(command -v gpuctl)" install'
+            "Leave that out, also in your defaults. An administrator can upgrade root's copy with gpuctl install."
         )

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from gpurun import paths
 from gpurun.driver.numbering import MPS_SERVER
 from gpurun.errors import ConfigError
-from gpurun.model.settings import Enforce, Guard, Policy
+from gpurun.host import users
+from gpurun.model.settings import Enforce, Guard, MachineHooks, Policy
 from gpurun.text import decoded
 
 DEFAULT_LEDGER = "/var/tmp/gpurun"
@@ -32,6 +33,8 @@ class Config(NamedTuple):
     slurm_arguments: tuple[str, ...] = ()
     cpu_slots: bool = False
     enforce: Enforce = Enforce()
+    hooks: MachineHooks = MachineHooks()
+    ignored_hooks: tuple[str, ...] = ()  # The files whose [hooks] this user does not run, since others can change them.
 
 
 def ledger_path() -> str:
@@ -118,37 +121,57 @@ def personal(environment: Mapping[str, str] = os.environ, directory: str = "") -
     return load(*main, *drop_ins(path), personal=True)
 
 
-def load(*file_paths: str, personal: bool = False) -> Config:
-    """The settings in these files, of which later ones override earlier ones. A `personal` file has only defaults."""
+def load(*file_paths: str, personal: bool = False, partial: bool = False) -> Config:
+    """The settings in these files, of which later ones override earlier ones.
+
+    A `personal` file has only defaults. `partial` files are only being checked, and may not be all of a machine's. So
+    their pools may lack GPUs, and their owner does not matter.
+    """
     if len(file_paths) > _MAX_FILES:
         folder = os.path.dirname(file_paths[-1])
         raise ConfigError(f"{folder} has more than the limit of {_MAX_FILES} files. Merge some.")
-    parsed = {path: _parse(path, data) for path in file_paths if (data := _read(path))}
+    contents = {path: _read(path) for path in file_paths}
+    parsed = {path: _parse(path, data) for path, (data, _) in contents.items() if data}
     if not parsed:  # Most machines have no settings, and need not pay for a TOML parser.
         return Config(file_paths)
     from gpurun.config import schema
 
     tables: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     sources = {}
+    with_hooks = [path for path, file in parsed.items() if "hooks" in file]
+    ignored_hooks = [path for path in with_hooks if not partial and _is_foreign(path, contents[path][1])]
     for path, file in parsed.items():
         for heading, values in schema.checked(path, file, personal=personal).items():
+            if heading == "hooks" and path in ignored_hooks:
+                continue
             tables[heading] |= values
             sources[heading] = path
             sources |= {f"{heading}.{key}": path for key in values}
+    pools, limits = schema.pools(tables, sources, partial=partial), schema.limits(tables)
     return Config(
         paths=file_paths,
-        policy=DEFAULT_POLICY._replace(**tables["policy"], pools=schema.pools(tables, sources)),
+        policy=DEFAULT_POLICY._replace(**tables["policy"], pools=pools, limits=limits),
         sources=sources,
         defaults={path: file["defaults"] for path, file in parsed.items() if "defaults" in file},
         guard=Guard(**tables["guard"]),
         slurm_arguments=tables["slurm"].get("args", ()),
         cpu_slots=tables["batch"].get("cpu_slots", False),
         enforce=Enforce(**tables["enforce"]),
+        hooks=MachineHooks(**tables["hooks"]),
+        ignored_hooks=tuple(ignored_hooks),
     )
 
 
-def _read(path: str) -> bytes:
-    """The contents of a file. Checks are made on the open file, so that it cannot be replaced after them."""
+def _is_foreign(path: str, owner: int) -> bool:
+    """Whether somebody other than root and this user could have written the file, and so must not choose commands."""
+    try:
+        return owner not in (0, os.geteuid()) or users.others_can_change(path)
+    except OSError:  # It has been removed since it was read.
+        return True
+
+
+def _read(path: str) -> tuple[bytes, int]:
+    """A file's contents and owner. Checks are made on the open file, so that it cannot be replaced after them."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
@@ -162,7 +185,7 @@ def _read(path: str) -> bytes:
         raise ConfigError(f"cannot read {path}: {error.strerror}.\nEveryone must be able to read it.") from None
     if len(data) > SIZE_LIMIT:
         raise ConfigError(f"{path} is larger than the limit of {SIZE_LIMIT >> 10} KiB. Is it the right file?")
-    return data
+    return data, status.st_uid
 
 
 def _require_only_root_can_change(path: str, status: os.stat_result) -> None:
@@ -186,4 +209,6 @@ def _parse(path: str, data: bytes) -> dict[str, Any]:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         hint = 'Sizes, durations and names go in straight quotes, as in grace = "30s".'
+        if b"[limits.@" in data:
+            hint = 'A group goes in quotes, as in [limits."@students"].'
         raise ConfigError(f"{path} is not valid TOML: {error}.\n{hint}") from None

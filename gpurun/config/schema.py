@@ -7,7 +7,7 @@ from gpurun import units
 from gpurun.driver import devices
 from gpurun.errors import BadValue, ConfigError
 from gpurun.model.request import EXCLUSIVE, SHARED
-from gpurun.model.settings import Pool
+from gpurun.model.settings import GPU_FAULT, JOB_END, JOB_START, LimitsTable, Pool
 from gpurun.text import did_you_mean, printable
 
 # A parser takes a value as TOML gave it. It returns the value as gpurun uses it, or raises BadValue.
@@ -101,6 +101,22 @@ def _normalized_cgroup(value: Any) -> str | None:
     return "/" + "/".join(names)
 
 
+def _hours(value: Any) -> float:
+    if type(value) not in (int, float) or not 0 <= value <= _MAX_COUNT:
+        raise BadValue("is not a number of hours from 0 up", "20")
+    return float(value)
+
+
+def _command(value: Any) -> tuple[str, ...]:
+    """An empty list turns off the hook of an earlier file."""
+    example = '["/etc/gpurun/prolog"]'
+    if not isinstance(value, list) or not all(isinstance(word, str) and "\0" not in word for word in value):
+        raise BadValue("is not a list of words", example)
+    if value and not value[0].startswith("/"):
+        raise BadValue("does not begin with the whole path of a program", example)
+    return tuple(value)
+
+
 def _shares(value: Any) -> tuple[tuple[str, float], ...]:
     if not isinstance(value, dict) or not all(map(_is_share, value.values())):
         raise BadValue("does not give each name a number above 0", '{ "@vision" = 2, "@nlp" = 1 }')
@@ -142,19 +158,30 @@ POOL_KEYS: dict[str, _Parser] = {
     "allow": _names,
     "default": _boolean,
 }
+LIMITS_KEYS: dict[str, _Parser] = {
+    "max_gpus": _count,
+    "max_jobs": _count,
+    "max_time": period,
+    "gpu_hours_per_week": _hours,
+    "group_max_gpus": _count,
+}
+HOOKS_KEYS: dict[str, _Parser] = {JOB_START: _command, JOB_END: _command, GPU_FAULT: _command, "timeout": period}
 GUARD_KEYS: dict[str, _Parser] = {"action": _action, "mode": _mode}
 ENFORCE_KEYS: dict[str, _Parser] = {"scope": _cgroup, "exempt": _cgroups, "max_requests": _count}
 _KEYS_BY_TABLE: dict[str, Mapping[str, _Parser]] = {
     "policy": POLICY_KEYS,
     "guard": GUARD_KEYS,
+    "hooks": HOOKS_KEYS,
     "enforce": ENFORCE_KEYS,
     "slurm": {"args": _arguments},
     "batch": {"cpu_slots": _boolean},
 }
-_CAN_BE_OFF = ("idle_reclaim", "max_gpus_per_user", "max_jobs_per_user", "max_time")
-_TABLES = ("defaults", "pools", *_KEYS_BY_TABLE)
+_KEYS_BY_NAMED_TABLE = {"pools": POOL_KEYS, "limits": LIMITS_KEYS}
+_CAN_BE_OFF = ("idle_reclaim", "max_gpus_per_user", "max_jobs_per_user", *LIMITS_KEYS)
+_TABLES = ("defaults", *_KEYS_BY_NAMED_TABLE, *_KEYS_BY_TABLE)
 # Version 0.1.0 refuses to run if config.toml has one of these. It does not read config.d.
 NEWER_KEYS = ("policy.ignore_health", "policy.max_time", "policy.deadlines", "defaults.prefer", "defaults.no_port")
+NEWER_TABLES = ("limits", "hooks")
 
 
 def checked(path: str, tables: Mapping[str, Any], *, personal: bool) -> dict[str, dict[str, Any]]:
@@ -168,14 +195,32 @@ def checked(path: str, tables: Mapping[str, Any], *, personal: bool) -> dict[str
     for name, parsers in _KEYS_BY_TABLE.items():
         if name in tables:
             parsed[name] = _parse_table(path, name, tables[name], parsers)
-    for name, table in tables.get("pools", {}).items():
-        heading = f"pools.{printable(name)}"
-        _check_table(path, heading, table)
-        parsed[f"pools.{name}"] = _parse_table(path, heading, table, POOL_KEYS)
+    for name, table in tables.get("limits", {}).items():
+        _check_limits_heading(path, name, table)
+    for kind, parsers in _KEYS_BY_NAMED_TABLE.items():
+        for name, table in tables.get(kind, {}).items():
+            heading = f"{kind}.{printable(name)}"
+            _check_table(path, heading, table)
+            parsed[f"{kind}.{name}"] = _parse_table(path, heading, table, parsers)
     return parsed
 
 
-def pools(tables: Mapping[str, Mapping[str, Any]], sources: Mapping[str, str]) -> tuple[Pool, ...]:
+def _check_limits_heading(path: str, name: str, table: Any) -> None:
+    if not isinstance(table, dict) or not name.removeprefix("@").strip() or not name.isprintable():
+        raise ConfigError(f'{path}: [limits] needs a user or a group in its heading, as in [limits."@students"].')
+    if inner := next((key for key, value in table.items() if isinstance(value, dict)), None):
+        raise ConfigError(f'{path}: a name with a dot needs quotes, as in [limits."{name}.{printable(inner)}"].')
+    if not name.startswith("@") and table.get("group_max_gpus", "off") != "off":
+        raise ConfigError(f'{path}: group_max_gpus is for a group, and {name} is a user. Write [limits."@{name}"].')
+
+
+def limits(tables: Mapping[str, Mapping[str, Any]]) -> tuple[LimitsTable, ...]:
+    """The [limits.NAME] tables among the merged tables of all files."""
+    headings = (heading for heading in tables if heading.startswith("limits."))
+    return tuple(LimitsTable(heading.removeprefix("limits."), tables[heading]) for heading in headings)
+
+
+def pools(tables: Mapping[str, Mapping[str, Any]], sources: Mapping[str, str], *, partial: bool) -> tuple[Pool, ...]:
     """The pools in the merged tables of all files. `sources` says which file each heading came from.
 
     A pool is checked only after merging, because one file may change a single key of a pool in another file.
@@ -184,7 +229,7 @@ def pools(tables: Mapping[str, Mapping[str, Any]], sources: Mapping[str, str]) -
     for heading, values in tables.items():
         if heading.startswith("pools."):
             pool = Pool(heading.removeprefix("pools."), **values)
-            if not pool.name or not pool.name.isprintable() or not pool.gpus:
+            if not pool.name or not pool.name.isprintable() or not (pool.gpus or partial):
                 raise ConfigError(
                     f"{sources[heading]}: [{printable(heading)}] needs a plain name and a list of GPUs, "
                     "such as gpus = [0, 1]."

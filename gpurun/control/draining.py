@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from gpurun.control import auditing
 from gpurun.control.permissions import require_administrator
 from gpurun.driver import devices, names
 from gpurun.keeper.wakeups import Wakeups
@@ -13,7 +14,7 @@ from gpurun.state.machine import Machine
 from gpurun.state.poller import read_once
 
 
-def set_drained(machine: Machine, words: Sequence[str], drained: bool, reason: str = "") -> list[str]:
+def set_drained(machine: Machine, words: Sequence[str], drained: bool, reason: str) -> list[str]:
     """Drain or resume the GPUs that `words` name, and return their labels."""
     require_administrator(machine, "drain and resume GPUs")
     reading = read_once(machine)
@@ -27,10 +28,12 @@ def set_drained(machine: Machine, words: Sequence[str], drained: bool, reason: s
         earlier_reasons = {uuid: drain.reason for uuid, drain in current.items() if drain.drained and drained}
         orders = [Drain(uuid, serial, drained, reason or earlier_reasons.get(uuid, "")) for uuid in uuids]
         drains.save_overrides(mutex, machine.folder, orders)
+    label_of = {gpu.uuid: gpu.label for gpu in reading.gpus}
+    labels = [label_of.get(uuid, uuid) for uuid in uuids]
+    auditing.record(machine, "drain" if drained else "resume", f"GPU {','.join(labels)}", reason, gpus=labels)
     snapshot = machine.snapshot(reading)
     Wakeups(machine, partial(sockets.wake, machine.folder)).wake_others(snapshot, snapshot.plan())
-    labels = {gpu.uuid: gpu.label for gpu in reading.gpus}
-    return [labels.get(uuid, uuid) for uuid in uuids]
+    return labels
 
 
 def _named(words: Sequence[str], reading: Reading, drained: bool) -> list[str]:

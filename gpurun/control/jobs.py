@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 
+from gpurun.control import auditing
 from gpurun.control.permissions import AnyJob, require_owner_or_operator
 from gpurun.driver.timeouts import MAX_ANSWER_FACTOR
 from gpurun.errors import GpurunError, UsageError
@@ -13,10 +14,13 @@ from gpurun.keeper.signals import Signaller
 from gpurun.ledger import history, locks, reservations, sockets
 from gpurun.model.listing import Listing
 from gpurun.model.ticket import CANCELLED, Record, Reservation, Ticket
+from gpurun.protocol import wire
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import CANCEL, EXTEND, Command, Refused, Reply
 from gpurun.state import accounting, outcomes
 from gpurun.state.machine import Machine
+from gpurun.text import with_reason
+from gpurun.units import format_duration
 
 _POLL = 0.2
 _ANSWER_TIMEOUT = 15.0
@@ -41,12 +45,15 @@ def find(machine: Machine, job_id: int) -> AnyJob:
     raise UsageError(f"there is no job {job_id}.\nTo see the ids: gpuctl status, or gpuctl history")
 
 
-def cancel(machine: Machine, job_id: int) -> str:
+def cancel(machine: Machine, job_id: int, reason: str) -> str:
     job = find(machine, job_id)
     require_owner_or_operator(machine, job, "cancel")
     if not isinstance(job, Ticket):
         return "had just ended"
-    reply = _tell_keeper(machine, job_id, Command(CANCEL), _ANSWER_TIMEOUT)
+    if not _is_audited_already(machine, job):
+        auditing.record_jobs(machine, "cancel", [job], reason)
+    command = Command(CANCEL, reason=reason if job.protocol >= wire.AUDIT_VERSION else "")
+    reply = _tell_keeper(machine, job_id, command, _ANSWER_TIMEOUT)
     if reply is not None:
         return reply
     orphan = machine.scan().live.get(job_id)
@@ -58,8 +65,17 @@ def cancel(machine: Machine, job_id: int) -> str:
         )
     _end_orphan(machine, job)
     if machine.folder.writes_for(job.uid):
-        _record_cancelled_orphan(machine, job)
+        _record_cancelled_orphan(machine, job, reason)
     return "cancelled"
+
+
+def _is_audited_already(machine: Machine, ticket: Ticket) -> bool:
+    """A background job or a sweep is cancelled in its owner's spool or by an order, before its tickets are."""
+    listed_id = ticket.request.sweep or ticket.request.job_id
+    if not ticket.request.spooled or listed_id is None:
+        return False
+    listing = machine.backlog.find(listed_id, ticket.uid)
+    return ticket.uid == machine.caller.uid or (listing is not None and listing.order == CANCEL)
 
 
 def _end_orphan(machine: Machine, ticket: Ticket) -> None:
@@ -74,18 +90,19 @@ def _end_orphan(machine: Machine, ticket: Ticket) -> None:
             ready([] if handle.fd is None else [handle.fd], _POLL)
 
 
-def _record_cancelled_orphan(machine: Machine, ticket: Ticket) -> None:
+def _record_cancelled_orphan(machine: Machine, ticket: Ticket, reason: str) -> None:
     with locks.mutex(machine.folder) as mutex:
         scan = machine.scan()
         if any(dead.id == ticket.id for dead in scan.dead):
             record = accounting.record_of(ticket, CANCELLED, time.time(), system.epoch())
-            history.append(machine.folder, record._replace(detail=f"cancelled by {users.name_of(machine.caller.uid)}"))
-            accounting.charge_job(mutex, machine, record)
+            detail = with_reason(f"cancelled by {users.name_of(machine.caller.uid)}", reason)
+            history.append(machine.folder, record._replace(detail=detail))
+            accounting.charge_job(mutex, machine, ticket, record)
             accounting.unlist(mutex, machine, ticket, record)
             accounting.reap(mutex, machine, scan)
 
 
-def require_extendable(machine: Machine, job_id: int) -> None:
+def require_extendable(machine: Machine, job_id: int) -> Ticket:
     job = find(machine, job_id)
     require_owner_or_operator(machine, job, "extend")
     if isinstance(job, Record):
@@ -94,14 +111,17 @@ def require_extendable(machine: Machine, job_id: int) -> None:
         raise UsageError(f"job {job_id} is not running. To change its time limit: gpuctl edit {job_id} -t DURATION")
     if isinstance(job, Reservation):
         raise UsageError(f"{job_id} is a reservation. Release it, and reserve again for longer.")
+    return job
 
 
-def extend(machine: Machine, job_id: int, seconds: float) -> str:
-    require_extendable(machine, job_id)
+def extend(machine: Machine, job_id: int, seconds: float, reason: str) -> str:
+    owner = require_extendable(machine, job_id).uid
     timeout = machine.policy.driver_timeout * MAX_ANSWER_FACTOR + _ANSWER_TIMEOUT  # The keeper reads the driver first.
     reply = _tell_keeper(machine, job_id, Command(EXTEND, seconds), timeout)
     if reply is None:
         raise UsageError(f"job {job_id} has no keeper, so nothing will end it at its time limit.")
+    subject = f"job {job_id} of {users.name_of(owner)} by {format_duration(seconds)}"
+    auditing.record(machine, "extend", subject, reason, owner=owner, ids=[job_id])
     return reply
 
 

@@ -4,13 +4,14 @@ import time
 from collections.abc import Sequence
 from itertools import groupby
 
+from gpurun.control import auditing
 from gpurun.control.permissions import require_administrator, require_owner_or_operator
 from gpurun.host import system
 from gpurun.ledger import history, locks, reservations
 from gpurun.ledger.locks import HeldMutex
 from gpurun.model.listing import CANCEL, Listing, Outcome, public
 from gpurun.model.ticket import Record, Ticket
-from gpurun.state import accounting
+from gpurun.state import accounting, counting
 from gpurun.state.machine import Machine
 
 
@@ -41,15 +42,18 @@ def update(machine: Machine, listings: Sequence[Listing], ended: Sequence[Outcom
         current = [_own(machine, each, listed.get(each.id)) for each in listings if each.id not in taken]
         current = [each for each in current if each.id in listed or each.id in unlisted]  # Another has just ended.
         unticketed = [each for each in ended if each.id in listed and not _has_ticket(machine, listed[each.id])]
+        records = {each.id: accounting.listing_record(listed[each.id], each) for each in unticketed}
         with machine.folder.explained("write to"):
             for outcome in unticketed:
                 if outcome.cause:
-                    history.write(machine.folder, accounting.listing_record(listed[outcome.id], outcome))
+                    history.write(machine.folder, records[outcome.id])
+        jobs = [each for each in unticketed if each.cause and not listed[each.id].is_sweep]  # Its lines are counted.
+        counting.count_outcomes(mutex, machine.folder, uid, [records[each.id] for each in jobs])
         backlog.change(mutex, uid, current, [outcome.id for outcome in unticketed])
     return sorted(taken)
 
 
-def order(machine: Machine, job_ids: Sequence[int], what: str | None) -> None:
+def order(machine: Machine, job_ids: Sequence[int], what: str | None, reason: str) -> None:
     """Give an order for other users' jobs, or with None take a hold back. Their dispatchers carry it out."""
     with locks.mutex(machine.folder) as mutex:
         listings = [each for each in machine.backlog.find_all(set(job_ids)).values() if each.order != CANCEL]
@@ -58,17 +62,18 @@ def order(machine: Machine, job_ids: Sequence[int], what: str | None) -> None:
             if listing.order and what != CANCEL:
                 require_administrator(machine, f"release job {listing.id}, which an administrator has held")
         for uid, own in groupby(sorted(listings, key=lambda each: each.uid), key=lambda each: each.uid):
-            machine.backlog.change(
-                mutex, uid, [each._replace(order=what, ordered_by=machine.caller.uid) for each in own]
-            )
+            ordered = (each._replace(order=what, ordered_by=machine.caller.uid, order_reason=reason) for each in own)
+            machine.backlog.change(mutex, uid, ordered)
+    auditing.record_jobs(machine, what or "release", listings, reason)
 
 
 def _own(machine: Machine, listing: Listing, old: Listing | None = None) -> Listing:
     """The listing with the fields that its owner does not choose."""
     listing = listing._replace(uid=machine.caller.uid, request=public(listing.request), boot=system.boot_id())
     if old is None:
-        return listing._replace(order=None, ordered_by=0)
-    return listing._replace(submitted=old.submitted, order=old.order, ordered_by=old.ordered_by)
+        return listing._replace(order=None, ordered_by=0, order_reason="")
+    listing = listing._replace(order=old.order, ordered_by=old.ordered_by, order_reason=old.order_reason)
+    return listing._replace(submitted=old.submitted)
 
 
 def _has_ticket(machine: Machine, listing: Listing) -> bool:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from gpurun.control import draining, jobs, listing, reserving
+from gpurun.control import auditing, draining, jobs, listing, reserving
 from gpurun.control.queue import Queue
 from gpurun.model.listing import Listing, Outcome
-from gpurun.model.request import Request
+from gpurun.model.request import Request, ReservationOptions
 from gpurun.model.ticket import Reservation
 from gpurun.state.confinement import Joined
 from gpurun.state.machine import Machine
@@ -19,11 +19,11 @@ class LocalQueue(Queue):
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
 
-    def cancel(self, job_id: int) -> str:
-        return jobs.cancel(self.machine, job_id)
+    def cancel(self, job_id: int, reason: str = "") -> str:
+        return jobs.cancel(self.machine, job_id, reason)
 
-    def extend(self, job_id: int, seconds: float) -> str:
-        return jobs.extend(self.machine, job_id, seconds)
+    def extend(self, job_id: int, seconds: float, reason: str) -> str:
+        return jobs.extend(self.machine, job_id, seconds, reason)
 
     def add_listing(self, new: Listing, /) -> int:
         return listing.add(self.machine, new)
@@ -31,17 +31,20 @@ class LocalQueue(Queue):
     def update_listings(self, listings: Sequence[Listing], ended: Sequence[Outcome]) -> Sequence[int]:
         return listing.update(self.machine, listings, ended)
 
-    def order(self, job_ids: Sequence[int], what: str | None) -> None:
-        listing.order(self.machine, job_ids, what)
+    def order(self, job_ids: Sequence[int], what: str | None, reason: str) -> None:
+        listing.order(self.machine, job_ids, what, reason)
+
+    def record_own(self, job_ids: Sequence[int], what: str | None, reason: str) -> None:
+        auditing.record_own_jobs(self.machine, what or "release", job_ids, reason)
 
     def join(self, job_id: int, pid: int) -> Joined | None:
         return self.machine.confinement.join(self.machine, job_id, pid)
 
-    def reserve(self, request: Request, at: float | None, holder: str | None) -> tuple[Reservation, Sequence[str]]:
-        return reserving.reserve(self.machine, request, at, holder)
+    def reserve(self, request: Request, options: ReservationOptions) -> tuple[Reservation, Sequence[str]]:
+        return reserving.reserve(self.machine, request, options)
 
-    def release(self, reservation_ids: Sequence[int]) -> None:
-        reserving.release(self.machine, reservation_ids)
+    def release(self, reservation_ids: Sequence[int], reason: str) -> None:
+        reserving.release(self.machine, reservation_ids, reason)
 
-    def set_drained(self, words: Sequence[str], drained: bool, reason: str = "") -> Sequence[str]:
+    def set_drained(self, words: Sequence[str], drained: bool, reason: str) -> Sequence[str]:
         return draining.set_drained(self.machine, words, drained, reason)

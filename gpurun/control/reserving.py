@@ -1,26 +1,20 @@
 """Making and releasing reservations."""
 
-import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from gpurun.control import auditing, placing_reservations
 from gpurun.control.permissions import require_administrator
-from gpurun.errors import Unavailable, UsageError
-from gpurun.host import system, users
-from gpurun.keeper import transitions
-from gpurun.ledger import drains, locks, reservations
-from gpurun.model.gpu import Gpu
-from gpurun.model.request import Request
+from gpurun.errors import UsageError
+from gpurun.host import users
+from gpurun.ledger import drains, locks, recurrence, reservations, sockets
+from gpurun.model.request import Request, ReservationOptions
+from gpurun.model.settings import Limits
 from gpurun.model.ticket import Reservation
-from gpurun.protocol.messages import LeaseRequest
-from gpurun.scheduler.admission import admit
-from gpurun.scheduler.gpu_state import UNKNOWN, GpuState, gpu_states_of_machine
-from gpurun.scheduler.pools import pools_holding
 from gpurun.state import accounting, explain
 from gpurun.state.machine import Machine
 from gpurun.state.poller import read_once
-from gpurun.state.snapshot import Snapshot
-from gpurun.text import counted, printable
+from gpurun.text import printable
 from gpurun.units import format_duration
 
 
@@ -30,102 +24,75 @@ def request_for(
     return Request(gpus, mode_chosen=True, devices=devices, pool=pool, model=model, time=length, name=name)
 
 
-def reserve(machine: Machine, request: Request, at: float | None, holder: str | None) -> tuple[Reservation, list[str]]:
+def reserve(machine: Machine, request: Request, options: ReservationOptions) -> tuple[Reservation, list[str]]:
     """The reservation, and warnings about what may still be on its GPUs when it begins."""
     length = request.time or 0.0
-    _check_allowed(machine, length, at, holder)
+    _check_allowed(machine, length, options)
     reading = read_once(machine)
     with locks.mutex(machine.folder) as mutex:
         snapshot = machine.snapshot(reading)
         accounting.reap(mutex, machine, snapshot.scan)
-        start = time.time() if at is None else at
+        reservation = _without_gpus(machine, request, options)
         warnings: list[str] = []
-        if at is None and holder is None:
-            gpus = _choose_as_for_a_job(machine, request, snapshot)
+        if options.needs_administrator:
+            gpus, warnings = placing_reservations.as_administrator(machine, request, snapshot, reservation)
         else:
-            gpus, warnings = _choose_as_administrator(machine, request, snapshot, start - system.epoch())
-        reservation = Reservation(
+            gpus = placing_reservations.as_for_a_job(machine, request, snapshot)
+        reservation = reservation._replace(
             id=machine.accounts.next_id(mutex),
-            uid=machine.caller.uid,
             gpus=tuple(gpu.uuid for gpu in gpus),
-            start=start,
-            end=start + length,
-            holder=holder,
-            name=request.name,
             labels=tuple(gpu.label for gpu in gpus),
         )
         reservations.write(mutex, machine.folder, reservation)
+    _record(machine, "reserve", reservation, options.reason)
+    for ticket in snapshot.scan.holders:
+        if reservation.ends_jobs and not set(ticket.gpus).isdisjoint(reservation.gpus):
+            sockets.wake(machine.folder, ticket.id)  # Its keeper gives notice, and ends it when the time has come.
     return reservation, warnings
 
 
-def _check_allowed(machine: Machine, length: float, at: float | None, holder: str | None) -> None:
-    if at is not None or holder is not None:
-        require_administrator(machine, "reserve with --at or --for")
-    if length > machine.policy.max_reservation and not machine.is_administrator(machine.caller.uid):
-        longest = format_duration(machine.policy.max_reservation)
-        raise UsageError(f"a reservation may last at most {longest} here (max_reservation). Use -t {longest}.")
+def _check_allowed(machine: Machine, length: float, options: ReservationOptions) -> None:
+    uid, holder = machine.caller.uid, options.holder
+    if options.needs_administrator:
+        require_administrator(machine, "reserve with --at, --for, --every or --end-jobs")
+    if not machine.is_administrator(uid):
+        if length > machine.policy.max_reservation:
+            longest = format_duration(machine.policy.max_reservation)
+            raise UsageError(f"a reservation may last at most {longest} here (max_reservation). Use -t {longest}.")
+        if (machine.limits_of(uid) or Limits()).gpu_hours_per_week is not None:
+            raise UsageError("a user who has a weekly budget cannot reserve GPUs.\nAsk an administrator to do it.")
     if holder is not None and not users.exists(holder):
         kind = "group" if holder.startswith("@") else "user"
         raise UsageError(f"--for {printable(holder)}: there is no such {kind} here.")
+    if options.every is None and options.until is not None:
+        raise UsageError("--until is for a reservation that repeats.\nAdd --every 1w, or give the length with -t.")
+    if options.every is not None and options.every < max(length, reservations.MIN_PERIOD):
+        shortest = format_duration(max(length, reservations.MIN_PERIOD))
+        raise UsageError(f"--every must be at least {shortest}, or the reservation would overlap itself.")
 
 
-def _choose_as_for_a_job(machine: Machine, request: Request, snapshot: Snapshot) -> list[Gpu]:
-    """The GPUs that a job would get now, so that a reservation never passes the queue, a quota or a pool's rules."""
-    asked = LeaseRequest(request, os.getpid(), mark=0, arrived=snapshot.now)
-    # Unlike a job, it may not use the caller's other reservations, and max_reservation replaces the machine's max_time.
-    terms = snapshot._replace(reservations=[], policy=snapshot.policy._replace(max_time=None))
-    ticket = transitions.admitted(machine, transitions.new_ticket(machine, asked), asked, terms)
-    plan = snapshot.plan(ticket)
-    if grant := plan.grants.get(ticket.id):
-        return [gpu for gpu in snapshot.gpus if gpu.uuid in grant.gpus]
-    reason = explain.reason(ticket, plan.waits[ticket.id], snapshot)
-    holders = explain.holders(ticket, explain.gpu_states_for(ticket, snapshot), snapshot, plan)
-    raise Unavailable("\n  ".join((f"{reason}.", *holders)))
-
-
-def _choose_as_administrator(
-    machine: Machine, request: Request, snapshot: Snapshot, start: float
-) -> tuple[list[Gpu], list[str]]:
-    """The GPUs that will be free soonest, whatever the pools' rules and quotas, and warnings. No job is ended."""
-    open_pools = tuple(pool._replace(allow=None, mode=None, max_time=None) for pool in snapshot.policy.pools)
-    policy = snapshot.policy._replace(pools=open_pools if request.pool else (), max_gpus_per_user=None, max_time=None)
-    admission = admit(request, snapshot.gpus, policy, machine.user(machine.caller.uid))
-    tickets = list(snapshot.tickets.values())
-    states = gpu_states_of_machine(admission.gpus, tickets, policy, snapshot.now, snapshot.reservations).values()
-    end, count = start + (request.time or 0), admission.request.gpus or 0
-    unreserved = [state for state in states if not _is_reserved(state, start, end)]
-    if len(unreserved) < count:
-        raise Unavailable(
-            f"only {counted(len(unreserved), 'GPU')} of those can be reserved for that time: the rest already are.\n"
-            "To see the reservations: gpuctl status"
-        )
-    chosen = sorted(unreserved, key=lambda state: (bool(state.gpu.fault), _free_at(state, start)))[:count]
-    return [state.gpu for state in states if state in chosen], list(_warnings(chosen, snapshot, start))
-
-
-def _is_reserved(state: GpuState, start: float, end: float) -> bool:
-    return any(reservation.start < end and start < reservation.end for reservation in state.reservations)
-
-
-def _free_at(state: GpuState, start: float) -> float:
-    return UNKNOWN if state.unmanaged else max([start, *(occupant.end for occupant in state.occupants)])
-
-
-def _warnings(chosen: Sequence[GpuState], snapshot: Snapshot, start: float) -> Iterator[str]:
-    for state in chosen:
-        if state.gpu.fault:
-            yield f"GPU {state.gpu.label} {printable(state.gpu.fault)}."
-    uuids = [state.gpu.uuid for state in chosen]
-    pools = [pool.name for pool in pools_holding(uuids, snapshot.gpus, snapshot.policy)]
-    if len(pools) > 1:
-        yield f"these GPUs are in the pools {', '.join(pools)}. A job stays within one, and can name it with --pool."
-    for state in chosen:
-        staying = [occupant for occupant in state.occupants if occupant.end > start and not occupant.yields]
-        names = [explain.job(snapshot.tickets[occupant.id]) for occupant in staying]
-        if state.unmanaged:
-            names.append("unmanaged work")
-        if names:
-            yield f"GPU {state.gpu.label} may still be in use then, by {', '.join(names)}."
+def _without_gpus(machine: Machine, request: Request, options: ReservationOptions) -> Reservation:
+    """The reservation before it has an id and GPUs. One that repeats has a holder, so that it is charged to nobody."""
+    uid, start = machine.caller.uid, time.time() if options.at is None else options.at
+    if start >= reservations.MAX_TIME or (options.until or 0) >= reservations.MAX_TIME:
+        raise UsageError("that date is too far ahead.\nFor a reservation with no end, leave out --until.")
+    reservation = Reservation(
+        id=0,
+        uid=uid,
+        gpus=(),
+        start=start,
+        end=start + (request.time or 0.0),
+        holder=options.holder or (users.name_of(uid) if options.every else None),
+        name=request.name,
+        every=options.every,
+        ends_jobs=options.ends_jobs,
+        group=None if options.needs_administrator else (machine.limits_of(uid) or Limits()).group,
+    )
+    if options.until is None:
+        return reservation
+    if options.until <= start:
+        raise UsageError("--until is not after the first time that the reservation begins.\nGive a later one.")
+    return reservation._replace(occurrences=recurrence.count_before(reservation, options.until))
 
 
 def own_reservations(machine: Machine) -> list[Reservation]:
@@ -133,7 +100,7 @@ def own_reservations(machine: Machine) -> list[Reservation]:
     return [each for each in machine.snapshot(None).reservations if each.uid == machine.caller.uid and not each.holder]
 
 
-def release(machine: Machine, reservation_ids: Sequence[int]) -> None:
+def release(machine: Machine, reservation_ids: Sequence[int], reason: str) -> None:
     """End all of these reservations or, if the caller may not end one of them, none."""
     with locks.mutex(machine.folder) as mutex:
         stored = {each.id: each for each in reservations.load(machine.folder, machine.folder.names())}
@@ -143,9 +110,23 @@ def release(machine: Machine, reservation_ids: Sequence[int]) -> None:
             owner = stored[reservation_id].uid
             if owner != machine.caller.uid:
                 require_administrator(machine, f"release {users.name_of(owner)}'s reservation")
-        for reservation_id in dict.fromkeys(reservation_ids):
-            reservation = stored[reservation_id]
+        released = [stored[reservation_id] for reservation_id in dict.fromkeys(reservation_ids)]
+        for reservation in released:
+            end = min(time.time(), recurrence.last_end(reservation))
             if machine.folder.writes_for(reservation.uid):
-                accounting.end_reservation(mutex, machine, reservation, min(time.time(), reservation.end))
+                accounting.end_reservation(mutex, machine, reservation, end)
             else:
-                drains.save_overrides(mutex, machine.folder, released=[(reservation_id, time.time())])
+                drains.save_overrides(mutex, machine.folder, released=[(reservation.id, end)])
+    for reservation in released:
+        _record(machine, "release", reservation, reason)
+
+
+def _record(machine: Machine, action: str, reservation: Reservation, reason: str) -> None:
+    subject = f"reservation {reservation.id} of GPU {','.join(reservation.labels)} for {explain.holder_of(reservation)}"
+    if action == "reserve":
+        begins = time.strftime("%Y-%m-%d %H:%M", time.localtime(reservation.start))
+        subject += f", {format_duration(round(reservation.end - reservation.start, 3))} from {begins}"
+        subject += "".join(f", {note}" for note in explain.reservation_terms(reservation))
+    auditing.record(
+        machine, action, subject, reason, owner=reservation.uid, ids=[reservation.id], gpus=reservation.labels
+    )

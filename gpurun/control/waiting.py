@@ -1,16 +1,15 @@
 """Waiting for a job to end."""
 
-import signal
 import time
 
 from gpurun.control import jobs
 from gpurun.control.queue import Queue
-from gpurun.errors import GpurunError, Unavailable, UsageError
+from gpurun.errors import GpurunError, UsageError
 from gpurun.host import users
 from gpurun.host.system import ready
 from gpurun.ledger import sockets
 from gpurun.model.listing import Listing
-from gpurun.model.ticket import WAIT_TIMEOUT, Record, Reservation
+from gpurun.model.ticket import Record, Reservation
 from gpurun.state import listings
 from gpurun.state.machine import Machine
 
@@ -42,12 +41,3 @@ def _advice(machine: Machine, job: Listing) -> str:
     if job.uid != machine.caller.uid:
         return f"{users.name_of(job.uid)} can release it."
     return f"To let it go on: gpuctl release {job.id}   For all your jobs: gpuctl release --all"
-
-
-def exit_status(record: Record) -> int:
-    """The job's exit status, as a shell would report it."""
-    if record.status is None:
-        return Unavailable.status if record.cause == WAIT_TIMEOUT else GpurunError.status
-    if record.status == 0 and not record.succeeded:  # It saved its work on TERM, but it did not finish.
-        return 128 + signal.SIGTERM
-    return record.status if record.status >= 0 else 128 - record.status

@@ -17,7 +17,7 @@ from gpurun.doctor import (
 from gpurun.doctor.findings import OK, PROBLEM, WARNING, Finding, failure
 from gpurun.driver.variables import GUARD_VARIABLE
 from gpurun.errors import GpurunError
-from gpurun.install import guard_files
+from gpurun.install import guard_files, preflight
 from gpurun.model.gpu import Gpu
 from gpurun.report import double_bookings
 from gpurun.report.observer import observe
@@ -27,13 +27,13 @@ from gpurun.text import counted
 
 def examine() -> Iterator[Finding]:
     """The findings of every check except the self-test."""
-    config = files.Config()
+    enforce = None
     try:
-        config = files.machine()
+        enforce = files.machine().enforce
     except GpurunError as error:
         yield failure("config", error)
 
-    installation = list(install_checks.examine(config.enforce))
+    installation = list(install_checks.examine(enforce))
     yield from installation
     if any(finding.level == PROBLEM and finding.check in ("launcher", "fence") for finding in installation):
         return  # In enforced mode, the remaining checks need the launcher and the fence.
@@ -62,7 +62,7 @@ def _examine_gpus_and_jobs(machine: Machine) -> Generator[Finding, None, Sequenc
     yield Finding("driver", OK, f"version {reading.driver}, CUDA {reading.cuda}, {device_count}")
     if not reading.has_health:
         message = "root's copy of gpurun is version 0.1.0, which ignores the GPUs' health, config.d and --prefer"
-        yield Finding("install", WARNING, message, 'To upgrade it: sudo "$(command -v gpuctl)" install')
+        yield Finding("install", WARNING, message, f"To upgrade it: {preflight.with_sudo('install')}")
     yield from gpu_checks.examine(snapshot)
     guard = os.environ.get(GUARD_VARIABLE, "")
     if guard.endswith(guard_files.LIBRARY):

@@ -6,13 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 
 from gpurun.config import files, schema
-from gpurun.doctor.findings import OK, WARNING, Finding
+from gpurun.doctor.findings import OK, PROBLEM, WARNING, Finding
 from gpurun.driver import devices
 from gpurun.host import users
+from gpurun.host.ownership import files_named_by, weakness_of
 from gpurun.model.gpu import Gpu
 from gpurun.model.settings import Policy
 from gpurun.state.machine import Machine
 from gpurun.text import printable
+
+_ROOTS_FOLDER = files.drop_in_folder(files.MACHINE_FILE)
 
 
 def examine(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
@@ -24,8 +27,28 @@ def examine(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         for pool in policy.pools:
             yield from _missing_gpus(f"pool {pool.name}", pool.gpus, gpus)
     yield from _overlapping_pools(policy, gpus)
-    yield from _competing_default_pools(policy)
-    yield from _unknown_users(policy)
+    yield from examine_settings(machine.config, for_root=machine.folder.root_only)
+
+
+def examine_settings(config: files.Config, *, for_root: bool) -> Iterator[Finding]:
+    """The findings that need neither the ledger nor the driver. With `for_root`, root is to run the hooks."""
+    yield from _competing_default_pools(config.policy)
+    yield from _unknown_users(config.policy)
+    yield from _hooks(config, for_root)
+
+
+def _hooks(config: files.Config, for_root: bool) -> Iterator[Finding]:
+    for path in config.ignored_hooks:
+        message = f"[hooks] in {path} is ignored for your jobs, because another user can change that file"
+        yield Finding("hooks", WARNING, message, f"Move it to a file that only root can change, in {_ROOTS_FOLDER}.")
+    for command in config.hooks.commands:
+        program = printable(command[0])
+        if not os.path.isfile(command[0]) or not os.stat(command[0]).st_mode & 0o111:
+            yield Finding("hooks", PROBLEM, f"{program} is not a program", "Create it, and make it executable.")
+        for path in files_named_by(command) if for_root else ():
+            if weakness := weakness_of(path):
+                message = f"root does not run the hook {program}, because {weakness}"
+                yield Finding("hooks", PROBLEM, message, "Let only root change it (chown root, chmod go-w).")
 
 
 def _policy_files(machine: Machine) -> Iterator[Finding]:
@@ -37,7 +60,7 @@ def _policy_files(machine: Machine) -> Iterator[Finding]:
         yield Finding("config", OK, "there is no policy file, so the defaults apply")
     yield from _ignored_files(machine.folder.path, used)
     if loaded and used and os.path.basename(os.path.dirname(used[0])) != "config.d":
-        yield from _keys_unknown_to_first_release(used[0])
+        yield from keys_unknown_to_first_release(used[0])
 
 
 def _ignored_files(ledger: str, used: Sequence[str]) -> Iterator[Finding]:
@@ -55,11 +78,12 @@ def _ignored_files(ledger: str, used: Sequence[str]) -> Iterator[Finding]:
             yield Finding("config", WARNING, f"{path} is ignored", fix)
 
 
-def _keys_unknown_to_first_release(main_file: str) -> Iterator[Finding]:
-    config = files.load(main_file)
+def keys_unknown_to_first_release(main_file: str) -> Iterator[Finding]:
+    config = files.load(main_file, partial=True)
     keys = set(config.sources)
     keys.update(f"defaults.{key.replace('-', '_')}" for key in config.defaults.get(main_file, ()))
     newer = [key for key in schema.NEWER_KEYS if key in keys]
+    newer += [f"[{table}]" for table in schema.NEWER_TABLES if any(key.partition(".")[0] == table for key in keys)]
     if newer:
         message = f"{main_file} sets {', '.join(newer)}, so users who still have gpurun 0.1.0 cannot run jobs"
         fix = f"Move that to a file such as {files.drop_in_folder(main_file)}/site.toml, which 0.1.0 does not read."
@@ -91,10 +115,7 @@ def _competing_default_pools(policy: Policy) -> Iterator[Finding]:
 
 
 def _unknown_users(policy: Policy) -> Iterator[Finding]:
-    names = [*policy.high_priority, *policy.operators, *(policy.deadlines or ()), *dict(policy.shares)]
-    for pool in policy.pools:
-        names.extend(pool.allow or ())
-    unknown = sorted({printable(name) for name in names if not users.exists(name)})
+    unknown = sorted({printable(name) for name in policy.names if not users.exists(name)})
     if unknown:
         message = f"the policy names users or groups that this machine does not have: {', '.join(unknown)}"
         yield Finding("config", WARNING, message, "Check the spelling. A group is written @name.")

@@ -14,6 +14,7 @@ from gpurun.doctor.findings import OK, PROBLEM, WARNING, Finding, failure
 from gpurun.enforced import fence_rules
 from gpurun.errors import GpurunError
 from gpurun.host import cgroups, system
+from gpurun.host.ownership import weakness_of
 from gpurun.install import root_copy, trust
 from gpurun.model.settings import Enforce
 from gpurun.protocol import root_calls
@@ -21,8 +22,8 @@ from gpurun.protocol import root_calls
 _INSTALL = "sudo gpuctl install"
 
 
-def examine(configured: Enforce) -> Iterator[Finding]:
-    """The findings about the installation. `configured` is what the policy files now say under [enforce]."""
+def examine(configured: Enforce | None) -> Iterator[Finding]:
+    """The findings about the installation. `configured` is the [enforce] table, or None if a policy file is broken."""
     try:
         installed = manifest.required() if paths.is_enforced() else manifest.load()
         if "GPURUN_SANDBOX" in os.environ:
@@ -32,7 +33,7 @@ def examine(configured: Enforce) -> Iterator[Finding]:
         if installed and installed.fence:
             yield _launcher()
             yield from _fence(installed, configured)
-        elif configured != Enforce():
+        elif configured not in (None, Enforce()):
             yield Finding("fence", WARNING, "[enforce] is set, but the fence is not installed", f"{_INSTALL} --fence")
     except GpurunError as error:
         yield failure("fence", error)
@@ -43,7 +44,7 @@ def _files(installed: Manifest) -> Iterator[Finding]:
     if installed.guard:
         expected.append(root_copy.GUARD)
     problems = [f"{path} is missing" for path in expected if not os.path.exists(path)]
-    if weakness := trust.weakness(paths.HOME, recursive=True):
+    if weakness := weakness_of(paths.HOME, recursive=True):
         problems.append(weakness)
     if flaw := trust.python_flaw(installed.python):
         problems.append(f"root's Python, {installed.python}, is not suitable: {flaw}")
@@ -76,7 +77,7 @@ def _launcher() -> Finding:
     return Finding("launcher", OK, f"{paths.LAUNCHER} is setuid root")
 
 
-def _fence(installed: Manifest, configured: Enforce) -> Iterator[Finding]:
+def _fence(installed: Manifest, configured: Enforce | None) -> Iterator[Finding]:
     cgroups.root()  # This raises an error, with advice, if the machine has no cgroup v2.
     scope = installed.enforce.scope
     fence = _inspect_fence()
@@ -86,7 +87,7 @@ def _fence(installed: Manifest, configured: Enforce) -> Iterator[Finding]:
         return
     effect = "you can open only the GPUs that you lease" if fence.fenced else "it does not restrict you"
     yield Finding("fence", OK, f"it is attached to cgroup {scope}, for uids from {installed.first_user} up; {effect}")
-    if configured != installed.enforce:
+    if configured not in (None, installed.enforce):
         yield Finding("fence", WARNING, f"[enforce] in {files.MACHINE_FILE} has changed since the install", _INSTALL)
     if not fence.can_exempt:
         message = "before Linux 6.1 no cgroup can be exempt, so Slurm jobs and non-root containers get no GPU"

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator
 
 from gpurun.config import files
-from gpurun.doctor.findings import OK, WARNING, Finding
+from gpurun.doctor.findings import OK, PROBLEM, WARNING, Finding
 from gpurun.host import system, users
 from gpurun.ledger import locks
 from gpurun.ledger.folder import Folder
@@ -18,6 +18,10 @@ _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph
 
 def examine(folder: Folder) -> Iterator[Finding]:
     """The findings about the ledger. Raises GpurunError if the caller needs to write there and cannot."""
+    if not folder.exists:
+        yield _absent(folder)
+        yield from _variables(folder)
+        return
     status = os.fstat(folder.fd)
     if folder.writes_for(os.geteuid()):
         _try_writing(folder)
@@ -26,6 +30,14 @@ def examine(folder: Folder) -> Iterator[Finding]:
         yield from _permissions(folder, stat.S_IMODE(status.st_mode))
     yield from _file_system(folder)
     yield from _variables(folder)
+
+
+def _absent(folder: Folder) -> Finding:
+    parent = os.path.dirname(folder.path)
+    if os.access(parent, os.W_OK | os.X_OK) and os.path.isdir(parent):
+        return Finding("ledger", OK, f"{folder.path} does not exist yet, and the first job will create it")
+    message = f"{folder.path} does not exist, and you cannot create it"
+    return Finding("ledger", PROBLEM, message, f"sudo install -d -m 1777 {folder.path}")
 
 
 def _try_writing(folder: Folder) -> None:

@@ -46,7 +46,7 @@ class ReaderLoop:
         with suppress(EOFError):  # The keeper has left.
             request = self._keeper.receive(Read)
             try:
-                self._serve(Folder(request.ledger, follow=True), request)
+                self._serve(Folder(request.ledger, follow=True, create=False), request)
             except GpurunError as error:
                 self._keeper.send(Refused.of(error))
             except (OSError, RuntimeError, MemoryError) as error:
@@ -162,6 +162,8 @@ class ReaderLoop:
             call.answer(b"")
 
     def _open_control_socket(self, folder: Folder) -> None:
+        if not folder.exists:
+            return
         with log.on_failure("cannot offer this reader to other keepers", GpurunError):
             self._control_socket = ControlSocket(folder, folder.own_name(_SOCKET_KIND))
 

@@ -10,6 +10,7 @@ from gpurun.enforced import fence_rules, job_cgroups, validation
 from gpurun.errors import LedgerError, UsageError
 from gpurun.host import cgroups
 from gpurun.model.listing import CANCEL, HOLD
+from gpurun.model.request import ReservationOptions
 from gpurun.protocol import root_calls
 from gpurun.protocol.messages import Reply
 from gpurun.state.machine import Machine
@@ -31,13 +32,15 @@ def _inspect(machine: Machine, call: root_calls.Inspect) -> root_calls.Inspected
 
 
 def _cancel(machine: Machine, call: root_calls.Cancel) -> Reply:
-    return Reply(LocalQueue(machine).cancel(call.id))
+    validation.check_reason(call.reason)
+    return Reply(LocalQueue(machine).cancel(call.id, call.reason))
 
 
 def _extend(machine: Machine, call: root_calls.Extend) -> Reply:
     if not validation.is_period(call.seconds):
         raise UsageError("a job can be extended only by a positive time, such as 1h.")
-    return Reply(LocalQueue(machine).extend(call.id, call.seconds))
+    validation.check_reason(call.reason)
+    return Reply(LocalQueue(machine).extend(call.id, call.seconds, call.reason))
 
 
 def _add_listing(machine: Machine, call: root_calls.AddListing) -> root_calls.Ids:
@@ -54,30 +57,41 @@ def _update_listings(machine: Machine, call: root_calls.UpdateListings) -> root_
 
 
 def _order(machine: Machine, call: root_calls.Order) -> Reply:
+    _check_order(call)
+    LocalQueue(machine).order(call.ids, call.what, call.reason)
+    return Reply("ordered")
+
+
+def _record_own(machine: Machine, call: root_calls.RecordOwn) -> Reply:
+    _check_order(call)
+    LocalQueue(machine).record_own(call.ids, call.what, call.reason)
+    return Reply("recorded")
+
+
+def _check_order(call: root_calls.Order | root_calls.RecordOwn) -> None:
     if call.what not in (CANCEL, HOLD, None):
         raise UsageError("a job can only be cancelled, held or released.")
-    LocalQueue(machine).order(call.ids, call.what)
-    return Reply("ordered")
+    validation.check_reason(call.reason)
 
 
 def _reserve(machine: Machine, call: root_calls.Reserve) -> root_calls.Reserved:
     machine.require_valid_policy()
-    sent = call.request
-    validation.check_request(sent)
-    if not sent.time or sent.gpus == 0 or len(call.holder or "") > 256 or not 0 <= (call.at or 0) < 2**33:
-        raise UsageError("a reservation needs GPUs and a length, such as: gpuctl reserve -g 1 -t 2h")
-    request = reserving.request_for(sent.gpus, sent.time, sent.devices, sent.pool, sent.model, sent.name)
-    reservation, warnings = LocalQueue(machine).reserve(request, call.at, call.holder)
+    sent, options = call.request, ReservationOptions(*call[1:])
+    validation.check_reservation(sent, options)
+    request = reserving.request_for(sent.gpus, sent.time or 0, sent.devices, sent.pool, sent.model, sent.name)
+    reservation, warnings = LocalQueue(machine).reserve(request, options)
     return root_calls.Reserved(reservation, tuple(warnings))
 
 
 def _unreserve(machine: Machine, call: root_calls.Unreserve) -> Reply:
-    LocalQueue(machine).release(call.ids)
+    validation.check_reason(call.reason)
+    LocalQueue(machine).release(call.ids, call.reason)
     return Reply("released")
 
 
 def _set_drained(machine: Machine, call: root_calls.SetDrained) -> root_calls.Drained:
     machine.require_valid_policy()
+    validation.check_reason(call.reason)
     return root_calls.Drained(tuple(LocalQueue(machine).set_drained(call.words, call.drained, call.reason)))
 
 
@@ -117,6 +131,7 @@ HANDLERS: dict[type, Callable[[Machine, Any], Any]] = {
     root_calls.AddListing: _add_listing,
     root_calls.UpdateListings: _update_listings,
     root_calls.Order: _order,
+    root_calls.RecordOwn: _record_own,
     root_calls.Reserve: _reserve,
     root_calls.Unreserve: _unreserve,
     root_calls.SetDrained: _set_drained,

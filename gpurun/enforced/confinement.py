@@ -62,8 +62,8 @@ class CgroupConfinement(Confinement):
         return _with_host_mask(request, parent.gpus if parent else asked.outer_uuids, snapshot.gpus)
 
     def check_gpu(self, gpu: Gpu) -> Gpu:
-        if gpu.minor is None and not gpu.fault:
-            return gpu._replace(fault="has no device node to fence")
+        if gpu.minor is None:
+            return gpu._replace(fault=gpu.fault or "has no device node to fence", testable=False)
         return gpu
 
     def index_risk(self, ticket: Ticket) -> str | None:

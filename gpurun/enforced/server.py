@@ -14,8 +14,10 @@ from gpurun.enforced.untrusted import UntrustedChannel
 from gpurun.errors import GpurunError, LedgerError
 from gpurun.host import cgroups, daemon, system
 from gpurun.host.users import Caller
+from gpurun.keeper import sightings
 from gpurun.keeper.refusals import as_refusal
 from gpurun.ledger import locks
+from gpurun.model.gpu import Reading
 from gpurun.protocol.messages import LeaseRequest, Read, Refused, Share
 from gpurun.state.machine import Machine
 from gpurun.state.poller import GpuPoller
@@ -99,12 +101,20 @@ def _serve_calls(client: UntrustedChannel, call: Any, machine: Machine) -> None:
     while call is not None:
         try:
             if isinstance(call, Read):
-                client.send(poller.read(min(call.not_before, system.now())))
+                reading = poller.read(min(call.not_before, system.now()))
+                client.send(reading)
+                _note_sightings(machine, reading)
             else:
                 client.send(_answer(machine.caller, call))
         except GpurunError as error:
             client.send(Refused.of(error))
         call = client.receive_request(*_CALL_TYPES, timeout=_IDLE_TIMEOUT)
+
+
+def _note_sightings(machine: Machine, reading: Reading) -> None:
+    """Do for the caller what gpuctl does with a reading in cooperative mode. The caller has had its answer."""
+    with log.on_failure("cannot note what a reading shows", GpurunError, OSError):
+        sightings.note(machine, reading, machine.snapshot(reading))
 
 
 def _answer(caller: Caller, call: Any) -> Any:

@@ -7,7 +7,7 @@ from gpurun.host.processes import ProcessHandle
 from gpurun.host.users import Caller
 from gpurun.model import ticket as causes
 from gpurun.model.listing import Listing, Outcome
-from gpurun.model.request import EXCLUSIVE, PRIORITIES, SHARED, Request
+from gpurun.model.request import EXCLUSIVE, PRIORITIES, SHARED, Request, ReservationOptions
 from gpurun.protocol.messages import LeaseRequest
 
 _MAX_WORDS = 256
@@ -62,6 +62,19 @@ def check_listing(listing: Listing) -> None:
 def check_outcome(outcome: Outcome) -> None:
     _require(outcome.cause in _CAUSES and abs(outcome.status or 0) < 256, "outcome")
     _require(len(outcome.detail) <= _MAX_TEXT_LENGTH, "outcome")
+
+
+def check_reason(reason: str) -> None:
+    _require(len(reason) <= _MAX_WORD_LENGTH, "reason")
+
+
+def check_reservation(request: Request, options: ReservationOptions) -> None:
+    check_request(request)
+    check_reason(options.reason)
+    _require(request.time is not None and request.gpus != 0, "length or number of GPUs")
+    _require(len(options.holder or "") <= _MAX_WORD_LENGTH, "holder")
+    _require(all(0 <= (time or 0) < _MAX_TIME for time in (options.at, options.until)), "time")
+    _require(options.every is None or is_period(options.every), "period")
 
 
 def _check_resources(request: Request) -> None:

@@ -11,7 +11,6 @@ from typing import IO, NamedTuple
 
 from gpurun import log
 from gpurun.agent.root_connection import leave_job
-from gpurun.control import waiting
 from gpurun.errors import GpurunError
 from gpurun.hooks import messages, sending
 from gpurun.hooks.messages import Message
@@ -116,7 +115,7 @@ def _variables(record: Record) -> dict[str, str]:
         "GPURUN_USER": users.name_of(record.uid),
         "GPURUN_UUIDS": ",".join(record.gpus),
         "GPURUN_LOG": record.log or "",
-        "GPURUN_EXIT_STATUS": str(waiting.exit_status(record)),
+        "GPURUN_EXIT_STATUS": str(outcomes.exit_status(record.cause, record.status)),
         "GPURUN_END_CAUSE": record.cause,
         "GPURUN_FAILURE": record.failure.kind if record.failure else "",
     }

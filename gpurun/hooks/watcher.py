@@ -22,6 +22,7 @@ from gpurun.host.processes import ProcessHandle
 from gpurun.ledger.tickets import Tickets
 from gpurun.model.hooks import IDLE, START
 from gpurun.model.request import Request
+from gpurun.model.settings import JOB_START
 from gpurun.model.ticket import LOST, Record, Ticket
 from gpurun.state import accounting
 from gpurun.state.machine import Machine
@@ -97,7 +98,8 @@ class _Watcher:
         if not isinstance(job, Ticket | Record) or job.uid != machine.caller.uid:
             return self._lost_record(machine) if self._is_overdue() else None
         self._missing_since = None
-        if not self._has_told_start and job.started is not None:
+        is_prepared = isinstance(job, Record) or job.hook != JOB_START
+        if not self._has_told_start and job.started is not None and is_prepared:
             self._has_told_start = True
             self._send(messages.started(f"job {self._id}", self._name, job.labels))
         if isinstance(job, Record):

@@ -5,7 +5,7 @@ import os
 import pwd
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -45,6 +45,20 @@ def lookup(uid: int) -> User:
     return User(uid, name_of(uid), _group_names(_listed_gids(uid)))
 
 
+def with_all_groups(caller: Caller, uid: int) -> User:
+    """A user with the groups that the user database lists and, if it is the caller, those of their process too.
+
+    Limits go by these, so that a login that lacks a group does not escape that group's limits.
+    """
+    listed = lookup(uid)
+    return listed._replace(groups=listed.groups | describe(caller).groups) if uid == caller.uid else listed
+
+
+def groups_of(uid: int) -> dict[int, str]:
+    """The names of the groups that the user database lists for a user, by gid."""
+    return {gid: _group_name(gid) for gid in _listed_gids(uid)}
+
+
 def _listed_gids(uid: int) -> list[int]:
     try:
         entry = pwd.getpwuid(uid)
@@ -55,12 +69,14 @@ def _listed_gids(uid: int) -> list[int]:
 
 def _group_names(gids: Iterable[int]) -> frozenset[str]:
     """Each group's number, and its name if it has one. The policy may use either."""
-    names = set()
-    for gid in gids:
-        names.add(str(gid))
-        with suppress(KeyError):
-            names.add(grp.getgrgid(gid).gr_name)
-    return frozenset(names)
+    return frozenset(name for gid in gids for name in (str(gid), _group_name(gid)))
+
+
+def _group_name(gid: int) -> str:
+    try:
+        return grp.getgrgid(gid).gr_name
+    except KeyError:
+        return str(gid)
 
 
 @contextmanager

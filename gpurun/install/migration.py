@@ -8,8 +8,9 @@ import time
 from gpurun import paths
 from gpurun.client.mode import open_ledger
 from gpurun.config import files
+from gpurun.install import history_import
 from gpurun.install.transaction import Transaction
-from gpurun.ledger import drains, history, locks, reservations
+from gpurun.ledger import drains, locks, reservations
 from gpurun.ledger.drains import Drain
 from gpurun.model.ticket import Reservation
 from gpurun.state import explain
@@ -63,8 +64,9 @@ class ToEnforced:
         if self._job_count:
             warnings.append(
                 f"The cooperative queue has {counted(self._job_count, 'job')}. Running jobs will continue as unmanaged "
-                "processes: they keep the GPUs that they have open, but cannot open any more. Waiting jobs will join "
-                "the queue again with new ids, or be cancelled if they are waiting with --after for another job."
+                "processes: they keep the GPUs that they have open, but cannot open any more, and gpuctl history "
+                "will not list them. Waiting jobs will join the queue again with new ids, or be cancelled if they are "
+                "waiting with --after for another job."
             )
         for path, destination in self._policy_files.items():
             warnings.append(
@@ -90,7 +92,7 @@ def to_cooperative(enforced: Machine, changes: Transaction) -> None:
     """Drop the drains and reservations of root's ledger, and let the cooperative ledger continue its job ids."""
     for name in filter(drains.is_hold, enforced.folder.names()):
         changes.remove(os.path.join(enforced.folder.path, name))
-    if history.files(enforced.folder):
+    if history_import.has_own_history():
         cooperative = open_ledger(files.DEFAULT_LEDGER, lenient=True)
         with locks.mutex(cooperative.folder) as mutex:
             _continue_job_ids(mutex, enforced, cooperative)

@@ -20,12 +20,15 @@ class Plan(NamedTuple):
 
     steps: list[Step]
     warnings: list[str]
+    result: str  # What the machine has afterwards, such as "gpurun 0.2.0 in enforced mode, without the guard".
     clean_up: Callable[[], None]  # Deletes what is no longer needed. This cannot be undone, and may fail harmlessly.
 
-    def carry_out(self) -> None:
-        """Apply all the steps, or none if one fails, and then clean up."""
+    def carry_out(self, record: Callable[[], None]) -> None:
+        """Apply all the steps, or none if one fails. Then call `record`, and clean up."""
         with transaction() as changes:
             for step in self.steps:
                 step.apply(changes)
+        with log.on_failure("cannot add to the audit trail", GpurunError):
+            record()
         with log.on_failure("cannot delete files that are no longer needed", OSError, GpurunError):
             self.clean_up()

@@ -11,6 +11,7 @@ from gpurun.config.manifest import Manifest
 from gpurun.driver import admin_advice, devices, recording
 from gpurun.errors import GpurunError, UsageError
 from gpurun.host import cgroups
+from gpurun.host.ownership import files_named_by
 from gpurun.install import root_copy, system_files, trust
 from gpurun.install.transaction import missing_folders
 from gpurun.native import compiler
@@ -22,8 +23,12 @@ _MAX_JOBS_LISTED = 20
 
 def require_root() -> None:
     if os.geteuid() != 0:
-        command = shlex.join([os.path.abspath(sys.argv[0]), *sys.argv[1:]])  # sudo has a PATH of its own.
-        raise UsageError(f"only root can do that.\nTry: sudo {printable(command)}")
+        raise UsageError(f"only root can do that.\nTry: {with_sudo(*sys.argv[1:])}")
+
+
+def with_sudo(*arguments: str) -> str:
+    """The command that runs this gpuctl as root. It has the whole path, because sudo has a PATH of its own."""
+    return f"sudo {printable(shlex.join([os.path.abspath(sys.argv[0]), *arguments]))}"
 
 
 def require_no_jobs(machine: Machine) -> None:
@@ -35,13 +40,14 @@ def require_no_jobs(machine: Machine) -> None:
         )
 
 
-def require_installable(wanted: Manifest, boot_files: Iterable[str]) -> None:
+def require_installable(wanted: Manifest, boot_files: Iterable[str], config: files.Config) -> None:
     """Raise an error if this installation would be unsafe, or could not work on this machine."""
     trust.require_safe([root_copy.RELEASES, system_files.COMMANDS, *map(os.path.dirname, boot_files)])
     if wanted.fence or wanted.guard:
         compiler.find("gpuctl install")
     if wanted.fence:
         trust.require_safe([paths.ENFORCED_LEDGER, files.MACHINE_FILE, *files.drop_ins(files.MACHINE_FILE)])
+        trust.require_safe(path for command in config.hooks.commands for path in files_named_by(command))
         _require_setuid_mount()
         _require_usable_scope(wanted.enforce.scope)
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import time
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,10 +19,12 @@ from gpurun.native import compiler
 
 RELEASES = f"{paths.HOME}/releases"
 GUARD = f"{paths.HOME}/guard/{guard_files.LIBRARY}"
+GUARD_SCRIPT = f"{paths.HOME}/guard/{guard_files.SCRIPT}"
 _HARDENING_FLAGS = (
     "-O2 -Wall -Wextra -Wformat=2 -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -fstack-protector-strong "
     "-fstack-clash-protection -fPIE -pie -Wl,-z,relro,-z,now,-z,noexecstack"
 )
+_NOT_COPIED = {"tests"}
 # A program that fails if the copy in the folder argv[1] lacks a package that gpurun needs.
 _IMPORT_CHECK = """\
 import sys
@@ -56,13 +59,40 @@ def copy(changes: Transaction, installed: Manifest) -> None:
     changes.make_folder(RELEASES)
     changes.on_failure(lambda: shutil.rmtree(release))
     release.mkdir()
-    for package in (*interpreter.NEEDED, *_optional_packages()):
-        _copy_package(package, release)
+    for source in _sources():
+        if source.is_dir():
+            shutil.copytree(source, release / source.name, ignore=shutil.ignore_patterns(*_NOT_COPIED))
+        else:
+            shutil.copy2(source, release)
     (release / "keeper").write_bytes(script(installed, "gpurun.enforced.server", "main"))
     for path in release.rglob("*"):
         path.chmod(0o755 if path.is_dir() else 0o644)
     _run_python(installed.python, "-m", "compileall", "-q", installed.release)
     _run_python(installed.python, "-c", _IMPORT_CHECK, installed.release)
+
+
+def is_current(installed: Manifest) -> bool:
+    """Whether root's copy has the same files as a new one would. Raises OSError if one is missing."""
+    release = Path(installed.release)
+    if (release / "keeper").read_bytes() != script(installed, "gpurun.enforced.server", "main"):
+        return False
+    return all(_contents(source) == _contents(release / source.name) for source in _sources())
+
+
+def _contents(top: Path) -> dict[Path, bytes]:
+    """The data of a file, or of each file in a folder, by relative path."""
+    if not top.is_dir():
+        return {Path(): top.read_bytes()}
+    names = (path.relative_to(top) for path in top.rglob("*") if path.is_file())
+    return {name: (top / name).read_bytes() for name in names if {*_NOT_COPIED, "__pycache__"}.isdisjoint(name.parts)}
+
+
+def _sources() -> Iterator[Path]:
+    """The folders and files of the running gpurun and its dependencies."""
+    for name in (*interpreter.NEEDED, *_optional_packages()):
+        if spec := find_spec(name):  # Not every installation has them all. Only Python 3.10 needs tomli, for example.
+            origin = Path(spec.origin or "")
+            yield origin.parent if spec.submodule_search_locations else origin
 
 
 def _optional_packages() -> tuple[str, ...]:
@@ -80,17 +110,6 @@ def _optional_packages() -> tuple[str, ...]:
         "requests_oauthlib",
         "urllib3",
     )
-
-
-def _copy_package(name: str, release: Path) -> None:
-    spec = find_spec(name)
-    if spec is None:  # Not every installation has them all. Only Python 3.10 needs tomli, for example.
-        return
-    origin = Path(spec.origin or "")
-    if spec.submodule_search_locations:
-        shutil.copytree(origin.parent, release / origin.parent.name, ignore=shutil.ignore_patterns("tests"))
-    else:
-        shutil.copy2(origin, release)
 
 
 def _run_python(python: str, *arguments: str) -> None:
@@ -115,7 +134,7 @@ def build_guard(changes: Transaction, installed: Manifest) -> None:
     built = Path(installed.release, guard_files.LIBRARY)
     compiler.build_libraries({built: ["guard.c"]}, "the guard")
     helper_script = guard_files.script(installed.python, [installed.release])
-    changes.write(os.path.join(os.path.dirname(GUARD), guard_files.SCRIPT), os.fsencode(helper_script))
+    changes.write(GUARD_SCRIPT, os.fsencode(helper_script))
     changes.write(GUARD, built.read_bytes(), 0o755)
     built.unlink()
 

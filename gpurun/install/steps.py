@@ -7,44 +7,66 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from gpurun import log, paths
+from gpurun import __version__, log, paths
 from gpurun.client.mode import open_ledger
 from gpurun.config import files, manifest
 from gpurun.config.manifest import Manifest
+from gpurun.control import auditing
 from gpurun.errors import UsageError
-from gpurun.install import fence_steps, file_steps, migration, preflight, root_copy, system_files, trust
+from gpurun.install import (
+    fence_steps,
+    file_steps,
+    history_import,
+    migration,
+    preflight,
+    root_copy,
+    system_files,
+    trust,
+    up_to_date,
+)
 from gpurun.install.plan import Plan, Step
 from gpurun.install.system_files import File
 from gpurun.install.transaction import missing_folders
-from gpurun.ledger import backup, history
+from gpurun.ledger import backup
 
 _UID_MIN = re.compile(rb"^[ \t]*UID_MIN[ \t]+([1-9][0-9]{0,8})\b", re.MULTILINE)
 _DEFAULT_UID_MIN = 1000
 
 
-def plan_install(documents: Mapping[str, str], python: str | None, fence: bool | None, guard: bool | None) -> Plan:
-    """The plan for an install or an upgrade.
+class Choices(NamedTuple):
+    """The options of an install. One that is None stays as it was."""
 
-    `documents` are the manual pages and completion scripts, by path. A choice that is None stays as it was.
+    python: str | None
+    fence: bool | None
+    guard: bool | None
+    force: bool
+
+
+def plan_install(documents: Mapping[str, str], choices: Choices) -> tuple[Plan, Manifest]:
+    """The plan for an install or an upgrade, and its result. It has no steps if all is installed already.
+
+    `documents` are the manual pages and completion scripts, by path.
     """
     _target_real_machine()
     previous = manifest.load()
+    fence, guard = choices.fence, choices.guard
     if fence is None:
         fence = previous.fence if previous else True
     if guard is None:
         guard = previous.guard if previous else False
     config = files.load(*files.files_of(files.MACHINE_FILE))
-    python = trust.choose_python(python, previous.python if previous else None)
+    python = trust.choose_python(choices.python, previous.python if previous else None)
     wanted = Manifest(root_copy.new_folder(), python, fence, guard, config.enforce, _first_user())
 
     boot_files = system_files.at_boot(wanted) if fence else {}
-    preflight.require_installable(wanted, boot_files)
-    new_files = {path: File(text.encode()) for path, text in documents.items()}
-    new_files |= system_files.commands(wanted) | boot_files
-    if guard:
-        new_files |= system_files.at_login()
+    preflight.require_installable(wanted, boot_files, config)
+    new_files = _files_of(wanted, documents)
     wanted = wanted._replace(files=tuple(new_files), folders=_created_folders(new_files, previous))
+    is_same = previous is not None and wanted._replace(release=previous.release) == previous
+    if previous and is_same and not choices.force and up_to_date.is_installed(previous, _files_of(previous, documents)):
+        return Plan([], [], _described(previous), lambda: None), previous
 
     steps = _steps_before_fence(wanted, previous, new_files)
     warnings = []
@@ -53,9 +75,29 @@ def plan_install(documents: Mapping[str, str], python: str | None, fence: bool |
             ledger_migration = migration.ToEnforced()
             steps.append(Step(ledger_migration.description(), ledger_migration.apply))
             warnings += ledger_migration.warnings()
-        steps += fence_steps.add(wanted, previous)
+        steps += history_import.steps() + fence_steps.add(wanted, previous)
         warnings += preflight.fence_warnings(config, starts_at_boot=bool(boot_files))
-    return Plan(steps, warnings, partial(_delete_old_releases, wanted, previous))
+    return Plan(steps, warnings, _described(wanted), partial(_delete_old_releases, wanted, previous)), wanted
+
+
+def _files_of(installed: Manifest, documents: Mapping[str, str]) -> dict[str, File]:
+    """The files of an installation that are outside gpurun's own folder."""
+    found = {path: File(text.encode()) for path, text in documents.items()} | system_files.commands(installed)
+    if installed.fence:
+        found |= system_files.at_boot(installed)
+    if installed.guard:
+        found |= system_files.at_login()
+    return found
+
+
+def _described(installed: Manifest) -> str:
+    mode = "enforced" if installed.fence else "cooperative"
+    return f"gpurun {__version__} in {mode} mode, {'with' if installed.guard else 'without'} the guard"
+
+
+def record(action: str, plan: Plan, reason: str) -> None:
+    """Add an install or an uninstall to the audit trail in root's ledger, which gpuctl audit reads in both modes."""
+    auditing.record(open_ledger(paths.ENFORCED_LEDGER, lenient=True), action, plan.result, reason)
 
 
 def plan_uninstall() -> Plan:
@@ -75,14 +117,14 @@ def plan_uninstall() -> Plan:
         # Cooperative jobs may be running from root's copy too.
         preflight.require_no_jobs(open_ledger(files.ledger_path(), lenient=True))
 
-    keep_ledger = _has_enforced_history()
+    keep_ledger = history_import.has_own_history()
     warnings = []
     if keep_ledger:
         warnings.append(
             f"{paths.ENFORCED_LEDGER} is kept, so that gpuctl history and gpuctl report still show its jobs. "
             "You may delete it."
         )
-    return Plan(steps, warnings, partial(_delete_installation, installed, keep_ledger))
+    return Plan(steps, warnings, "gpurun for all users", partial(_delete_installation, installed, keep_ledger))
 
 
 def _target_real_machine() -> None:
@@ -133,12 +175,6 @@ def _steps_before_fence(wanted: Manifest, previous: Manifest | None, new_files: 
     return steps
 
 
-def _has_enforced_history() -> bool:
-    if not os.path.isdir(paths.ENFORCED_LEDGER):
-        return False
-    return bool(history.files(open_ledger(paths.ENFORCED_LEDGER, lenient=True).folder))
-
-
 def _delete_old_releases(wanted: Manifest, previous: Manifest | None) -> None:
     """Delete root's older copies, unless there are jobs, which may still import from any of them.
 
@@ -158,7 +194,7 @@ def _delete_old_releases(wanted: Manifest, previous: Manifest | None) -> None:
 def _delete_installation(installed: Manifest, keep_ledger: bool) -> None:
     shutil.rmtree(paths.HOME)
     if not keep_ledger:
-        shutil.rmtree(paths.ENFORCED_LEDGER, ignore_errors=True)  # There is none if the fence was never installed.
+        shutil.rmtree(paths.ENFORCED_LEDGER, ignore_errors=True)
     # No GPU is held now, and a ledger that is kept has the last job id too.
     Path(backup.path_beside(paths.ENFORCED_LEDGER)).unlink(missing_ok=True)
     for folder in reversed(installed.folders):

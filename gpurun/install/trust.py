@@ -5,13 +5,12 @@ import os
 import stat
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from gpurun.errors import GpurunError
-from gpurun.host import users
+from gpurun.host.ownership import components, weakness_of
 from gpurun.text import printable
 
-_MAX_LINKS = 40
 # Prints whether the interpreter is new enough, the folders that it imports from, and the libraries that it loads.
 _PYTHON_PROBE = """\
 import ctypes, json, socket, sys
@@ -20,64 +19,10 @@ print(json.dumps([sys.version_info >= (3, 10), sys.path, sorted(mapped)]))
 """
 
 
-def weakness(path: str, *, recursive: bool = False) -> str | None:
-    """How someone other than root could change `path`, or None if nobody can.
-
-    The folders above `path` count too, and with `recursive` so does everything beneath it.
-    """
-    targets = _path_and_suspect_contents(path) if recursive else [path]
-    for target in targets:
-        for component, status in _components(target):
-            if status.st_uid != 0:
-                return f"{printable(component)} belongs to {users.name_of(status.st_uid)}"
-            if status.st_mode & stat.S_IWOTH:
-                return f"{printable(component)} can be written by anyone"
-            if status.st_mode & stat.S_IWGRP:
-                return f"{printable(component)} can be written by its group"
-    return None
-
-
-def _components(path: str) -> Iterator[tuple[str, os.stat_result]]:
-    """The path and status of each existing folder and file on the way to `path`, following links."""
-    current = "/"
-    remaining = path.split("/")
-    links_followed = 0
-    yield current, os.stat(current)
-    while remaining and links_followed <= _MAX_LINKS:
-        component = os.path.normpath(os.path.join(current, remaining.pop(0)))
-        try:
-            status = os.lstat(component)
-        except (FileNotFoundError, NotADirectoryError):
-            return
-        if stat.S_ISLNK(status.st_mode):
-            # The link itself needs no check. Its folder, which was yielded earlier, decides who can replace it.
-            target = os.readlink(component)
-            links_followed += 1
-            remaining = target.split("/") + remaining
-            if target.startswith("/"):
-                current = "/"
-        else:
-            current = component
-            yield component, status
-
-
-def _path_and_suspect_contents(path: str) -> Iterator[str]:
-    """`path`, and each entry beneath it that is not root's, is writable by others, or is a link (of mode 777)."""
-    yield path
-    for folder, subfolders, names in os.walk(path):
-        # Root's Python runs with -S, so it imports nothing from these.
-        subfolders[:] = [name for name in subfolders if name not in ("site-packages", "dist-packages")]
-        for name in (*subfolders, *names):
-            entry = os.path.join(folder, name)
-            status = os.lstat(entry)
-            if status.st_uid != 0 or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-                yield entry
-
-
 def require_safe(paths: Iterable[str]) -> None:
     """Raise an error unless only root can change these paths."""
     for path in paths:
-        if reason := weakness(path):
+        if reason := weakness_of(path):
             raise GpurunError(
                 f"{reason}, so other users could become root by changing {path}.\n"
                 "Let only root change it (chown root, chmod go-w), and try again."
@@ -91,9 +36,9 @@ def python_flaw(python: str) -> str | None:
     """
     if not os.path.isfile(python):
         return "there is no such file"
-    if reason := weakness(python):
+    if reason := weakness_of(python):
         return reason
-    for component, status in _components(python):
+    for component, status in components(python):
         if not status.st_mode & stat.S_IXOTH:
             return f"{printable(component)} is closed to other users"
     command = [python, "-I", "-S", "-c", _PYTHON_PROBE]
@@ -105,7 +50,7 @@ def python_flaw(python: str) -> str | None:
     if not new_enough:
         return "it is older than Python 3.10"
     for path in (*folders, *libraries):
-        if reason := weakness(path, recursive=True):
+        if reason := weakness_of(path, recursive=True):
             return reason
     return None
 

@@ -11,11 +11,16 @@ class Entered(NamedTuple):
     """The request has got a ticket."""
 
 
+class Preparing(NamedTuple):
+    """The job has its GPUs, but starts only after the administrator's hook."""
+
+
 class Started(NamedTuple):
-    """The job has had its GPUs since the time `at`."""
+    """The job has had its GPUs since the time `at`. With `cleans_up`, the administrator's hook is to follow it."""
 
     at: float
     time_limit: float | None
+    cleans_up: bool = False
 
 
 class Rejected(NamedTuple):
@@ -83,6 +88,10 @@ class AskedAgain(NamedTuple):
     """The supervisor has a new process ready, with which a preempted job can queue again."""
 
 
+class CleanedUp(NamedTuple):
+    """The administrator's hooks have finished."""
+
+
 class Recorded(NamedTuple):
     """The job is in the history. Its ticket is gone or, if it is `requeued`, waits again."""
 
@@ -105,6 +114,7 @@ class Tick(NamedTuple):
 
 Event = (
     Entered
+    | Preparing
     | Started
     | Rejected
     | Connected
@@ -117,6 +127,7 @@ Event = (
     | Emptied
     | Reported
     | AskedAgain
+    | CleanedUp
     | Recorded
     | Postponed
     | HandedOver
@@ -174,6 +185,10 @@ class Publish(NamedTuple):
     """Bring the ticket up to date."""
 
 
+class CleanUp(NamedTuple):
+    """Run the administrator's hook for the end of a job. The outcome is CleanedUp."""
+
+
 class WriteRecord(NamedTuple):
     """Add the job to the history, and remove or requeue its ticket. The outcome is Recorded or Postponed."""
 
@@ -194,6 +209,7 @@ Action = (
     | Terminate
     | Kill
     | Publish
+    | CleanUp
     | WriteRecord
     | Close
 )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from gpurun.errors import GpurunError, Unavailable, UsageError
 from gpurun.host import system
 from gpurun.keeper import events as on
+from gpurun.keeper import transitions
 from gpurun.keeper.mutex import Busy
 from gpurun.keeper.registration import answer
 from gpurun.keeper.states import HOLDING
@@ -13,6 +14,7 @@ from gpurun.ledger.sockets import Call
 from gpurun.model.gpu import Reading
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import Ticket
+from gpurun.scheduler.admission import max_time
 from gpurun.scheduler.backfill import backfill_limit
 from gpurun.scheduler.pools import guest_until
 from gpurun.state import explain
@@ -64,7 +66,8 @@ class Extension:
         assert job.registration is not None
         with keeper.mutex.held() as mutex:
             keeper.files.restore_if_replaced(mutex)
-            snapshot, ticket = keeper.machine.snapshot(reading), job.ticket
+            snapshot = keeper.machine.snapshot(reading)
+            ticket = transitions.with_rights(keeper.machine, job.ticket, snapshot)
             remaining = (ticket.started or 0) + limit - snapshot.now
             allowed, reason = min(_bounds(ticket, limit, remaining, snapshot), default=(seconds, ""))
             if seconds > allowed:
@@ -86,8 +89,10 @@ def _max_time_bounds(ticket: Ticket, limit: float, policy: Policy) -> Iterator[t
     for pool in policy.pools:
         if pool.name == ticket.request.pool and pool.max_time is not None:
             yield pool.max_time - limit, f"pool {pool.name} allows {format_duration(pool.max_time)} in all"
-    if policy.max_time is not None and ticket.gpus and ticket.parent is None and not ticket.request.allocation:
-        yield policy.max_time - limit, f"a job may run for at most {format_duration(policy.max_time)} here (max_time)"
+    found = max_time(policy, ticket.limits)
+    if found and ticket.gpus and ticket.parent is None and not ticket.request.is_exempt:
+        longest, rule = found
+        yield longest - limit, rule
 
 
 def _bounds(ticket: Ticket, limit: float, remaining: float, snapshot: Snapshot) -> Iterator[tuple[float, str]]:

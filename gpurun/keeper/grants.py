@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gpurun.errors import DriverError, LedgerError, UsageError
 from gpurun.keeper import events as on
-from gpurun.keeper import spooled, transitions
+from gpurun.keeper import job_hooks, spooled, transitions
 from gpurun.keeper.job import KeptJob
 from gpurun.keeper.refusals import as_refusal
 from gpurun.keeper.states import State
@@ -15,8 +15,10 @@ from gpurun.ledger.locks import HeldMutex
 from gpurun.model import plan as why
 from gpurun.model.gpu import Gpu, Reading
 from gpurun.model.plan import Grant, Plan
-from gpurun.model.ticket import Ticket
+from gpurun.model.settings import JOB_START
+from gpurun.model.ticket import BUDGET, Ticket
 from gpurun.protocol.messages import Granted
+from gpurun.state import budgets
 from gpurun.state.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -96,7 +98,8 @@ class Pass:
 
     def _has_outdated_terms(self, job: KeptJob, ticket: Ticket) -> bool:
         is_nested = ticket.parent or job.asked.outer_mark or job.asked.outer_job
-        return bool(job.waiter.admitted_under is not self._conditions or ticket.paused or is_nested)
+        is_stale = job.waiter.admitted_under is not self._conditions or budgets.is_used_up(ticket, self.snapshot)
+        return bool(is_stale or ticket.paused or is_nested)
 
     def _withdraw_duplicates(self) -> None:
         """Remove each waiter whose request already has GPUs under another ticket.
@@ -137,7 +140,8 @@ class Pass:
             if job.registration is None:
                 raise DriverError(str(error)) from None
         job.waiter.admitted_under = self._conditions
-        return ticket._replace(paused=job.waiter.paused())
+        paused = job.waiter.paused()
+        return ticket._replace(paused=BUDGET if not paused and budgets.is_used_up(ticket, self.snapshot) else paused)
 
     def _readmit(self, job: KeptJob) -> None:
         if self.snapshot.now < job.waiter.retry_at:
@@ -208,6 +212,8 @@ class Pass:
         running = transitions.granted(machine, ticket, grant, snapshot)
         if not running.request.is_old_sweep:
             running = machine.confinement.place(running, snapshot)
+        if job_hooks.apply_to(running, machine.config.hooks):
+            running = running._replace(hook=JOB_START)
         granted = transitions.announcement(machine, running, job.asked, snapshot)
         if job.asked.dry_run:
             self.afterwards += [partial(job.client.send, granted), partial(job.handle, on.Disconnected())]
@@ -221,21 +227,11 @@ class Pass:
         is_valid = not self._grants or self._mutex.in_place
         for job, waiting_ticket, granted in self._grants:
             if is_valid:
-                self.afterwards.append(partial(_start, job, granted))
+                self.afterwards.append(partial(job.hooks.prepare if job.ticket.hook else job.try_start, granted))
             elif job.registration:
                 job.registration.update(waiting_ticket)
                 job.registration.drop_backup()
                 self.needs_reading = self.snapshot.now
-
-
-def _start(job: KeptJob, granted: Granted) -> None:
-    try:
-        job.start(granted)
-    except Exception as error:
-        job.reject(error)
-    else:
-        if job.registration:
-            job.registration.wake_watchers()
 
 
 def _conditions(snapshot: Snapshot) -> object:

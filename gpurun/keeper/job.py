@@ -13,6 +13,7 @@ from gpurun.keeper import states, transitions
 from gpurun.keeper.clients import Client, ClientMessage
 from gpurun.keeper.events import Action, Event
 from gpurun.keeper.extension import Extension, is_below_max_time
+from gpurun.keeper.job_hooks import JobHooks
 from gpurun.keeper.mutex import Busy
 from gpurun.keeper.notices import Notices
 from gpurun.keeper.recorder import Recorder
@@ -38,6 +39,7 @@ from gpurun.protocol.messages import (
     Released,
 )
 from gpurun.state import accounting, outcomes
+from gpurun.text import with_reason
 from gpurun.units import format_duration
 
 if TYPE_CHECKING:
@@ -60,6 +62,7 @@ class KeptJob:
         self.registration: Registration | None = None
         self.running: RunningJob | None = None
         self.waiter = Waiter(self)
+        self.hooks = JobHooks(self)
         request = asked.request
         self.life = Life(draft.arrived, 0.0, request.wait_timeout, asked.supervised, request.kill_leftovers)
         self._draft = draft
@@ -110,6 +113,15 @@ class KeptJob:
         log.debug(f"refused the request: {refusal}")
         self.handle(on.Rejected(causes.LEFT, str(refusal).partition("\n")[0], Refused.of(refusal)))
 
+    def try_start(self, granted: Granted) -> None:
+        try:
+            self.start(granted)
+        except Exception as error:
+            self.reject(error)
+        else:
+            if self.registration:
+                self.registration.wake_watchers()
+
     def start(self, granted: Granted | None) -> None:
         """Follow a job whose ticket has its GPUs. With `granted`, the client is waiting to be told."""
         ticket, machine = self.ticket, self.keeper.machine
@@ -117,7 +129,7 @@ class KeptJob:
         self.running = RunningJob(self, confined, since_grant=granted is not None and not self.asked.adopt)
         if granted:
             self.send_grant(granted, confined.descriptor)
-        self.handle(on.Started(ticket.started or system.now(), ticket.request.time))
+        self.handle(on.Started(ticket.started or system.now(), ticket.request.time, cleans_up=bool(ticket.hook)))
         self.running.begin()
         log.debug(f"job {ticket.id} was granted GPUs {list(ticket.labels)}")
 
@@ -147,7 +159,7 @@ class KeptJob:
             client.close_stderr()
 
     def receive(self, message: ClientMessage) -> None:
-        if self.life.state in states.QUEUED:  # A waiting client sends something only to leave.
+        if self.life.state in states.UNSTARTED:  # A waiting client sends something only to leave.
             self.handle(on.Disconnected())
         elif isinstance(message, Exited) and message.unused and self._next_run:
             self._next_run_withdrawn = True
@@ -185,15 +197,16 @@ class KeptJob:
             self.keeper.passes.note_change()
 
     def obey(self, command: Command, call: Call) -> None:
-        is_waiting = self.life.state is State.WAITING
+        is_waiting = self.life.state in states.UNSTARTED
         if command.verb == CANCEL:
             has_ended = self.life.state not in states.HOLDING and self.life.cause != causes.PREEMPTED
-            self.handle(on.Cancel(users.name_of(call.uid)))
+            self.handle(on.Cancel(with_reason(users.name_of(call.uid), command.reason)))
             answer(
                 call, "cancelled before it started" if is_waiting else "had just ended" if has_ended else "cancelled"
             )
         elif command.verb == HAND_OVER:
-            self.hand_over()
+            if self.life.state not in states.IN_HOOK:  # The other keeper asks again until the hook has finished.
+                self.hand_over()
             answer(call, "handed over")
         elif is_waiting:
             job_id = self.ticket.request.job_id
@@ -228,7 +241,7 @@ class KeptJob:
             self._perform(action)
         except Exception as error:
             self.report_failure(error)
-            if isinstance(action, on.WriteRecord):  # Other keepers will record it as lost.
+            if isinstance(action, on.CleanUp | on.WriteRecord):  # Other keepers will record it as lost.
                 self.hand_over()
 
     # The actions.
@@ -258,6 +271,8 @@ class KeptJob:
                 self.running.kill()
             case on.Publish():
                 self._publish()
+            case on.CleanUp():
+                self.hooks.clean_up()
             case on.WriteRecord(requeue):
                 self._write_record(requeue)
             case on.Close():
@@ -287,14 +302,15 @@ class KeptJob:
         record = self._recorder.write(requeue)
         if record is None:
             return
+        ticket = self.ticket
         try:
             with self.keeper.mutex.held() as mutex:
                 if requeue:
                     self._requeue(mutex, registration)
                 else:
-                    accounting.unlist(mutex, machine, self.ticket, record)
+                    accounting.unlist(mutex, machine, ticket, record)
                     registration.remove()
-                accounting.charge_job(mutex, machine, record, registration.released)
+                accounting.charge_job(mutex, machine, ticket, record, registration.released)
         except (Busy, LedgerError) as error:
             can_wait = isinstance(error, Busy) and not error.stuck and record.started is not None
             if requeue or can_wait or (self.ticket.request.job_id and os.path.isdir(machine.folder.path)):
@@ -330,10 +346,12 @@ class KeptJob:
         self._next_run = None
         self._recorder = Recorder(self)
         self.waiter = Waiter(self)
+        self.hooks = JobHooks(self)
         self.keeper.passes.note_change()
 
     def _stop_following(self) -> None:
         self.waiter.close()
+        self.hooks.close()
         if self.running:
             self.running.close()
             self.running = None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from gpurun.errors import GpurunError
 from gpurun.host import system
 from gpurun.keeper import events as on
+from gpurun.keeper import sightings
 from gpurun.keeper.grants import Pass
 from gpurun.keeper.job import KeptJob
 from gpurun.keeper.mutex import Busy
@@ -198,6 +199,7 @@ class Passes:
         finally:
             if scheduling:
                 self._conclude(scheduling)
+                sightings.note(self._keeper.machine, reading, scheduling.snapshot, self._keeper.mutex.held)
 
     def _snapshot(self, mutex: HeldMutex, reading: Reading, *, reap: bool) -> Snapshot:
         machine, files = self._keeper.machine, self._keeper.files

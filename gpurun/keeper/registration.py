@@ -17,7 +17,14 @@ from gpurun.protocol import wire
 from gpurun.protocol.messages import VERBS, Command, Refused, Reply
 from gpurun.state.machine import Machine
 
-_NOT_PLANNED_ON = ("busy", "gpu_busy", "unused", "warning", "job")  # No plan depends on these fields of a ticket.
+_NOT_PLANNED_ON = (
+    "busy",
+    "gpu_busy",
+    "unused",
+    "warning",
+    "counted",
+    "job",
+)  # No plan depends on these fields of a ticket.
 
 
 class Listener(Protocol):

@@ -61,4 +61,5 @@ class Reports:
         """Somebody ahead may fail to take a grant, and the helpers of a command that has just ended will follow it."""
         tickets = self._snapshot.tickets
         untaken = any(job_id in tickets and tickets[job_id].started is None for job_id in plan.grants)
-        return untaken or any(tickets[job_id].state == RUNNING for job_id in self._snapshot.scan.closing)
+        closing = (tickets[job_id] for job_id in self._snapshot.scan.closing)
+        return untaken or any(ticket.state == RUNNING or ticket.hook for ticket in closing)

@@ -1,7 +1,7 @@
 """Following a job's processes, from the grant until the last has ended."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from gpurun import log
@@ -9,6 +9,8 @@ from gpurun.errors import GpurunError
 from gpurun.host import system
 from gpurun.host.processes import ProcessHandle
 from gpurun.keeper import events as on
+from gpurun.keeper import sightings
+from gpurun.keeper.cutoff import CutoffWatch
 from gpurun.keeper.failures import FailureCheck
 from gpurun.keeper.mutex import Busy
 from gpurun.keeper.sampler import Sampler
@@ -20,7 +22,7 @@ from gpurun.model.plan import Eviction
 from gpurun.protocol.messages import Reply
 from gpurun.scheduler.job_use import family
 from gpurun.scheduler.pools import longest_time
-from gpurun.state import explain
+from gpurun.state import counting, explain
 from gpurun.state.confinement import ConfinedJob
 from gpurun.state.snapshot import Snapshot
 from gpurun.units import format_duration
@@ -33,6 +35,7 @@ _MAX_HANDLES = 8  # The job goes on while any of its leftovers does, so a few ar
 _MAX_PUBLISHED = 64
 _STDERR_DELAY = 0.02
 _MAX_FAILURES_AFTER_EXIT = 10
+_COUNT_INTERVAL = 50.0  # So the counters of `gpuctl metrics` grow at every second sample.
 
 
 class RunningJob:
@@ -43,6 +46,7 @@ class RunningJob:
         self.confined = confined
         self.sampler = Sampler(job.ticket, job.notices)
         self.failure = FailureCheck(job)
+        self._cutoff = CutoffWatch(job)
         self._job = job
         self._registration = job.registration
         self._keeper = job.keeper
@@ -54,6 +58,7 @@ class RunningJob:
         self._needed = 0.0  # The next sample's reading must begin at this time or later.
         self._last_read = 0.0
         self._failures_after_exit = 0
+        self._next_count = system.now() + _COUNT_INTERVAL
 
     def begin(self) -> None:
         self._loop.soon(self.failure.note_time)
@@ -62,6 +67,7 @@ class RunningJob:
 
     def close(self) -> None:
         self._loop.forget(self.check, self._sample_when_due, self._request_reading)
+        self._cutoff.close()
         self._keeper.gpus.cancel(self._take_reading)
         self._close_leftovers()
         self.confined.close()
@@ -138,7 +144,11 @@ class RunningJob:
         parent = self._job.ticket.parent
         self._loop.forget(self.check, self._sample_when_due, self._request_reading)
         self.confined.close()
-        self._registration.note_end()
+        self._cutoff.close()
+        if self._job.ticket.hook:  # It keeps its GPUs until the administrator's hook has finished.
+            self._registration.released = self._registration.released or system.now()
+        else:
+            self._registration.note_end()
         self._job.handle(on.Emptied(detail))
         if parent:
             self._keeper.wake(parent)
@@ -246,6 +256,7 @@ class RunningJob:
             self._loop.schedule(self._request_reading, max(busy.retry_at, system.now() + _POLL / 10))
         except (GpurunError, OSError) as error:  # Trouble with the driver or the ledger never ends a running job.
             log.warning(f"cannot sample job {self._job.ticket.id}", error)
+            self._loop.soon(self._cutoff.check)
         except Exception as error:
             self._job.report_failure(error)
         self._last_read = max(self._last_read, needed)
@@ -265,9 +276,23 @@ class RunningJob:
         ticket = job.ticket
         if ticket.parent and ticket.parent not in snapshot.tickets:
             self._handle_ended_parent(snapshot)
+        self._cutoff.note(snapshot)
+        sightings.note(self._machine, reading, snapshot, self._keeper.mutex.held)
+        if snapshot.now >= self._next_count and exited is None:
+            self._count_progress(snapshot.now)
         has_waiters = any(other.state == causes.WAITING for other in snapshot.tickets.values())
         if has_waiters and not job.life.cause and (ticket.yields or ticket.request.preemptible):
             self._give_way(reading)
+
+    def _count_progress(self, now: float) -> None:
+        """The ticket is written first, so a crash in between loses a minute, and never counts one twice."""
+        ticket = self._job.ticket
+        counted = counting.progress(ticket, now - self._run.started, self.sampler.busy_time.overall(digits=6))
+        if counted != ticket.counted:
+            with suppress(Busy), self._keeper.mutex.held() as mutex:
+                self._registration.update(ticket._replace(counted=counted))
+                counting.count_progress(mutex, self._machine.folder, ticket, counted)
+                self._next_count = now + _COUNT_INTERVAL
 
     def _handle_ended_parent(self, snapshot: Snapshot) -> None:
         """End a nested job with its parent, or at `max_time` if it is not certain that it ran inside that job."""

@@ -13,7 +13,7 @@ from gpurun.model import ticket as causes
 from gpurun.units import format_duration
 
 _FIRST_ANSWER = 10.0  # However short the wait's timeout, the driver gets this long to say whether a GPU is free.
-_WARNING = 300.0  # Before the time limit, or a tenth of the limit if that is less.
+WARNING = 300.0  # Before the time limit, or a tenth of the limit if that is less.
 _STRAGGLERS = 1.0  # Helpers that follow the command within this time do not make the ticket lingering.
 _KILL_INTERVAL = 0.5
 REPORT_WITHIN = 5.0  # For a supervisor to send the exit status.
@@ -26,10 +26,12 @@ class State(Enum):
 
     NEW = auto()  # It has no ticket.
     WAITING = auto()
+    PREPARING = auto()  # It has its GPUs, and the administrator's job_start hook runs.
     RUNNING = auto()
     LINGERING = auto()  # The command has ended. Other processes may be left.
     ENDING = auto()  # The processes have been sent TERM.
     ENDED = auto()  # No process is left, and the supervisor has yet to report or to ask again.
+    CLEANING = auto()  # It still has its GPUs, and the administrator's job_end hook runs.
     RECORDING = auto()  # The ticket stays until the history has the job.
     DONE = auto()
 
@@ -37,15 +39,19 @@ class State(Enum):
 # Any state can lead to DONE, because a ticket can be handed over at any time.
 MOVES = {
     State.NEW: {State.WAITING, State.DONE},
-    State.WAITING: {State.RUNNING, State.RECORDING, State.DONE},
+    State.WAITING: {State.PREPARING, State.RUNNING, State.RECORDING, State.DONE},
+    State.PREPARING: {State.RUNNING, State.CLEANING, State.DONE},
     State.RUNNING: {State.LINGERING, State.ENDING, State.DONE},
-    State.LINGERING: {State.ENDING, State.ENDED, State.RECORDING, State.DONE},
-    State.ENDING: {State.ENDED, State.RECORDING, State.DONE},
-    State.ENDED: {State.RECORDING, State.DONE},
+    State.LINGERING: {State.ENDING, State.ENDED, State.CLEANING, State.RECORDING, State.DONE},
+    State.ENDING: {State.ENDED, State.CLEANING, State.RECORDING, State.DONE},
+    State.ENDED: {State.CLEANING, State.RECORDING, State.DONE},
+    State.CLEANING: {State.RECORDING, State.DONE},
     State.RECORDING: {State.WAITING, State.DONE},
     State.DONE: set(),
 }
 QUEUED = (State.NEW, State.WAITING)
+UNSTARTED = (*QUEUED, State.PREPARING)
+IN_HOOK = (State.PREPARING, State.CLEANING)
 HOLDING = (State.RUNNING, State.LINGERING, State.ENDING)
 
 
@@ -74,6 +80,7 @@ class Life(NamedTuple):
     kill_leftovers: bool = False
     state: State = State.NEW
     run: Run | None = None
+    cleans_up: bool = False  # It goes through CLEANING before it is recorded.
     cause: str | None = None  # Why gpurun ends or refuses the job.
     detail: str = ""
     due: float | None = None  # When ENDING sends the next KILL, ENDED stops waiting, or RECORDING tries again.
@@ -115,7 +122,7 @@ def _warning_at(life: Life) -> float | None:
     limit = _limit_at(life)
     if limit is None or life.run is None or life.run.warned:
         return None
-    return limit - min(_WARNING, (limit - life.run.started) / 10)
+    return limit - min(WARNING, (limit - life.run.started) / 10)
 
 
 def _lingers_at(life: Life) -> float | None:
@@ -140,8 +147,12 @@ def _entered(life: Life, event: on.Entered, now: float) -> Step:
     return life._replace(state=State.WAITING), []
 
 
+def _preparing(life: Life, event: on.Preparing, now: float) -> Step:
+    return life._replace(state=State.PREPARING, cleans_up=True), []
+
+
 def _started(life: Life, event: on.Started, now: float) -> Step:
-    return life._replace(state=State.RUNNING, run=Run(event.at, event.time_limit)), []
+    return life._replace(state=State.RUNNING, run=Run(event.at, event.time_limit), cleans_up=event.cleans_up), []
 
 
 def _rejected(life: Life, event: on.Rejected, now: float) -> Step:
@@ -217,14 +228,14 @@ def _connected(life: Life, event: on.Connected, now: float) -> Step:
 
 def _disconnected(life: Life, event: on.Disconnected, now: float) -> Step:
     life = life._replace(supervised=False)
-    if life.state in QUEUED:
+    if life.state in UNSTARTED:
         return _leave_queue(life, causes.LEFT, "", [], now)
     return _record_if_ready(life, now)
 
 
 def _cancel(life: Life, event: on.Cancel, now: float) -> Step:
     detail = f"cancelled by {event.by}"
-    if life.state is State.WAITING:
+    if life.state in UNSTARTED:
         return _leave_queue(life, causes.CANCELLED, detail, [on.ReportCancel(f" was {detail}.")], now)
     if life.state in HOLDING:
         return _end(life, causes.CANCELLED, detail, now)
@@ -259,8 +270,14 @@ def _record_if_ready(life: Life, now: float) -> Step:
 
 
 def _record(life: Life, now: float) -> Step:
+    if life.cleans_up:
+        return life._replace(state=State.CLEANING, due=None), [on.CleanUp()]
     requeue = life.cause == causes.PREEMPTED and life.supervised and _run(life).asked_again
     return life._replace(state=State.RECORDING, due=now + _RECORD_INTERVAL), [on.WriteRecord(requeue)]
+
+
+def _cleaned_up(life: Life, event: on.CleanedUp, now: float) -> Step:
+    return _record(life._replace(cleans_up=False), now)
 
 
 def _postponed(life: Life, event: on.Postponed, now: float) -> Step:
@@ -304,11 +321,12 @@ _AFTER_GRANT = (*HOLDING, State.ENDED)
 # For each event, the states in which it counts, and what it does there.
 _HANDLERS: dict[type, tuple[tuple[State, ...], Callable[[Life, Any, float], Step]]] = {
     on.Entered: ((State.NEW,), _entered),
-    on.Started: ((State.WAITING,), _started),
-    on.Rejected: (QUEUED, _rejected),
+    on.Preparing: ((State.WAITING,), _preparing),
+    on.Started: ((State.WAITING, State.PREPARING), _started),
+    on.Rejected: (UNSTARTED, _rejected),
     on.Connected: (_ALIVE, _connected),
     on.Disconnected: (_ALIVE, _disconnected),
-    on.Cancel: ((State.WAITING, *_AFTER_GRANT, State.RECORDING), _cancel),
+    on.Cancel: ((State.WAITING, *IN_HOOK, *_AFTER_GRANT, State.RECORDING), _cancel),
     on.Extended: (HOLDING, _extended),
     on.Evicted: (HOLDING, _evicted),
     on.CommandEnded: (HOLDING, _command_ended),
@@ -316,6 +334,7 @@ _HANDLERS: dict[type, tuple[tuple[State, ...], Callable[[Life, Any, float], Step
     on.Emptied: ((State.LINGERING, State.ENDING), _emptied),
     on.Reported: (_AFTER_GRANT, _reported),
     on.AskedAgain: (_AFTER_GRANT, _asked_again),
+    on.CleanedUp: ((State.CLEANING,), _cleaned_up),
     on.Recorded: ((State.RECORDING,), _recorded),
     on.Postponed: ((State.RECORDING,), _postponed),
     on.HandedOver: (_ALIVE, _handed_over),

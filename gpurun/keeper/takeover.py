@@ -23,6 +23,7 @@ from gpurun.ledger import sockets, tickets
 from gpurun.ledger.locks import HeldMutex
 from gpurun.model import ticket as causes
 from gpurun.model.gpu import Reading
+from gpurun.model.settings import JOB_START
 from gpurun.model.ticket import Entry, Ticket
 from gpurun.protocol import wire
 from gpurun.protocol.messages import HAND_OVER, Command, LeaseRequest, Refused
@@ -132,7 +133,8 @@ class Takeovers:
         if any(returning.owns(ticket) for returning in self.returning.values()):
             return True
         is_left_alone = system.now() < self._left_alone.get(ticket.id, 0)
-        return ticket.started is not None and ticket.protocol >= wire.AGENT_VERSION and not is_left_alone
+        has_started = ticket.started is not None and ticket.hook != JOB_START
+        return has_started and ticket.protocol >= wire.AGENT_VERSION and not is_left_alone
 
     def _take_over(self, job_ids: list[int]) -> None:
         taken = []
@@ -142,7 +144,9 @@ class Takeovers:
                 accounting.reap(mutex, self._machine, scan)
                 for job_id in scan.keeperless.intersection(job_ids):
                     if (entry := self._machine.entry(job_id)) and self._is_wanted(entry):
-                        taken.append((self._register(mutex, entry.ticket), entry.ticket))
+                        # Nobody knows whether its job_start hook has succeeded, so such a job waits again.
+                        left = entry.ticket.without_grant() if entry.ticket.hook == JOB_START else entry.ticket
+                        taken.append((self._register(mutex, left), left))
         finally:
             for job, ticket in taken:
                 if ticket.started is not None:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from gpurun.driver import devices, masks, numbering
-from gpurun.errors import GpurunError, Unavailable
+from gpurun.errors import GpurunError, Unavailable, UsageError
 from gpurun.host import processes, system
 from gpurun.ledger.tickets import LAST_ID
 from gpurun.model.gpu import Gpu
@@ -60,22 +60,31 @@ def admitted(machine: Machine, ticket: Ticket, asked: LeaseRequest, snapshot: Sn
     request = machine.confinement.restrict(ticket, asked, parent, snapshot)
     if request.mask is not None and _is_inherited(request.mask, asked, snapshot):
         request = request._replace(mask=None)
+    if request.drained and parent is None and not machine.is_administrator(ticket.uid):
+        raise UsageError("--drained is only for administrators.\nLeave it out.")
     user = _owner(machine, ticket, snapshot)
-    own = [reservation for reservation in snapshot.reservations if _is_for(reservation, user)]
-    begun = [reservation for reservation in own if reservation.start <= snapshot.now]
-    admission = admit(request, snapshot.gpus, snapshot.policy, user, parent, begun)
+    ticket = with_rights(machine, ticket._replace(request=request, parent=parent.id if parent else None), snapshot)
+    begun = [each for each in snapshot.reservations if each.id in ticket.reservations and each.start <= snapshot.now]
+    admission = admit(request, snapshot.gpus, snapshot.policy, user, parent, begun, ticket.limits)
     if request.ids == "index":
         numbering.require_indices(admission.gpus)
     return ticket._replace(
         request=admission.request,
-        parent=parent.id if parent else None,
         eligible=tuple(gpu.uuid for gpu in admission.gpus),
-        reservations=tuple(reservation.id for reservation in own),
+        open_ended=request.time is None and any(reservation.ends_jobs for reservation in snapshot.reservations),
         guest=admission.guest,
         share=share_of(user, snapshot.policy),
         may_jump=request.deadline is None or may_jump(user, snapshot.policy),
         weight=admission.weight,
     )
+
+
+def with_rights(machine: Machine, ticket: Ticket, snapshot: Snapshot) -> Ticket:
+    """`ticket` with the reservations that it may use, and the limits that apply to it, as they are now."""
+    user, request = _owner(machine, ticket, snapshot), ticket.request
+    own = tuple(each.id for each in snapshot.reservations if request.drained or _is_for(each, user))
+    is_limited = ticket.parent is None and not request.is_exempt and request.gpus != 0
+    return ticket._replace(reservations=own, limits=machine.limits_of(ticket.uid) if is_limited else None)
 
 
 def _owner(machine: Machine, ticket: Ticket, snapshot: Snapshot) -> User:
@@ -201,7 +210,7 @@ def _memory_fraction(ticket: Ticket, gpus: Sequence[Gpu], snapshot: Snapshot) ->
 def _notes(ticket: Ticket, asked: LeaseRequest, gpus: Sequence[Gpu], snapshot: Snapshot) -> tuple[str, ...]:
     notes = []
     out_of_service = [gpu for gpu in snapshot.gpus if gpu.fault]
-    if asked.request.gpus is None and not ticket.request.devices and out_of_service:
+    if asked.request.gpus is None and not (ticket.request.devices or ticket.request.drained) and out_of_service:
         notes.append(f"GPU {devices.labels(out_of_service)} is out of service, so -g all leaves it out.")
     if ticket.guest:
         notes.append(

@@ -115,19 +115,19 @@ class Waiter:
             log.warning(f"job {job.ticket.id} is passed over until this error clears", error)
         self.admitted_under, self.retry_at = None, system.now() + RETRY_INTERVAL
         job.registration.update(job.ticket._replace(paused=causes.TROUBLE))
-        self._tell_reason(first_sentence(error))
+        self.tell_reason(first_sentence(error))
 
     def report_stuck_mutex(self, error: GpurunError) -> None:
         job, reason = self._job, first_sentence(error)
         if not job.asked.request.wait:
             job.reject(error)
         elif job.registration:
-            self._tell_reason(reason)
+            self.tell_reason(reason)
         elif reason != self._obstacle:
             self._obstacle = reason
             self._say(f"waiting, because {error}")
 
-    def _tell_reason(self, reason: str) -> None:
+    def tell_reason(self, reason: str) -> None:
         self._tell(Queued(self._job.ticket.id, self._told.place if self._told else 1, reason, ""))
 
     def _tell(self, news: Queued) -> None:

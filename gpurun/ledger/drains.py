@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gpurun import codec
-from gpurun.ledger import reservations
+from gpurun.ledger import recurrence, reservations
 from gpurun.ledger.folder import Folder
 from gpurun.ledger.locks import HeldMutex
 from gpurun.ledger.tickets import id_in
@@ -37,8 +37,9 @@ class Overrides(NamedTuple):
     released: dict[int, float]
 
     def end_of(self, reservation: Reservation) -> float:
-        """When a reservation ends: at its own end, or earlier if an administrator released it."""
-        return min(reservation.end, self.released.get(reservation.id, reservation.end))
+        """When a reservation is over: after its last occurrence, or earlier if an administrator released it."""
+        end = recurrence.last_end(reservation)
+        return min(end, self.released.get(reservation.id, end))
 
 
 def is_hold(name: str) -> bool:
@@ -51,11 +52,11 @@ def overrides(folder: Folder, names: Iterable[str], is_administrator: Callable[[
     drains: dict[str, Drain] = {}
     released: dict[int, float] = {}
     for name in sorted(name for name in names if name.startswith(f"{_DRAINS}.")):
-        loaded = _load(folder, name)
+        loaded = folder.load(name, _Drains)
         if loaded is None:
             continue
-        owner, orders = loaded
-        if not is_administrator(owner):
+        orders, status = loaded
+        if not is_administrator(status.st_uid):
             continue
         released.update(orders.released)
         for drain in orders.drains:
@@ -69,8 +70,8 @@ def save_overrides(
 ) -> None:
     """Add orders to our own file, and drop from it the releases of reservations whose files are gone."""
     name = folder.own_name(_DRAINS)
-    loaded = _load(folder, name)
-    old = loaded[1] if loaded else _Drains()
+    loaded = folder.load(name, _Drains)
+    old = loaded[0] if loaded else _Drains()
     latest = {drain.uuid: drain for drain in (*old.drains, *drains)}
     still_there = tuple(
         (reservation_id, released_at)
@@ -79,15 +80,3 @@ def save_overrides(
     )
     with folder.explained("write to"):
         folder.write(name, codec.stored(_Drains(tuple(latest.values()), still_there), VERSION), durable=True)
-
-
-def _load(folder: Folder, name: str) -> tuple[int, _Drains] | None:
-    """The owner and contents of a file, or None if it is missing or invalid."""
-    file = folder.read(name)
-    if file is None:
-        return None
-    data, status = file
-    try:
-        return status.st_uid, codec.build(_Drains, codec.parse(data))
-    except ValueError:
-        return None

@@ -7,24 +7,32 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
+from typing import TypeVar
 
-from gpurun import log, paths
+from gpurun import codec, log, paths
 from gpurun.errors import LedgerError
 from gpurun.units import whole
 
+T = TypeVar("T")
 MUTEX = "mutex"
 _DRAFT_PREFIX = ".draft."
 _MAX_FILE_SIZE = 1 << 20
 _MAX_DRAFT_AGE = 3600
+_ABSENT = -1  # In place of the descriptor of a folder that does not exist.
 SAFE_OPEN_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC
 
 
 class Folder:
     """The open ledger. It follows no link, waits on no FIFO, sets every mode, and never creates over a file."""
 
-    def __init__(self, path: str, *, follow: bool) -> None:
+    def __init__(self, path: str, *, follow: bool, create: bool = True) -> None:
+        """Without `create`, a folder that does not exist reads as empty, and cannot be written.
+
+        Whoever creates the cooperative ledger is its administrator, so a command that only looks must not.
+        """
         self.path = path
         self.root_only = path == paths.ENFORCED_LEDGER
+        self._creates = create or self.root_only
         self._flags = os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC | (0 if follow else os.O_NOFOLLOW)
         self.fd = self._open()
 
@@ -33,6 +41,8 @@ class Folder:
             try:
                 fd = os.open(self.path, self._flags)
             except FileNotFoundError:
+                if not self._creates:
+                    return _ABSENT
                 _create(self.path, self.root_only)
                 fd = os.open(self.path, self._flags)
         if self.root_only:
@@ -48,16 +58,22 @@ class Folder:
             fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return fd
 
+    @property
+    def exists(self) -> bool:
+        return self.fd != _ABSENT
+
     def close(self) -> None:
-        os.close(self.fd)
+        if self.exists:
+            os.close(self.fd)
 
     def refresh(self) -> None:
         """Open the folder again if somebody has removed or replaced it. The old one would be a private queue."""
         with suppress(OSError):  # Opening it again creates the folder, or reports the error.
             if os.path.samestat(os.fstat(self.fd), os.stat(self.path)):
                 return
-        old, self.fd = self.fd, self._open()
-        os.close(old)
+        new = self._open()
+        self.close()
+        self.fd = new
 
     @contextmanager
     def explained(self, action: str) -> Iterator[None]:
@@ -71,14 +87,16 @@ class Folder:
 
     def names(self) -> list[str]:
         with self.explained("list"):
-            return os.listdir(self.fd)
+            return os.listdir(self.fd) if self.exists else []
 
     def has(self, name: str) -> bool:
         """Whether anything has this name, even a link or a folder."""
-        return os.access(name, os.F_OK, dir_fd=self.fd, follow_symlinks=False)
+        return self.exists and os.access(name, os.F_OK, dir_fd=self.fd, follow_symlinks=False)
 
     def status(self, name: str) -> os.stat_result | None:
         """The status of a regular file, or None. Anything but a regular file counts as absent."""
+        if not self.exists:
+            return None
         try:
             status = os.stat(name, dir_fd=self.fd, follow_symlinks=False)
         except FileNotFoundError:
@@ -109,6 +127,17 @@ class Folder:
             return os.read(fd, min(status.st_size, limit)), status
         finally:
             os.close(fd)
+
+    def load(self, name: str, kind: type[T]) -> tuple[T, os.stat_result] | None:
+        """The named tuple in a file, and the file's status. None if the file is missing or invalid."""
+        file = self.read(name)
+        if file is None:
+            return None
+        data, status = file
+        try:
+            return codec.build(kind, codec.parse(data)), status
+        except ValueError:
+            return None
 
     def create(self, name: str, flags: int = os.O_RDWR, mode: int = 0o644) -> int:
         """Create a file that does not exist yet, with this mode whatever the umask, and return its descriptor."""
@@ -198,6 +227,8 @@ class Folder:
         """
         uid = os.geteuid()
         usual_name = f"{kind}.{user if self.root_only else uid}"
+        if not self.exists:
+            return usual_name
         for attempt in count():
             name = f"{usual_name}.{attempt}" if attempt else usual_name
             try:

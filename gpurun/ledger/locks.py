@@ -140,6 +140,9 @@ def _lock_mutex(folder: Folder, fd: int) -> None:
 @contextmanager
 def turn_to_read(folder: Folder, timeout: float) -> Iterator[None]:
     """Let one process at a time read the driver, so that the rest can use its answer. Wait at most `timeout`."""
+    if not folder.exists:
+        yield
+        return
     with _mutex_file(folder) as fd:
         _wait_for(fd, _READING, timeout)
         yield

@@ -36,6 +36,8 @@ def _load(folder: Folder, name: str, view: str) -> Reading | None:
 
 def publish(folder: Folder, reading: Reading) -> None:
     """Offer a reading to other processes. If that fails, they read the driver themselves."""
+    if not folder.exists:
+        return
     try:
         name = folder.own_name(_KIND)
         folder.remove(name)  # ext4 flushes a file that is renamed over another, and this one is not worth that.

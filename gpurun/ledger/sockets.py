@@ -123,6 +123,8 @@ def _has_data(connection: socket.socket) -> bool:
 
 def connect(folder: Folder, owner: int | str) -> socket.socket | None:
     """A connection to a job's keeper or to a reader, or None if it is not listening. This never blocks."""
+    if not folder.exists:
+        return None
     try:
         fd = os.open(f"{owner}.sock", linux.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, dir_fd=folder.fd)
     except (FileNotFoundError, PermissionError):

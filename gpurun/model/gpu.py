@@ -35,6 +35,7 @@ class Gpu(NamedTuple):
     partitioned: bool = False  # It is split into instances, and only those can be leased.
     fault: str | None = None  # Why it cannot be granted now.
     drained: bool = False
+    testable: bool = False  # It is drained, and works well enough for a job with --drained.
     health: tuple[str, ...] = ()  # All that is wrong with it, each worded to follow "GPU 0".
     unfit: str | None = None  # The entry of `health` that stops grants, unless the policy ignores this GPU's health.
     ecc_errors: int = 0  # Uncorrected, since the driver was loaded.

@@ -38,6 +38,7 @@ class Listing(NamedTuple):
     process: Job | None = None  # That of a sweep in the foreground.
     order: str | None = None
     ordered_by: int = 0
+    order_reason: str = ""
     progress: Progress | None = None  # Only a sweep has this.
 
 

@@ -13,6 +13,7 @@ RESTING = "resting"  # It claims nothing for now, because GPUs would stand idle 
 OUT_OF_REACH = "out-of-reach"  # Too many of its GPUs are unmanaged or unavailable, so it would not fit if jobs ended.
 GPU_QUOTA = "gpu-quota"
 JOB_QUOTA = "job-quota"
+GROUP_QUOTA = "group-quota"
 PAUSED = "paused"  # It is passed over, for the reason in `Ticket.paused`.
 
 

@@ -14,6 +14,21 @@ class Allocation(NamedTuple):
     gpus: tuple[str, ...]  # UUIDs, or the host's indices.
 
 
+class ReservationOptions(NamedTuple):
+    """What a reservation asks for beyond its GPUs and its length. Times are seconds since the epoch."""
+
+    at: float | None = None
+    holder: str | None = None
+    every: float | None = None
+    until: float | None = None  # No occurrence begins at this time or later.
+    ends_jobs: bool = False
+    reason: str = ""
+
+    @property
+    def needs_administrator(self) -> bool:
+        return self._replace(reason="") != ReservationOptions()
+
+
 class Request(NamedTuple):
     """What a job asks for. Durations are seconds, sizes are bytes, and times are on the boot clock."""
 
@@ -30,6 +45,7 @@ class Request(NamedTuple):
     model: str | None = None
     min_memory: int | None = None
     avoid: tuple[str, ...] = ()  # GPUs that a sweep has dropped.
+    drained: bool = False  # It is an administrator's test of GPUs that are out of service.
     allocation: Allocation | None = None
     mask: str | None = None  # The mask of visible GPUs in the caller's own environment.
 
@@ -65,6 +81,11 @@ class Request(NamedTuple):
     def is_old_sweep(self) -> bool:
         """Whether this is a detached sweep of 0.1.0, which has no time limit, and ends its own jobs."""
         return self.gpus == 0 and not self.no_gpu
+
+    @property
+    def is_exempt(self) -> bool:
+        """Whether pools, quotas and limits do not apply. In an allocation, the batch system has applied its own."""
+        return self.allocation is not None or self.drained
 
     @property
     def exclusive(self) -> bool:

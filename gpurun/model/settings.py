@@ -1,6 +1,7 @@
 """The machine's policy, and whom it is applied to."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from gpurun.units import GIB
 
@@ -33,6 +34,40 @@ class Pool(NamedTuple):
     default: bool = False
 
 
+class LimitsTable(NamedTuple):
+    """A [limits.NAME] table, with only the keys that it sets. A key that is set to "off" has the value None."""
+
+    name: str  # A user, a uid or a @group.
+    values: Mapping[str, Any]
+
+
+class Limits(NamedTuple):
+    """What one user may have, by all the tables that apply to them. None is no limit."""
+
+    max_gpus: int | None = None
+    max_jobs: int | None = None
+    max_time: float | None = None
+    gpu_hours_per_week: float | None = None
+    group_max_gpus: int | None = None
+    group: str | None = None  # The @group whose members share `group_max_gpus`.
+
+
+JOB_START, JOB_END, GPU_FAULT = "job_start", "job_end", "gpu_fault"
+
+
+class MachineHooks(NamedTuple):
+    """The [hooks] table: the administrator's commands, each as a list of words."""
+
+    job_start: tuple[str, ...] = ()
+    job_end: tuple[str, ...] = ()
+    gpu_fault: tuple[str, ...] = ()
+    timeout: float = 60.0
+
+    @property
+    def commands(self) -> list[tuple[str, ...]]:
+        return [command for command in (self.job_start, self.job_end, self.gpu_fault) if command]
+
+
 class Guard(NamedTuple):
     """The [guard] table: what happens to a program that starts CUDA without gpurun."""
 
@@ -58,7 +93,7 @@ class Enforce(NamedTuple):
 
 
 class Policy(NamedTuple):
-    """The [policy] table and the pools. Durations are seconds, and sizes are bytes."""
+    """The [policy] table, the pools and the limits. Durations are seconds, and sizes are bytes."""
 
     idle_memory: int = GIB
     min_free_memory: int = GIB
@@ -83,8 +118,21 @@ class Policy(NamedTuple):
     operators: tuple[str, ...] = ()
     shares: tuple[tuple[str, float], ...] = ()
     pools: tuple[Pool, ...] = ()
+    limits: tuple[LimitsTable, ...] = ()
+
+    @property
+    def has_budgets(self) -> bool:
+        return any(table.values.get("gpu_hours_per_week") is not None for table in self.limits)
+
+    @property
+    def names(self) -> list[str]:
+        """All the users and @groups that the policy names."""
+        names = [*self.high_priority, *self.operators, *(self.deadlines or ()), *dict(self.shares)]
+        names += [name for pool in self.pools for name in pool.allow or ()]
+        return names + [table.name for table in self.limits]
 
     @property
     def names_users(self) -> bool:
         """Whether admission needs a user's name and groups, which can be slow to look up."""
-        return bool(self.high_priority or self.deadlines or self.shares or any(pool.allow for pool in self.pools))
+        by_name = (self.high_priority, self.deadlines, self.shares, self.limits)
+        return any(by_name) or any(pool.allow for pool in self.pools)

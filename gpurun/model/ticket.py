@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from gpurun.model.failure import Failure
 from gpurun.model.request import Request
+from gpurun.model.settings import Limits
 
 # A keeper moves its ticket down this list. ORPHANED is never stored: observers use it for a lease with no keeper.
 WAITING = "waiting"
@@ -19,6 +20,8 @@ DEPENDENCY = "dependency"
 CANCELLED = "cancelled"
 TIME_LIMIT = "time-limit"
 PREEMPTED = "preempted"
+BUDGET = "budget"  # Its owner's GPU-hours for the week are used up. A waiter is passed over for that too.
+RESERVATION = "reservation"  # Another's reservation has begun on its GPU.
 IDLE = "idle"
 LINGER = "linger"
 LOST = "lost"  # No keeper saw the end: it was killed, or the machine went down.
@@ -87,6 +90,8 @@ class Ticket(NamedTuple):
     reservations: tuple[int, ...] = ()  # The ids of the reservations that it may use.
     guest: bool = False  # Its pool is open to its owner only through one of those reservations.
     share: float = 1.0
+    limits: Limits | None = None  # None if no [limits] table applies to it.
+    open_ended: bool = False  # It has no -t, so it may start before a reservation that will end it.
     may_jump: bool = True  # The policy lets its deadline reorder the queue.
     paused: str | None = None
     claim: Claim | None = None
@@ -108,6 +113,8 @@ class Ticket(NamedTuple):
     gpu_busy: tuple[float | None, ...] = ()  # The same for each GPU, if it has several.
     unused: tuple[str, ...] = ()  # The labels of GPUs on which it has long done no work, while it works on others.
     warning: str = ""  # What its user has been told about idle GPUs that others wait for.
+    hook: str | None = None  # JOB_START while that hook runs, and then JOB_END if the GPUs are to be held for that one.
+    counted: tuple[float, float] = (0.0, 0.0)  # Its held and busy GPU-seconds that are in its owner's totals already.
 
     hidden: bool = False  # Set by observers that cannot see its processes.
     opaque: bool = False  # Set by observers that cannot read it.
@@ -117,6 +124,18 @@ class Ticket(NamedTuple):
         """When the user asked for it. A background job may have waited without a ticket since then."""
         request = self.request
         return request.submitted if request.job_id and request.submitted is not None else self.arrived
+
+    @property
+    def is_budgeted(self) -> bool:
+        """Whether its GPU time counts against its owner's weekly budget. The outer job pays for a nested one."""
+        request = self.request
+        return bool(request.gpus) and self.parent is None and not request.preemptible and not request.is_exempt
+
+    def without_grant(self) -> "Ticket":
+        """The ticket as a waiter again, for a job that has had its GPUs only for the administrator's hooks."""
+        job = self.job._replace(cgroup=self.job.cgroup and "", origin="")
+        waiter = self._replace(state=WAITING, job=job, eligible=self.gpus, started=None, ends=None, hook=None)
+        return waiter._replace(gpus=(), labels=(), cpus=(), minors=())
 
     @property
     def origin(self) -> int:
@@ -143,6 +162,15 @@ class Reservation(NamedTuple):
     holder: str | None = None  # A user or @group, where that is not the owner.
     name: str = ""
     labels: tuple[str, ...] = ()
+    every: float | None = None  # If it repeats, `start` and `end` are those of its first occurrence.
+    occurrences: int | None = None  # How many there are, if it repeats and has a last one.
+    ends_jobs: bool = False  # Other users' jobs without -t may start before it, and are ended when it begins.
+    group: str | None = None  # The @group whose quota it counts against.
+
+    def keeps_off(self, ticket: Ticket, start: float) -> bool:
+        """Whether a job that starts at `start` has to fit in before it. One that the reservation will end need not."""
+        will_end_it = self.ends_jobs and ticket.open_ended and start < self.start
+        return self.id not in ticket.reservations and not will_end_it
 
     @property
     def is_personal(self) -> bool:

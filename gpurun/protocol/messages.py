@@ -47,6 +47,7 @@ class LeaseRequest(NamedTuple):
             "--after-any": request.after_any,
             "--begin": request.begin is not None,
             "--no-gpu": request.no_gpu,
+            "--drained": request.drained,
         }
         return [flag for flag, value in used.items() if value]
 
@@ -167,6 +168,7 @@ class Command(NamedTuple):
     verb: str = ""  # One of VERBS. An empty one only wakes the keeper.
     seconds: float = 0.0
     by: int | None = None  # The user for whom root gives the command.
+    reason: str = ""
 
 
 @message("Reply")

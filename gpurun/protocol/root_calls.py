@@ -60,6 +60,7 @@ class Cancel(NamedTuple):
     """Cancels a job."""
 
     id: int
+    reason: str = ""
 
 
 @message("Extend")
@@ -68,6 +69,7 @@ class Extend(NamedTuple):
 
     id: int
     seconds: float
+    reason: str = ""
 
 
 @message("AddListing")
@@ -98,15 +100,29 @@ class Order(NamedTuple):
 
     ids: tuple[int, ...]
     what: str | None
+    reason: str = ""
+
+
+@message("RecordOwn")
+class RecordOwn(NamedTuple):
+    """Adds to the audit trail that the caller cancels, holds or releases background jobs of their own."""
+
+    ids: tuple[int, ...]
+    what: str | None
+    reason: str = ""
 
 
 @message("Reserve")
 class Reserve(NamedTuple):
-    """Makes a reservation. `at` and `holder` are for administrators."""
+    """Makes a reservation. The other fields are those of `ReservationOptions`."""
 
     request: Request
     at: float | None
     holder: str | None
+    every: float | None = None
+    until: float | None = None
+    ends_jobs: bool = False
+    reason: str = ""
 
 
 @message("Reserved")
@@ -122,6 +138,7 @@ class Unreserve(NamedTuple):
     """Releases reservations."""
 
     ids: tuple[int, ...]
+    reason: str = ""
 
 
 @message("SetDrained")

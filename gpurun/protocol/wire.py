@@ -13,7 +13,8 @@ from gpurun.text import printable, shorten
 
 T = TypeVar("T")
 
-VERSION = 5
+VERSION = 6
+AUDIT_VERSION = 6  # From this version on, keepers know reasons, and reservations that repeat or end jobs.
 SPOOL_VERSION = 5  # From this version on, root knows all that dispatchers and supervisors send.
 AGENT_VERSION = 3  # From this version on, keepers take over each other's tickets, and clients take a Notice.
 FIRST_VERSION = 1  # That of gpurun 0.1.0, which sends no version and ignores what it does not know.

@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from gpurun.host import users
 from gpurun.model.failure import GPU_MEMORY, HOST_MEMORY, Failure
 from gpurun.model.request import Request
 from gpurun.model.settings import Policy
-from gpurun.model.ticket import TIME_LIMIT, Record
+from gpurun.model.ticket import BUDGET, TIME_LIMIT, Record
+from gpurun.scheduler import limits
 from gpurun.text import printable
 from gpurun.units import GIB, format_duration, format_size
 
@@ -44,7 +46,9 @@ class Advice(NamedTuple):
 def for_job(record: Record, policy: Policy) -> Advice:
     failure, request = record.failure or Failure(), record.request or Request()
     if record.cause == TIME_LIMIT and request.time:
-        return _more_time(request.time, request.pool, policy)
+        return _more_time(request.time, request.pool, policy, record.uid)
+    if record.cause == BUDGET:
+        return Advice(("Until next Monday it can run only with --preemptible. To see the budget: gpuctl status",))
     if failure.kind == HOST_MEMORY:
         return Advice(("The machine ran out of RAM. Use fewer data-loader workers, or run fewer jobs at once.",))
     advice = _more_gpu_memory(failure, request) if failure.kind == GPU_MEMORY else Advice()
@@ -70,8 +74,13 @@ def _with_headroom(size: float) -> int:
     return math.ceil(size * _HEADROOM / GIB) * GIB
 
 
-def _more_time(limit: float, pool_name: str | None, policy: Policy) -> Advice:
-    bounds = [policy.max_time, *(pool.max_time for pool in policy.pools if pool.name == pool_name)]
+def _more_time(limit: float, pool_name: str | None, policy: Policy, uid: int) -> Advice:
+    own = limits.of_user(users.with_all_groups(users.current(), uid), policy) if policy.limits else None
+    bounds = [
+        policy.max_time,
+        own.max_time if own else None,
+        *(pool.max_time for pool in policy.pools if pool.name == pool_name),
+    ]
     longer = min([2 * limit, *filter(None, bounds)])
     if longer <= limit:
         return Advice(("That is the longest that a job may run here. Have it save checkpoints, and go on from them.",))

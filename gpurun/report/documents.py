@@ -96,6 +96,7 @@ class JobStatus(TypedDict):
     background: bool | None  # It was started with -d, or is a sweep or a line of one.
     line: int | None  # Its number in `sweep`.
     lines: Lines | None  # Only a sweep has this.
+    every: float | None  # The period of a reservation that repeats. Its times are those of the current or next one.
 
 
 class DoubleBookingStatus(TypedDict):
@@ -110,16 +111,58 @@ class DoubleBookingStatus(TypedDict):
     cure: str  # What to do, under the same key as in `gpuctl doctor --json`.
 
 
+class LimitsStatus(TypedDict):
+    """What the [limits] tables allow one user. None is no limit."""
+
+    user: str
+    max_gpus: int | None
+    max_jobs: int | None
+    max_time: float | None
+    group: str | None  # The @group whose members share `group_max_gpus`.
+    group_max_gpus: int | None
+    gpu_hours_per_week: float | None
+    gpu_hours_used: float | None  # These three are None without a budget.
+    gpu_hours_left: float | None
+    renews: float | None
+
+
 class Status(TypedDict):
     """What `gpuctl status --json` prints."""
 
     version: int
+    gpurun: str  # gpurun's version. Version 0.1.0 does not have this key.
     driver: str | None  # The driver's version.
     cuda: str | None  # The newest CUDA version that the driver supports.
     time: float
     gpus: list[GpuStatus]
     jobs: list[JobStatus]  # Reservations, then jobs that have started, then the queue in order.
     double_bookings: list[DoubleBookingStatus]
+    limits: LimitsStatus | None  # The caller's, or with -u that user's. None if no [limits] table applies.
+
+
+class HostGpu(TypedDict):
+    """A GPU of another server."""
+
+    label: str
+    name: str | None
+    state: str
+    free: bool  # It is idle, and is not kept for a waiting job.
+    memory_total: int | None
+    memory_used: int | None
+    users: list[str]
+
+
+class HostStatus(TypedDict):
+    """One server in `gpuctl status --hosts`."""
+
+    host: str
+    state: str  # up, down, timeout, or error if ssh has reached it and gpuctl has not given a status.
+    error: str | None
+    gpurun: str | None  # Its version of gpurun.
+    older: bool | None  # That version is older than this one.
+    free: int | None  # How many of its GPUs are.
+    waiting: int | None  # How many jobs are.
+    gpus: list[HostGpu]
 
 
 class JobAhead(TypedDict):
@@ -218,11 +261,24 @@ class WhyExpired(TypedDict):
     state: str  # Always "ended".
 
 
-class UsageRow(TypedDict):
-    """One user's totals in `gpuctl report`."""
+class AuditRow(TypedDict):
+    """One change, in `gpuctl audit`."""
 
+    time: float
     user: str
     uid: int
+    sudo_user: str | None  # Who became root to make it.
+    action: str  # The name of gpuctl's command.
+    subject: str  # What was changed, as text for people.
+    reason: str | None
+    owner: str | None  # Whose jobs or reservation it was about.
+    ids: list[int]
+    labels: list[str]  # Of GPUs.
+
+
+class Usage(TypedDict):
+    """Totals in `gpuctl report`. A row has these after its `user` and `uid`, or its `group`, `pool`, `gpu` or `day`."""
+
     jobs: int
     failed: int
     gpu_hours: float  # Held by jobs. Half a GPU for an hour counts as 0.5.
@@ -232,6 +288,7 @@ class UsageRow(TypedDict):
     longest_wait: float | None
     peak_memory: int | None
     unknown_hours: float  # The part of `gpu_hours` for which the driver could not tell whether the job did work.
+    unmanaged_hours: float  # GPU-hours in which processes without a lease were seen. They are not in `gpu_hours`.
 
 
 def time_to_start(job: JobStatus, now: float) -> str | None:

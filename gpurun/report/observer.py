@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpurun.host import stderr, system
+from gpurun.keeper import sightings
 from gpurun.model.gpu import Gpu, Reading
 from gpurun.scheduler.gpu_state import GpuState, gpu_states_of_machine
 from gpurun.state.machine import Machine
@@ -43,6 +44,7 @@ class Observer:
             self._unconfirmed = observation
             return None
         self._confirmed = _unmanaged_work(observation.snapshot)
+        sightings.note(self._machine, *observation)
         return observation
 
     def reset(self) -> None:

@@ -27,6 +27,7 @@ def of_request(request: Request) -> list[str]:
         "--pool": request.pool,
         "--gpu-model": request.model,
         "--min-gpu-memory": format_size(request.min_memory) if request.min_memory else None,
+        "--drained": request.drained,
         "-t": format_duration(request.time) if request.time else None,
         "--deadline": None if request.deadline is None else _date(request.deadline),
         "--priority": PRIORITY_NAMES.get(request.priority) if request.priority else None,

@@ -3,20 +3,22 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from gpurun import __version__
 from gpurun.driver import devices, wording
 from gpurun.host import system, users
 from gpurun.model.gpu import Gpu, GpuProcess
 from gpurun.model.listing import CANCEL, HELD, Listing
 from gpurun.model.plan import Plan, Wait
 from gpurun.model.request import EXCLUSIVE
+from gpurun.model.settings import JOB_END, JOB_START
 from gpurun.model.ticket import LINGERING, ORPHANED, PREEMPTED, RUNNING, WAITING, Job, Reservation, Ticket
-from gpurun.report import double_bookings, records
+from gpurun.report import double_bookings, limits, records
 from gpurun.report.documents import VERSION, GpuStatus, JobAhead, JobStatus, Status, UnmanagedProcess, Why
 from gpurun.report.observer import Observation
 from gpurun.report.options import PRIORITY_NAMES
 from gpurun.scheduler.gpu_state import GpuState, gpu_states_of_machine
 from gpurun.scheduler.job_use import Use, loads_of, use_of
-from gpurun.state import explain, listings
+from gpurun.state import cutoffs, explain, listings
 from gpurun.state.machine import Machine
 from gpurun.state.snapshot import Snapshot
 from gpurun.text import counted, gpu_range
@@ -59,12 +61,14 @@ def _status(machine: Machine, observation: Observation, backlog: Iterable[Listin
     jobs += sorted((*ticketed, *unticketed), key=lambda job: {WAITING: 1, HELD: 2}.get(job["state"], 0))
     return {
         "version": VERSION,
+        "gpurun": __version__,
         "driver": reading.driver,
         "cuda": reading.cuda,
         "time": _unix_time(snapshot.now),
         "gpus": [_gpu(gpu, gpu_states.get(gpu.uuid), snapshot, plan) for gpu in snapshot.gpus],
         "jobs": jobs,
         "double_bookings": double_bookings.confirmed(machine, observation),
+        "limits": limits.status_of(machine.caller.uid, machine, snapshot),
     }
 
 
@@ -189,6 +193,8 @@ def _job(ticket: Ticket, snapshot: Snapshot, plan: Plan) -> JobStatus:
             notes.append(_KEEPER_ERROR)
     else:
         notes = _state_notes(ticket, state) + _use_notes(ticket, use, snapshot.now)
+        if state != ORPHANED and (cutoff := cutoffs.first(ticket, snapshot)):
+            notes.append(cutoff.notice(snapshot.now))
     if job["late"]:
         notes.append("late")
     job["reason"] = "; ".join(notes) or None
@@ -310,8 +316,11 @@ def _state_notes(ticket: Ticket, state: str) -> list[str]:
         notes.append(f"its keeper {cause}: no time limit until its owner next runs gpurun")
     elif ticket.keeper_failed:
         notes.append(_KEEPER_ERROR)
-    if state == LINGERING:
-        notes.append("the command has ended, but other processes remain")
+    if ticket.hook == JOB_START:
+        notes.append(f"the {JOB_START} hook is running")
+    elif state == LINGERING:
+        hook = f", or the {JOB_END} hook is running" if ticket.hook else ""
+        notes.append(f"the command has ended, but other processes remain{hook}")
     if ticket.ending:
         notes.append(f"being ended: {ticket.ending.replace('-', ' ')}")
     return notes
@@ -345,7 +354,8 @@ def _wants(ticket: Ticket) -> str:
 def _reservation(reservation: Reservation, snapshot: Snapshot) -> JobStatus:
     job = _blank_job(reservation.id, reservation.uid, "reserved", reservation.gpus, reservation.labels, snapshot)
     job["name"] = reservation.name
-    job["reason"] = explain.reserved(reservation, snapshot.now)
+    job["reason"] = "; ".join((explain.reserved(reservation, snapshot.now), *explain.reservation_terms(reservation)))
+    job["every"] = reservation.every
     job["holder"] = reservation.holder or users.name_of(reservation.uid)
     job["gpu_count"] = len(reservation.gpus)
     job["started"] = _unix_time(reservation.start)
@@ -403,6 +413,7 @@ def _blank_job(
         "background": None,
         "line": None,
         "lines": None,
+        "every": None,
     }
 
 

@@ -8,15 +8,24 @@ from itertools import islice
 from typing import NamedTuple
 
 from gpurun.host import users
-from gpurun.ledger import history, reservations
+from gpurun.ledger import history, recurrence, reservations
+from gpurun.model import ticket as causes
 from gpurun.model.failure import Failure
-from gpurun.model.ticket import CANCELLED, DEPENDENCY, IDLE, PREEMPTED, TIME_LIMIT, Progress, Record, Ticket
+from gpurun.model.ticket import Progress, Record, Ticket
 from gpurun.report import advice
 from gpurun.report.documents import HistoryRow, Lines
 from gpurun.state import accounting, outcomes
 from gpurun.state.machine import Machine
 
-_ENDED_BY_GPURUN = (CANCELLED, TIME_LIMIT, PREEMPTED, IDLE, DEPENDENCY)
+_ENDED_BY_GPURUN = (
+    causes.CANCELLED,
+    causes.TIME_LIMIT,
+    causes.PREEMPTED,
+    causes.IDLE,
+    causes.DEPENDENCY,
+    causes.BUDGET,
+    causes.RESERVATION,
+)
 
 
 class Filter(NamedTuple):
@@ -41,7 +50,7 @@ def latest(machine: Machine, limit: int | None, since: float, wanted: Filter) ->
     """
     records = [record for record in unrecorded(machine) if wanted.matches(record) and record.ended >= since]
     containing = b"" if wanted.sweep is None else b'"sweep":%d' % wanted.sweep
-    for file in history.files(machine.folder, *machine.other_ledgers()):
+    for file in history.files(*machine.trusted_ledgers()):
         if wanted.uid in (None, file.uid) and file.written + 1 >= since:
             found = filter(wanted.matches, history.read(file, containing))
             records += islice((record for record in found if record.ended >= since), limit)
@@ -63,7 +72,10 @@ def unrecorded(machine: Machine) -> Iterator[Record]:
     for reservation in reservations.load(machine.folder, names):
         end = overrides.end_of(reservation)
         if end <= now and not accounting.is_recorded(machine, reservation):
-            yield accounting.reservation_record(reservation, end)
+            yield from accounting.reservation_records(reservation, end)
+        elif end > now:  # The occurrences of one that repeats are recorded only after the last.
+            over = (each for each in recurrence.begun_before(reservation, now) if each.end <= now)
+            yield from (accounting.reservation_record(each, each.end)._replace(requeued=True) for each in over)
 
 
 def row(record: Record) -> HistoryRow:

@@ -1,6 +1,7 @@
 """The machine's current settings, and where each one comes from, for `gpuctl config`."""
 
 import os
+import shlex
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -23,12 +24,14 @@ class SettingRow(NamedTuple):
 
 
 def current(config: Config) -> Iterator[SettingRow]:
-    """Every setting outside [defaults]. Of a pool's settings, only those that differ from their defaults."""
+    """Every setting outside [defaults]. Of the pools and the limits, only those that are set."""
     yield _ledger_row()
     for key, parse in schema.POLICY_KEYS.items():
         yield _row(config, f"policy.{key}", getattr(config.policy, key), parse)
     for key, parse in schema.GUARD_KEYS.items():
         yield _row(config, f"guard.{key}", getattr(config.guard, key) or "exclusive", parse)
+    for key, parse in schema.HOOKS_KEYS.items():
+        yield _row(config, f"hooks.{key}", getattr(config.hooks, key), parse)
     yield from _enforce_rows(config)
     arguments = config.slurm_arguments
     yield SettingRow("slurm.args", arguments, " ".join(arguments) or "none", _source(config, "slurm.args"))
@@ -38,6 +41,9 @@ def current(config: Config) -> Iterator[SettingRow]:
         for key, parse in schema.POOL_KEYS.items():
             if getattr(pool, key) != Pool._field_defaults[key]:
                 yield _row(config, f"pools.{pool.name}.{key}", getattr(pool, key), parse)
+    for table in config.policy.limits:
+        for key, value in table.values.items():
+            yield _row(config, f"limits.{table.name}.{key}", value, schema.LIMITS_KEYS[key])
 
 
 def _ledger_row() -> SettingRow:
@@ -65,6 +71,8 @@ def _row(config: Config, key: str, value: Any, parse: Callable[[Any], Any]) -> S
     if key == "policy.shares":
         shares = ", ".join(f"{name} = {share:g}" for name, share in value)
         return SettingRow(key, dict(value), shares or "equal", _source(config, key))
+    if key.startswith("hooks.") and isinstance(value, tuple):
+        return SettingRow(key, value, shlex.join(value) or "none", _source(config, key))
     if key == "policy.deadlines" and value is None:
         return SettingRow(key, value, "everyone", _source(config, key))
     return SettingRow(key, value, _format_value(value, parse), _source(config, key))
@@ -86,4 +94,4 @@ def _format_value(value: Any, parse: Callable[[Any], Any]) -> str:
         return ", ".join(value) or "none"
     if isinstance(value, bool):
         return str(value).lower()
-    return str(value)
+    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -1,12 +1,12 @@
 """Admission: which GPUs a request may have, and on what terms. A request that can never be granted is refused here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gpurun.driver import devices
 from gpurun.errors import UsageError
 from gpurun.model.gpu import Gpu
 from gpurun.model.request import Request
-from gpurun.model.settings import Policy, User
+from gpurun.model.settings import Limits, Policy, User
 from gpurun.model.ticket import Reservation, Ticket
 from gpurun.scheduler import charges
 from gpurun.scheduler.filters import candidate_gpus
@@ -26,10 +26,12 @@ def admit(
     user: User,
     parent: Ticket | None = None,
     reservations: Sequence[Reservation] = (),
+    limits: Limits | None = None,
 ) -> Admission:
     """The terms on which `request` joins the queue. Raises UsageError if it can never be granted.
 
-    `parent` is the job that the request is nested in. `reservations` are those that the user can use now.
+    `parent` is the job that the request is nested in. `reservations` are those that the user can use now, and `limits`
+    are the user's from the [limits] tables.
     """
     if not parent:
         _check_priority(request, policy, user)
@@ -43,15 +45,18 @@ def admit(
         return fit(request._replace(pool=None), candidates, f"job {parent.id}, which this runs inside,", parent)
     if request.allocation:  # The batch system has decided who may have what, so pools and quotas do not apply.
         return fit(request._replace(pool=None), candidates, f"this {request.allocation.system} job")
+    if request.drained:
+        return fit(request._replace(pool=None), candidates, "the drained part of this machine")
 
     # If the whole machine is too small, the refusal should say so, rather than cite the rules of one pool.
     fit(request, candidates, "this machine")
-    _check_time(request, policy)
+    longest = _longest_time(request, policy, limits)
     admission = admit_to_pool(request, candidates, gpus, policy, user, reservations)
-    _check_quota(admission, policy, reservations)
+    for limit, quota in _gpu_quotas(policy, limits):
+        _check_quota(admission, policy, reservations, limit, quota)
     request = admission.request
-    if policy.max_time is not None:
-        request = request._replace(time=min(request.time or policy.max_time, policy.max_time))
+    if longest is not None:
+        request = request._replace(time=min(request.time or longest, longest))
     weight = max(admission.weight, (request.gpus or 0) * charges.floor(policy))
     return admission._replace(request=request, weight=weight)
 
@@ -76,21 +81,45 @@ def _check_priority(request: Request, policy: Policy, user: User) -> None:
         raise UsageError(f"--priority high is only for the users that the policy lists under high_priority.\n{fix}")
 
 
-def _check_time(request: Request, policy: Policy) -> None:
-    if policy.max_time is not None and request.time is not None and request.time > policy.max_time:
-        longest = format_duration(policy.max_time)
-        raise UsageError(f"a job may run for at most {longest} here (max_time). Use -t {longest}.")
+def max_time(policy: Policy, limits: Limits | None) -> tuple[float, str] | None:
+    """The shorter of the machine's and the user's `max_time`, with a sentence that states it. None if both are off."""
+    both = ((policy.max_time, "a job"), ((limits or Limits()).max_time, "a job of yours"))
+    stated = [
+        (time, f"{job} may run for at most {format_duration(time)} here (max_time)") for time, job in both if time
+    ]
+    return min(stated, default=None)
 
 
-def _check_quota(admission: Admission, policy: Policy, reservations: Sequence[Reservation]) -> None:
-    """Refuse a request that exceeds the user's quota on its own, unless they have reserved enough GPUs for it."""
-    limit = policy.max_gpus_per_user
-    if limit is None:
+def _longest_time(request: Request, policy: Policy, limits: Limits | None) -> float | None:
+    """The longest time limit that the request may have. Raises UsageError if it asks for more."""
+    found = max_time(policy, limits)
+    if found is None:
+        return None
+    longest, rule = found
+    if request.time is not None and request.time > longest:
+        raise UsageError(f"{rule}. Use -t {format_duration(longest)}.")
+    return longest
+
+
+def _gpu_quotas(policy: Policy, limits: Limits | None) -> Iterator[tuple[int, str]]:
+    """Each limit on the user's GPUs, with a sentence that states it."""
+    if limits is None:
+        if limit := policy.max_gpus_per_user:
+            yield limit, f"each user may hold {counted(limit, 'GPU')} here (max_gpus_per_user)"
         return
+    if limit := limits.max_gpus:
+        yield limit, f"you may hold {counted(limit, 'GPU')} here (max_gpus)"
+    if limit := limits.group_max_gpus:
+        yield limit, f"{limits.group} together may hold {counted(limit, 'GPU')} here (group_max_gpus)"
+
+
+def _check_quota(
+    admission: Admission, policy: Policy, reservations: Sequence[Reservation], limit: int, quota: str
+) -> None:
+    """Refuse a request that exceeds a quota on its own, unless its user has reserved enough GPUs for it."""
     count = admission.request.gpus or 0
     reserved = sum(len(reservation.gpus) for reservation in reservations if reservation.is_personal)
     allowed, booked = max(limit, reserved) + ROUNDING, admission.request.booked
-    quota = f"each user may hold {counted(limit, 'GPU')} here (max_gpus_per_user)"
     each = admission.weight / count if booked else 1.0
     if count * each > allowed:
         raise UsageError(f"{quota}. Ask for -g {limit if each < charges.floor(policy) else int(allowed / each)}.")

@@ -19,7 +19,7 @@ def longest_run(state: GpuState, ticket: Ticket, now: float) -> float:
         return UNKNOWN
     limit = UNKNOWN
     for reservation in state.reservations:
-        if reservation.id not in ticket.reservations:
+        if reservation.keeps_off(ticket, now):
             limit = min(limit, reservation.start - now - state.policy.grace)
     if state.claimant is not None and not state.reserved_for(ticket, now):
         limit = min(limit, backfill_limit(state.claimant_start, state.policy, now))

@@ -59,6 +59,9 @@ def _filter_by_environment(
 
 def _filter_by_options(candidates: _Candidates, request: Request, gpus: Sequence[Gpu]) -> None:
     """Apply the limits that the request itself states."""
+    if request.drained:
+        drained = [gpu for gpu in gpus if gpu.drained]
+        candidates.keep(drained, "--drained is for GPUs that are drained.\nTo see them: gpuctl status")
     if request.among:
         listed = devices.named(request.among, gpus)
         candidates.keep(listed, f"--among allows only {printable(','.join(request.among))}.")

@@ -82,7 +82,7 @@ class GpuState:
         """Whether `request` fits beside `occupants`, which by default are the present ones."""
         if occupants is None:
             occupants = self.occupants
-        if self.gpu.fault:
+        if self.gpu.fault and not (request.drained and self.gpu.testable):
             return False
         if not occupants and not self.unmanaged:
             return self.size_of(request) <= self.capacity
@@ -118,7 +118,7 @@ class GpuState:
             return None
         end = start + max_hold_time(ticket.request, self.policy)
         for reservation in self.reservations:
-            if reservation.id not in ticket.reservations and reservation.start < end and start < reservation.end:
+            if reservation.keeps_off(ticket, start) and reservation.start < end and start < reservation.end:
                 return reservation
         return None
 

@@ -30,7 +30,7 @@ class Others:
             request = ticket.request
             if ticket.paused or request.preemptible or not request.gpus or request.gpus > len(states):
                 continue
-            key = footprint(ticket), ticket.reservations, request.time if any_reserved else None
+            key = footprint(ticket), ticket.reservations, (request.time, ticket.open_ended) if any_reserved else None
             if key not in fits:
                 fits[key] = sum(self._has_room(state, ticket) for state in states) >= request.gpus
             if fits[key] and not self._quotas.exceeded_by(ticket):

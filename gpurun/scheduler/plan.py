@@ -9,12 +9,14 @@ from gpurun.model.gpu import Gpu
 from gpurun.model.plan import Eviction, Grant, Plan, Wait
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import PREEMPTED, WAITING, Claim, Reservation, Ticket
-from gpurun.scheduler import backfill, charges, claims, deadlines, order, placement, preemption, waits
+from gpurun.scheduler import backfill, charges, claims, deadlines, order, placement, preemption, quotas, waits
 from gpurun.scheduler.forecast import forecast
 from gpurun.scheduler.gpu_state import GpuState, Occupant, gpu_states_of_machine, gpu_states_within_job
 from gpurun.scheduler.lookahead import Others
 from gpurun.scheduler.quotas import Quotas
 from gpurun.scheduler.similar import Decisions
+
+_OF_GPUS = (why.GPU_QUOTA, why.GROUP_QUOTA)  # The quotas that count GPUs.
 
 
 def plan(
@@ -103,7 +105,9 @@ class _Pass:
         self.at_risk: set[int] = set()  # The waiters that would miss their deadlines in their ordinary places.
         self.jumpers: set[int] = set()  # Those of them that have passed another user's waiter.
         self.others = Others(tickets, self.quotas, now)
-        self.quota_kept_for: dict[int, Ticket] = {}  # By uid: the overdue waiter that the user's quota is kept for.
+        self.quota_kept_for: dict[
+            object, Ticket
+        ] = {}  # By uid or group: the overdue waiter that its quota is kept for.
         self.evictors = preemption.evictors(self.waiting)
         self.decisions: Decisions | None = None
 
@@ -142,15 +146,21 @@ class _Pass:
         evicted = ticket.claim.evicted if ticket.claim else ()
         self.result.claims[ticket.id] = Claim(evicted=evicted) if evicted else None
         quota = self.quotas.exceeded_by(ticket)
-        kept_for = self.quota_kept_for.get(ticket.uid)
-        if quota is None and kept_for and kept_for.request.priority >= request.priority and not request.allocation:
-            return Wait(why.GPU_QUOTA, behind=kept_for.id)
-        if quota == why.GPU_QUOTA and self.now - ticket.arrived >= self.policy.max_wait:
-            # Hold back the user's later jobs. Otherwise their small jobs could keep the quota full for ever.
-            self.quota_kept_for.setdefault(ticket.uid, ticket)
+        if quota is None and self.quota_kept_for and (wait := self._behind_overdue(ticket)):
+            return wait
+        if quota in _OF_GPUS and self.now - ticket.arrived >= self.policy.max_wait:
+            # Hold back the user's or the group's later jobs. Otherwise small jobs could keep the quota full for ever.
+            self.quota_kept_for.setdefault(quotas.holder(ticket, quota), ticket)
         if request.preemptible and ticket.origin in self.evictors:
             return self._decide_for_victim(ticket, request.gpus, quota)
         return self._decide_cached(ticket, request.gpus, quota)
+
+    def _behind_overdue(self, ticket: Ticket) -> Wait | None:
+        for cause in _OF_GPUS:
+            kept_for = self.quota_kept_for.get(quotas.holder(ticket, cause))
+            if kept_for and kept_for.request.priority >= ticket.request.priority and not ticket.request.is_exempt:
+                return Wait(cause, behind=kept_for.id)
+        return None
 
     def _decide_for_victim(self, ticket: Ticket, count: int, quota: str | None) -> Wait | None:
         """Like `_decide`, but without the GPUs from which a waiter could evict this job a second time."""
@@ -186,9 +196,11 @@ class _Pass:
         states = [state for uuid, state in self.states.items() if uuid in eligible]
         reserved = [state for state in states if state.reserved_for(ticket, self.now)]
         if quota:
-            states = [state for state in reserved if _is_outside_quota(state, ticket, self.now)]
-            if quota != why.GPU_QUOTA or len(states) < count:
-                return Wait(quota)
+            outside_quota = [state for state in reserved if _is_outside_quota(state, ticket, self.now)]
+            if quota not in _OF_GPUS or len(outside_quota) < count:
+                evicts = quota == why.GROUP_QUOTA and self._try_evict_in_group(ticket, count, states)
+                return Wait(why.EVICTING if evicts else quota)
+            states = outside_quota
 
         with_room = [state for state in states if state.admits(ticket.request)]
         if self._try_grant(ticket, count, with_room, reserved):
@@ -230,6 +242,15 @@ class _Pass:
             if state.claimant is None:
                 state.claimant, state.claimant_start = ticket, freed_at
         self.quotas.charge(ticket, (state.gpu.uuid for state in room.states))
+        return True
+
+    def _try_evict_in_group(self, ticket: Ticket, count: int, states: list[GpuState]) -> bool:
+        """Evict jobs for `ticket`, if that makes enough room both on the GPUs and in its group's quota."""
+        if self.quotas.victims_in_group(ticket) is None or not self._try_evict(ticket, count, states):
+            return False
+        victims = self.quotas.victims_in_group(ticket) or {}  # Those that have just been evicted come first.
+        staying = {job_id: victim for job_id, victim in victims.items() if not victim.leaving}
+        self._evict(staying, ticket, self.now + self.policy.grace)
         return True
 
     def _evict(self, victims: Mapping[int, Occupant], waiter: Ticket, freed_at: float) -> None:

@@ -14,7 +14,7 @@ from gpurun.scheduler.gpu_state import UNKNOWN, GpuState
 def footprint(ticket: Ticket) -> tuple[object, ...]:
     """What decides whether a waiter fits on GPUs that nobody has claimed or reserved."""
     request = ticket.request
-    return request.gpus, request.mode, request.fraction, request.memory, ticket.eligible
+    return request.gpus, request.mode, request.fraction, request.memory, request.drained, ticket.eligible
 
 
 class Decisions:
@@ -28,8 +28,8 @@ class Decisions:
         """All that the decision about a waiter takes from its ticket."""
         request = ticket.request
         time_limit = request.time if request.time is not None and request.time <= self._useful_limit else None
-        terms = request.preemptible, request.priority, request.allocation, ticket.reservations
-        return footprint(ticket), time_limit, terms, ticket.claim
+        terms = request.preemptible, request.priority, request.allocation, ticket.reservations, ticket.limits
+        return footprint(ticket), time_limit, ticket.open_ended, terms, ticket.claim
 
 
 def _useful_limit(state: GpuState, now: float) -> float:

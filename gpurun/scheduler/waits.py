@@ -5,11 +5,9 @@ from collections.abc import Mapping, Sequence
 from gpurun.model import plan as why
 from gpurun.model.plan import Wait
 from gpurun.model.ticket import Ticket
-from gpurun.scheduler import backfill
+from gpurun.scheduler import backfill, quotas
 from gpurun.scheduler.forecast import forecast
 from gpurun.scheduler.gpu_state import UNKNOWN, GpuState
-
-_OVER_QUOTA = (why.GPU_QUOTA, why.JOB_QUOTA)
 
 
 def obstacle(ticket: Ticket, count: int, with_room: Sequence[GpuState], now: float) -> Wait | None:
@@ -28,14 +26,14 @@ def obstacle(ticket: Ticket, count: int, with_room: Sequence[GpuState], now: flo
 
 def in_line(waiters: Sequence[tuple[Ticket, Wait]], states: Mapping[str, GpuState], now: float) -> dict[int, Wait]:
     """By job id, each wait with its place, its estimated start, and whether it is at the front for something."""
-    within_quota = (ticket for ticket, wait in waiters if wait.cause not in _OVER_QUOTA)
+    within_quota = (ticket for ticket, wait in waiters if wait.cause not in quotas.CAUSES)
     starts = forecast(within_quota, states, now)
     claimants = {state.claimant.id for state in states.values() if state.claimant}
     awaited: set[int | str] = set()  # What earlier waiters wait for: GPUs by UUID, and users' quotas by uid.
     ahead = None
     waits = {}
     for place, (ticket, wait) in enumerate(waiters, 1):
-        needs = (ticket.uid,) if wait.cause in _OVER_QUOTA else ticket.eligible
+        needs = (ticket.uid,) if wait.cause in quotas.CAUSES else ticket.eligible
         front = not ticket.paused and (ticket.id in claimants or not awaited.issuperset(needs))
         waits[ticket.id] = Wait(wait.cause, place, wait.behind, wait.fits_within, starts.get(ticket.id), ahead, front)
         if front:

@@ -5,13 +5,16 @@ import time
 from gpurun import log
 from gpurun.errors import LedgerError
 from gpurun.host import system, users
-from gpurun.ledger import history, reservations, tickets
+from gpurun.ledger import history, recurrence, reservations, tickets
 from gpurun.ledger.locks import HeldMutex
 from gpurun.model.listing import CANCEL, Listing, Outcome, public_options
+from gpurun.model.settings import JOB_START
 from gpurun.model.ticket import CANCELLED, EXPIRED, LOST, RELEASED, Entry, Record, Reservation, Ticket
 from gpurun.scheduler import charges, order
+from gpurun.state import counting
 from gpurun.state.machine import Machine, reserved_usage
 from gpurun.state.snapshot import TicketScan
+from gpurun.text import with_reason
 
 RESTORE_WITHIN = 35.0  # A keeper of any version puts a deleted ticket back within this time.
 
@@ -60,7 +63,7 @@ def lost_record(machine: Machine, ticket: Ticket) -> Record:
 
 def stays_in_spool(ticket: Ticket) -> bool:
     """Whether a job whose ticket is given up still waits in its owner's spool, and so gets no record."""
-    return ticket.request.spooled and ticket.started is None
+    return ticket.request.spooled and (ticket.started is None or ticket.hook == JOB_START)
 
 
 def listing_record(listing: Listing, outcome: Outcome) -> Record:
@@ -86,13 +89,21 @@ def listing_record(listing: Listing, outcome: Outcome) -> Record:
 def cancelled_by_operator(listing: Listing) -> Outcome | None:
     if listing.order != CANCEL:
         return None
-    return Outcome(listing.id, CANCELLED, detail=f"cancelled by {users.name_of(listing.ordered_by)}")
+    detail = with_reason(f"cancelled by {users.name_of(listing.ordered_by)}", listing.order_reason)
+    return Outcome(listing.id, CANCELLED, detail=detail)
 
 
 def unlist(mutex: HeldMutex, machine: Machine, ticket: Ticket, record: Record) -> None:
     """Take a job out of the backlog if `record` is its last. Call this before its ticket is removed."""
     if ticket.request.job_id and not record.requeued:
         machine.backlog.change(mutex, ticket.uid, (), [ticket.request.job_id])
+
+
+def reservation_records(reservation: Reservation, end: float) -> list[Record]:
+    """A record for each occurrence of a reservation that is over at `end`. All but the last have `requeued` set."""
+    begun = recurrence.begun_before(reservation, end) or [reservation]
+    records = [reservation_record(each, min(each.end, end)) for each in begun]
+    return [record._replace(requeued=True) for record in records[:-1]] + records[-1:]
 
 
 def reservation_record(reservation: Reservation, end: float) -> Record:
@@ -135,8 +146,11 @@ def find_job(machine: Machine, job_id: int) -> Ticket | Listing | Record | None:
     record = history.find(machine.folder, job_id)
     if entry:
         return _find_with_dead_ticket(machine, entry.ticket, record)
+    # A job that ran through the switch to enforced mode ends in the cooperative ledger. Only its owner is told of that
+    # record, because anybody can write one there.
+    owner = machine.caller.uid if machine.folder.root_only else None
     for other in machine.other_ledgers():
-        record = record or history.find(other, job_id)
+        record = record or history.find(other, job_id, owner)
     return record
 
 
@@ -175,8 +189,11 @@ def _find_in_backlog(machine: Machine, job_id: int) -> Listing | Record | None:
     return listing
 
 
-def charge_job(mutex: HeldMutex, machine: Machine, record: Record, released: float | None = None) -> None:
-    """Add a job to its owner's usage, and note when its GPUs were released: by default, now."""
+def charge_job(
+    mutex: HeldMutex, machine: Machine, ticket: Ticket, record: Record, released: float | None = None
+) -> None:
+    """Add a job to its owner's usage and totals, and note when its GPUs were released: by default, now."""
+    counting.count_end(mutex, machine.folder, record, ticket)
     if record.started is None or not record.gpus:
         return
     weight = record.weight if record.parent is None else 0.0  # The outer job is charged for a nested one.
@@ -189,7 +206,11 @@ def charge_job(mutex: HeldMutex, machine: Machine, record: Record, released: flo
 def end_reservation(mutex: HeldMutex, machine: Machine, reservation: Reservation, end: float) -> None:
     """Record, remove and charge a reservation whose file this process may remove."""
     if not is_recorded(machine, reservation):
-        history.append(machine.folder, reservation_record(reservation, end))
+        # A crash may have left the records of some occurrences.
+        last = history.find(machine.folder, reservation.id, reservation.uid, reservation.start)
+        for record in reservation_records(reservation, end):
+            if last is None or not record.requeued or record.ended > last.ended:
+                history.append(machine.folder, record)
     reservations.remove(machine.folder, reservation.id)
     if reservation.holder is None:
         _charge(mutex, machine, reservation.uid, reserved_usage(reservation, end, time.time(), machine.policy), {})
@@ -221,7 +242,7 @@ def _reap_tickets(mutex: HeldMutex, machine: Machine, dead: list[Ticket]) -> Non
             record = lost_record(machine, ticket)
             if not history.append(machine.folder, record):  # The ticket stands in for the record until there is room.
                 continue
-            charge_job(mutex, machine, record)
+            charge_job(mutex, machine, ticket, record)
             with log.on_failure(f"cannot take job {ticket.id} out of the backlog", LedgerError):
                 unlist(mutex, machine, ticket, record)
         tickets.remove(machine.folder, ticket.id)

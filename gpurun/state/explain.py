@@ -9,7 +9,9 @@ from gpurun.model import plan as why
 from gpurun.model import ticket as causes
 from gpurun.model.gpu import GpuProcess
 from gpurun.model.plan import Plan, Wait
+from gpurun.model.settings import Limits, Policy
 from gpurun.model.ticket import LINGERING, ORPHANED, Reservation, Ticket
+from gpurun.scheduler import limits
 from gpurun.scheduler.gpu_state import GpuState, Occupant, gpu_states_of_machine, gpu_states_within_job
 from gpurun.state.snapshot import Snapshot
 from gpurun.text import counted, gpu_range, printable, shorten
@@ -40,6 +42,23 @@ def reserved(reservation: Reservation, now: float) -> str:
     if reservation.start > now:
         return f"reserved for {holder_of(reservation)} in {format_duration(reservation.start - now)}"
     return f"reserved for {holder_of(reservation)} for another {format_duration(reservation.end - now)}"
+
+
+def reservation_terms(reservation: Reservation) -> list[str]:
+    """For example: `repeats every 7d, 12 more times` and `ends other jobs when it begins`."""
+    notes = []
+    if reservation.every is not None and reservation.occurrences != 1:
+        more = "" if reservation.occurrences is None else f", {counted(reservation.occurrences - 1, 'more time')}"
+        notes.append(f"repeats every {format_duration(reservation.every)}{more}")
+    if reservation.ends_jobs:
+        notes.append("ends other jobs when it begins")
+    return notes
+
+
+def budget(ticket: Ticket) -> str:
+    """For example: `ann's budget of 20 GPU-hours a week`."""
+    hours = (ticket.limits or Limits()).gpu_hours_per_week or 0
+    return f"{users.name_of(ticket.uid)}'s budget of {hours:g} GPU-hour{'' if hours == 1 else 's'} a week"
 
 
 def unmanaged_process(process: GpuProcess) -> str:
@@ -140,17 +159,11 @@ def reason(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
 
 
 def _cause(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
-    policy = snapshot.policy
     match wait.cause:
         case why.PAUSED:
-            return _why_paused(ticket)
-        case why.JOB_QUOTA:
-            return f"each user may run {counted(policy.max_jobs_per_user or 0, 'job')} at once"
-        case why.GPU_QUOTA:
-            text = f"each user may hold {counted(policy.max_gpus_per_user or 0, 'GPU')} at once"
-            if ticket.request.booked and not wait.behind and policy.max_shared > 1:
-                return f"{text}, and a booking counts as what the job uses, and as at least 1/{policy.max_shared} GPU"
-            return f"{text}, and job {wait.behind} has waited long for them" if wait.behind else text
+            return _why_paused(ticket, snapshot)
+        case why.JOB_QUOTA | why.GPU_QUOTA | why.GROUP_QUOTA:
+            return _over_quota(ticket, wait, snapshot.policy)
         case why.EVICTING:
             return "jobs that give way to it are being ended"
         case why.CLAIMED:
@@ -163,13 +176,29 @@ def _cause(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
     return _shortage(ticket) + _SHORTAGE_DETAILS.get(wait.cause, "")
 
 
+def _over_quota(ticket: Ticket, wait: Wait, policy: Policy) -> str:
+    terms = limits.of_ticket(ticket, policy)
+    who = users.name_of(ticket.uid) if ticket.limits else "each user"
+    if wait.cause == why.JOB_QUOTA:
+        return f"{who} may run {counted(terms.max_jobs or 0, 'job')} at once"
+    text = f"{who} may hold {counted(terms.max_gpus or 0, 'GPU')} at once"
+    if wait.cause == why.GROUP_QUOTA:
+        text = f"{printable(terms.group or '')} together may hold {counted(terms.group_max_gpus or 0, 'GPU')} at once"
+    if ticket.request.booked and not wait.behind and policy.max_shared > 1:
+        return f"{text}, and a booking counts as what the job uses, and as at least 1/{policy.max_shared} GPU"
+    return f"{text}, and job {wait.behind} has waited long for them" if wait.behind else text
+
+
 def why_not_started(ticket: Ticket) -> str:
     """The reason of a waiter that could start now. Without a keeper, its ticket does not say that it is stopped."""
     process = None if ticket.hidden else processes.process(ticket.job.pid, ticket.job.start)
     return _STOPPED if process and process.stopped else ABOUT_TO_START
 
 
-def _why_paused(ticket: Ticket) -> str:
+def _why_paused(ticket: Ticket, snapshot: Snapshot) -> str:
+    if ticket.paused == causes.BUDGET:
+        renewal = f" for the next {format_duration(snapshot.week.end - snapshot.now)}" if snapshot.week else ""
+        return f"{budget(ticket)} is used up, so only jobs with --preemptible run{renewal}"
     if ticket.paused == causes.AFTER:
         return dependencies(ticket.request.after, ticket.request.after_any)
     if ticket.paused == causes.BEGIN:
@@ -215,6 +244,8 @@ def _shortage(ticket: Ticket) -> str:
 def _scope(ticket: Ticket) -> str:
     """What limits the request's choice of GPUs, worded to follow "no GPU"."""
     request = ticket.request
+    if request.drained and not request.devices:
+        return " among the drained ones"
     if request.devices or request.among:
         return f" among {shorten(printable(','.join(request.devices or request.among)), 30)}"
     if request.allocation and not ticket.parent:

@@ -7,6 +7,7 @@ from gpurun.host.processes import Process
 from gpurun.model import listing as holds
 from gpurun.model.listing import Listing
 from gpurun.state import explain
+from gpurun.text import with_reason
 
 # Nobody has asked for these holds, so `gpuctl wait` reports them instead of waiting.
 UNEXPECTED_HOLDS = (holds.REBOOT, holds.FAILURES, holds.REFUSED, holds.RENUMBERED, holds.STRANDED)
@@ -55,6 +56,6 @@ def reason(listing: Listing) -> str:
             notes.append(explain.not_before(listing.begins))
         return "; ".join(notes) or ("its first line waits" if listing.is_sweep else "its owner's earlier jobs go first")
     if hold == holds.BY_OPERATOR:
-        return f"{users.name_of(listing.ordered_by)} has held it"
+        return with_reason(f"{users.name_of(listing.ordered_by)} has held it", listing.order_reason)
     text = f"it is held: {HOLDS[hold]}" if hold in HOLDS else "its owner has held it"
     return f"{text}; {listing.reason}" if listing.is_sweep and listing.started else text

@@ -11,19 +11,19 @@ from gpurun.config.live import LiveConfig
 from gpurun.driver import devices
 from gpurun.driver.reader import Reader, start_reader
 from gpurun.errors import LedgerError
-from gpurun.host import system, users
+from gpurun.host import local_time, system, users
 from gpurun.host.users import Caller
-from gpurun.ledger import drains, reservations
+from gpurun.ledger import drains, recurrence, reservations, totals
 from gpurun.ledger.accounts import Account, Accounts
 from gpurun.ledger.backlog import Backlog
 from gpurun.ledger.folder import Folder
 from gpurun.model.gpu import Gpu, GpuProcess, Reading
-from gpurun.model.settings import Policy, User
+from gpurun.model.settings import Limits, Policy, User
 from gpurun.model.ticket import Entry, Reservation, Ticket
-from gpurun.scheduler import order
+from gpurun.scheduler import limits, order
 from gpurun.state.confinement import Confinement
 from gpurun.state.scanner import Scanner
-from gpurun.state.snapshot import Snapshot, TicketScan
+from gpurun.state.snapshot import Snapshot, TicketScan, Week
 
 
 class Machine:
@@ -36,12 +36,13 @@ class Machine:
         confinement: Confinement,
         *,
         lenient: bool = False,
+        create: bool = True,
         other_ledger: str | None = None,
     ) -> None:
-        """Open the ledger, and create it if there is none.
+        """Open the ledger. With `create`, it is created if there is none.
 
-        With `lenient`, a broken policy file gives the default policy, so that a job can still be cancelled. The history
-        in `other_ledger` is searched together with this one's.
+        With `lenient`, a broken policy file gives the default policy, so that a job can still be cancelled.
+        `other_ledger` is that of the mode that the machine is not in.
         """
         if system.is_private_tmp(os.path.realpath(ledger)):
             raise LedgerError(
@@ -50,7 +51,7 @@ class Machine:
             )
         self.caller = caller
         self.confinement = confinement
-        self.folder = _open_ledger(ledger)
+        self.folder = _open_ledger(ledger, create=create)
         self.accounts = Accounts(self.folder)
         self.backlog = Backlog(self.folder)
         self.scanner = Scanner(self.folder, self.accounts, confinement)
@@ -78,21 +79,28 @@ class Machine:
         """The caller's groups are those of the caller's process. Other users' come from the user database."""
         return users.describe(self.caller) if uid == self.caller.uid else users.lookup(uid)
 
+    def limits_of(self, uid: int) -> Limits | None:
+        return limits.of_user(users.with_all_groups(self.caller, uid), self.policy) if self.policy.limits else None
+
     def is_administrator(self, uid: int) -> bool:
         """Root and the operators are. So is the ledger's owner, unless root has written a policy."""
         if uid == 0 or (self.policy.operators and self.user(uid).is_among(self.policy.operators)):
             return True
-        return uid == os.fstat(self.folder.fd).st_uid and not os.path.lexists(files.MACHINE_FILE)
+        return self.folder.exists and uid == os.fstat(self.folder.fd).st_uid and not os.path.lexists(files.MACHINE_FILE)
 
     def other_ledgers(self) -> list[Folder]:
         """The other mode's ledger, if it exists."""
         if not (self._other_ledger and os.path.isdir(self._other_ledger)):
             return []
         with log.on_failure("the history of the other mode's ledger is left out", LedgerError):
-            self._other_folder = self._other_folder or _open_ledger(self._other_ledger)
+            self._other_folder = self._other_folder or _open_ledger(self._other_ledger, create=False)
             self._other_folder.refresh()
             return [self._other_folder]
         return []
+
+    def trusted_ledgers(self) -> list[Folder]:
+        """The ledgers whose records are shown as one. Enforced mode leaves out the one that anybody can write."""
+        return [self.folder] if self.folder.root_only else [self.folder, *self.other_ledgers()]
 
     def overrides(self, names: Iterable[str]) -> drains.Overrides:
         """The administrators' drains and releases, from among these files of the ledger."""
@@ -120,16 +128,25 @@ class Machine:
         now, time_of_day = system.now(), time.time()
         accounts = self.accounts.all(names)
         overrides = self.overrides(names)
-        stored = [each._replace(end=overrides.end_of(each)) for each in reservations.load(self.folder, names)]
+        stored = reservations.load(self.folder, names)
+        single = [each._replace(end=overrides.end_of(each)) for each in stored if each.every is None]
+        current = [_current(each, overrides, time_of_day) for each in stored]
         return Snapshot(
             now,
             self.policy,
             self._annotated(gpus, scan, overrides),
             scan,
-            self._usage(accounts, scan.unrecorded, stored, now, time_of_day),
-            [_on_boot_clock(reservation, now, time_of_day) for reservation in stored if reservation.end > time_of_day],
+            self._usage(accounts, scan.unrecorded, single, now, time_of_day),
+            [_on_boot_clock(reservation, now, time_of_day) for reservation in current if reservation],
             self._release_times(accounts, now),
+            self._week(names, now, time_of_day) if self.policy.has_budgets else None,
         )
+
+    def _week(self, names: Iterable[str], now: float, time_of_day: float) -> Week:
+        start, end = local_time.week_around(time_of_day)
+        everyone = totals.load(self.folder, names).items()
+        used = {uid: max(own.week_used, 0) for uid, own in everyone if own.week_start <= time_of_day < own.week_end}
+        return Week(start - time_of_day + now, end - time_of_day + now, used)
 
     def _usage(
         self,
@@ -189,14 +206,20 @@ def reserved_usage(reservation: Reservation, end: float, time_of_day: float, pol
     return order.decayed(usage, time_of_day - end, policy)
 
 
+def _current(reservation: Reservation, overrides: drains.Overrides, time_of_day: float) -> Reservation | None:
+    if overrides.end_of(reservation) <= time_of_day:
+        return None
+    return next(recurrence.upcoming(reservation, time_of_day), None)
+
+
 def _on_boot_clock(reservation: Reservation, now: float, time_of_day: float) -> Reservation:
     return reservation._replace(start=reservation.start - time_of_day + now, end=reservation.end - time_of_day + now)
 
 
-def _open_ledger(path: str) -> Folder:
+def _open_ledger(path: str, *, create: bool) -> Folder:
     """Any user can plant a link in /var/tmp, so at the default path only root's link is followed."""
     is_roots_link = os.path.islink(path) and os.lstat(path).st_uid == 0
-    return Folder(path, follow=path != files.DEFAULT_LEDGER or is_roots_link)
+    return Folder(path, follow=path != files.DEFAULT_LEDGER or is_roots_link, create=create)
 
 
 def _with_health_fault(gpu: Gpu, *, ignored: bool) -> Gpu:
@@ -213,5 +236,6 @@ def _with_drain(gpu: Gpu, gpus: Sequence[Gpu], overrides: drains.Overrides) -> G
         drain = overrides.drains.get(other.uuid)
         if drain and drain.drained and (other.uuid == gpu.uuid or (other.partitioned and other.index == gpu.index)):
             reason = f": {drain.reason}" if drain.reason else ""
-            return gpu._replace(drained=True, fault=gpu.fault or f"is drained{reason}")
+            testable = gpu.fault in (None, gpu.unfit)  # A card with bad health is what an administrator wants to test.
+            return gpu._replace(drained=True, testable=testable, fault=gpu.fault or f"is drained{reason}")
     return gpu

@@ -3,6 +3,7 @@
 import signal
 from typing import Protocol
 
+from gpurun.errors import GpurunError, Unavailable
 from gpurun.model import ticket as causes
 from gpurun.model.ticket import Record
 from gpurun.text import printable
@@ -42,7 +43,9 @@ def label(record: Record) -> str:
         text = _status_and_detail(record)
     else:
         text = _with_detail(_LABELS.get(record.cause, "ended by gpurun"), record)
-    return f"{text}, queued again" if record.requeued else text
+    if record.requeued and record.cause != causes.EXPIRED:  # For a reservation, it means that others followed.
+        return f"{text}, queued again"
+    return text
 
 
 def what_happened(job: Ended) -> str:
@@ -68,6 +71,15 @@ def failed_dependency(job_id: int, job: Ended) -> str:
 
 def already_ended(job_id: int, job: Ended) -> str:
     return f"job {job_id} has already ended: it {what_happened(job)}."
+
+
+def exit_status(cause: str, status: int | None) -> int:
+    """A job's exit status, as a shell would report it."""
+    if status is None:
+        return Unavailable.status if cause == causes.WAIT_TIMEOUT else GpurunError.status
+    if status == 0 and cause != causes.EXITED:  # It saved its work on TERM, but it did not finish.
+        return 128 + signal.SIGTERM
+    return status if status >= 0 else 128 - status
 
 
 def status_words(status: int | None) -> str:

@@ -114,7 +114,7 @@ class Scanner:
                 entry = entry._replace(ticket=entry.ticket._replace(hidden=True))
             if self._is_active(entry):
                 self._add_live(scan, entry)
-            elif not entry.ticket.hidden and self._confinement.is_populated(entry):
+            elif _awaits_hook(entry) or (not entry.ticket.hidden and self._confinement.is_populated(entry)):
                 self._add_live(scan, entry)
                 scan.closing.add(entry.ticket.id)
             else:
@@ -159,6 +159,11 @@ class Scanner:
             scan.unrecorded.append(ticket)
         else:
             scan.dead.append(ticket)
+
+
+def _awaits_hook(entry: Entry) -> bool:
+    """Whether its keeper still holds its GPUs for the administrator's hooks."""
+    return entry.kept and entry.ticket.hook is not None
 
 
 def is_hidden(ticket: Ticket) -> bool:

@@ -24,6 +24,14 @@ class TicketScan(NamedTuple):
         return [ticket for ticket in self.live.values() if ticket.gpus and not ticket.opaque]
 
 
+class Week(NamedTuple):
+    """The week that budgets are counted in. Times are on the boot clock."""
+
+    start: float
+    end: float
+    used: dict[int, float]  # By uid, the GPU-seconds in this week of the jobs that have ended.
+
+
 class Snapshot(NamedTuple):
     """The GPUs, tickets, usage and reservations at one moment. Times are on the boot clock."""
 
@@ -32,8 +40,9 @@ class Snapshot(NamedTuple):
     gpus: list[Gpu]
     scan: TicketScan
     usage: dict[int, float]
-    reservations: list[Reservation]
+    reservations: list[Reservation]  # Of one that repeats, the occurrence that is under way, or else the next.
     released: dict[str, float]  # When each GPU was last released.
+    week: Week | None = None  # None if nobody has a budget.
 
     @property
     def tickets(self) -> dict[int, Ticket]:

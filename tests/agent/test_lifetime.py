@@ -146,7 +146,7 @@ def test_a_waiter_whose_agent_dies_during_an_upgrade_keeps_its_place(one):
 
 
 def test_launches_under_a_broken_policy_cost_the_agent_no_descriptors(one):
-    one.run("gpuctl")
+    one.create_ledger()
     one.configure("[")
     one.refusal()
     (agent,) = one.helpers("gpurun-agent")

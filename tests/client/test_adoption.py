@@ -23,7 +23,7 @@ def test_adopt_gives_a_running_process_a_lease_on_the_gpus_that_it_uses(two):
 def test_adopt_takes_a_child_that_is_started_while_it_waits_for_its_grant(one):
     job = one.spawn("sh", "-c", f'exec 3<&0; "$@" <&3 & {UNTIL_GO}; sleep 600 & echo $!; wait', "-", *CUDA_JOB)
     job.line()
-    one.run("gpuctl")
+    one.create_ledger()
     with locks.mutex(Folder(str(one.ledger), follow=True)):
         adopt = one.spawn("gpuctl", "adopt", job.pid)
         wait_until(lambda: one.helpers("gpurun-agent"), "an agent")
@@ -52,7 +52,7 @@ def test_adopt_refuses_what_it_cannot_take(one):
 
 @pytest.mark.root
 def test_only_its_owner_can_adopt_a_process(one):
-    one.run("gpuctl")
+    one.create_ledger()
     job = one.spawn(*CUDA_JOB)
     job.line()
     assert "only its owner" in one.run("gpuctl", "adopt", job.pid, uid=61001, status=125).stderr

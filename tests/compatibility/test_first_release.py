@@ -6,7 +6,7 @@ import re
 import pytest
 from copies import FIRST_RELEASE, Copy, public_python
 from enforced_site import ANN, BOB
-from harness import CUDA_JOB
+from harness import CUDA_JOB, UNTIL_GO
 
 # Fails if another job is on the same GPU, and otherwise leaves a line that says which GPU it had.
 ALONE = (
@@ -172,3 +172,40 @@ def test_a_new_client_works_with_an_old_root_keeper_and_refuses_what_that_would_
     assert site.run("gpurun", "--prefer", "3", site.work / "openable", uid=ANN, **new).stdout == "1\n"
     site.run("gpuctl", "cancel", running.id, uid=ANN)
     assert site.record(running.id)["cause"] == "cancelled"
+
+
+@pytest.mark.root
+@pytest.mark.slow
+def test_an_upgrade_of_an_enforced_machine_loses_no_job_and_no_history(bare_site, release):
+    site, ann, bob = bare_site, {"uid": ANN}, {"uid": BOB}
+    site.run(release.bin / "gpurun", "-n", "cooperative", "true", **ann)
+    site.until(lambda: "cooperative" in site.run(release.bin / "gpuctl", "history").stdout, "the job's record")
+    site.run(release.bin / "gpuctl", "install", "--yes")
+    running = site.shell_in_job("--devices", "0", "-t", "1h", **ann)
+    background = site.detach("--devices", "1", "sh", "-c", UNTIL_GO, **bob)
+    waiting = site.queue("--devices", "0", **bob)
+    queued = site.detach("--devices", "1", "--after", background, "openable", **ann)
+    site.run("gpuctl", "reserve", "-t", "1h", "--devices", "2", **bob)
+    site.run("gpuctl", "drain", "3")
+    before = {job_id: (job["state"], job["uid"]) for job_id, job in site.jobs().items()}
+
+    assert "in enforced mode" in site.install().stderr
+    site.drop_in("new.toml", f'[limits.{ANN}]\ngpu_hours_per_week = 9\n[hooks]\njob_start = ["/bin/true"]')
+    lab = int(site.run("gpuctl", "reserve", "--devices", "3", "-t", "1s", "--every", "1w").stdout)
+    after = {job_id: (job["state"], job["uid"]) for job_id, job in site.jobs(**ann).items()}
+    assert after == before | {lab: ("reserved", 0)} and len(before) == 5
+    assert site.states() == ["exclusive", "exclusive", "reserved", "drained"]
+    assert (running.ask("openable"), site.openable(**ann)) == ("5", [])
+    site.run("gpuctl", "extend", running.id, "1m", "--reason", "unknown to its keeper", **ann)
+    newer = site.queue("--devices", "0", **ann)
+
+    (site.work / "go").touch()
+    site.run("gpuctl", "wait", background, queued)
+    assert site.run("gpuctl", "logs", queued, **ann).stdout.startswith("0\n")
+    assert running.finish() == 0
+    site.until(lambda: waiting.has_output or newer.has_output, "a waiter to start")
+    for job in sorted((waiting, newer), key=lambda job: not job.has_output):
+        assert job.started().finish() == 0
+    for job_id in (running.id, waiting.id, newer.id):
+        assert site.record(job_id)["cause"] == "exited"
+    assert site.history()[1]["name"] == "cooperative" and lab in site.jobs()

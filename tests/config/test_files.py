@@ -138,7 +138,7 @@ def test_a_drop_in_folder_that_another_user_made_in_the_ledger_is_ignored(one):
         shown = json.loads(one.run("unshare", "-m", "sh", "-c", script, env={"GPURUN_CONFIG": None}).stdout)
         return shown["settings"]["policy.grace"]["value"]
 
-    one.run("gpuctl")
+    one.create_ledger()
     (one.ledger / "config.d").mkdir()
     (one.ledger / "config.d/a.toml").write_text('[policy]\ngrace = "5s"')
     assert grace() == 5
@@ -154,7 +154,7 @@ def test_the_policy_in_the_ledger_counts_if_its_owner_may_set_it_and_etc_has_non
         script = f"mount -t tmpfs tmpfs /etc; {before} gpuctl config --json | grep -A1 policy.grace"
         return float(one.run("unshare", "-m", "sh", "-c", script, env={"GPURUN_CONFIG": None}).stdout.split()[-1][:-1])
 
-    one.run("gpuctl")
+    one.create_ledger()
     path = one.ledger / "config.toml"
     path.write_text('[policy]\ngrace = "5s"')
     os.chown(path, 61001, 61001)

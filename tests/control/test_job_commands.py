@@ -40,7 +40,7 @@ def test_an_unknown_id_fails_at_once_and_touches_nothing(one, words):
 
 @pytest.mark.root
 def test_only_the_owner_or_root_may_cancel_or_extend(one):
-    one.run("gpuctl")
+    one.create_ledger()
     job = one.hold("-t", "1h", uid=A)
     for words in (["cancel", 1], ["extend", 1, "1h"]):
         assert "Only its owner or root" in one.run("gpuctl", *words, uid=B, status=125).stderr

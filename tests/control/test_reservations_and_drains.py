@@ -8,7 +8,7 @@ pytestmark = pytest.mark.root
 
 @pytest.fixture
 def box(two):
-    two.run("gpuctl")  # The ledger's folder is root's, so none of the users is the administrator.
+    two.create_ledger()
     return two
 
 

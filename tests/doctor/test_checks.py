@@ -30,7 +30,7 @@ def test_doctor_passes_a_sound_machine(one):
 
 @pytest.mark.root
 def test_doctor_sees_hidepid_a_container_and_logind(one):
-    one.run("gpuctl")
+    one.create_ledger()
     path = one.options(uid=61001)["env"]["PATH"]
     script = f"""
         mount -t proc -o hidepid=2 proc /proc; mount -t tmpfs -o mode=755 tmpfs /run; touch /run/.containerenv
@@ -76,7 +76,7 @@ def test_doctor_names_the_jobs_that_the_first_release_started(two):
 
 @pytest.mark.root
 def test_only_the_owner_and_root_are_warned_of_a_job_of_the_first_release(one):
-    one.run("gpuctl")
+    one.create_ledger()
     job = one.hold(uid=61001)
     one.kill_keeper(job.id)
     rewrite_ticket(one, job.id, protocol=None)

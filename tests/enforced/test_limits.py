@@ -7,7 +7,7 @@ import pytest
 from enforced_site import ANN
 from harness import HOLD
 
-from gpurun.ledger.history import ROTATE_AT
+from gpurun.ledger.journal import ROTATE_AT
 
 pytestmark = pytest.mark.root
 _CAP_SYS_RESOURCE = 24

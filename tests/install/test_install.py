@@ -1,5 +1,6 @@
 """`gpuctl install` and `uninstall`, each in a mount namespace and a cgroup of the test's own."""
 
+import json
 import os
 import shutil
 import signal
@@ -9,7 +10,7 @@ import pytest
 from enforced_site import ANN, BOB, GPUCTL, MINORS, PYTHON
 from harness import BASH_COMPLETION, UNTIL_GO, Terminal
 
-from gpurun import paths
+from gpurun import __version__, paths
 
 pytestmark = pytest.mark.root
 EVERY_GPU = sorted(MINORS)
@@ -125,6 +126,62 @@ def test_a_failure_half_way_rolls_back(bare_site, upgrade):
     assert site.openable(uid=ANN) == ([] if upgrade else EVERY_GPU)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--no-fence"], ["--fence", "--guard"]])
+def test_a_second_install_changes_nothing_and_says_so_unless_a_piece_differs(bare_site, flags):
+    def changes():
+        return "nothing was changed" not in site.install(*flags).stderr
+
+    site = bare_site
+    assert changes()
+    before = snapshot(site)
+    said = site.run("gpuctl", "install").stderr  # From root's copy, and with no terminal to ask on.
+    assert f"installed already: gpurun {__version__} in {'enforced' if '--fence' in flags else 'cooperative'}" in said
+    assert not changes() and snapshot(site) == before
+
+    damage = ["echo >>{release}/gpurun/codec.py", "chmod 600 /usr/local/bin/gpurun"]
+    if "--fence" in flags:
+        damage += [f"chmod u-s {paths.LAUNCHER}", "echo 'max_requests = 9' >>/etc/gpurun/config.toml"]
+    for command in damage:
+        site.shell(command.format(release=site.manifest["release"]))
+        assert changes(), command
+    if "--fence" in flags:
+        site.power_cut()
+        assert changes()
+    assert not changes()
+
+
+@pytest.mark.slow
+def test_the_old_history_is_copied_once_and_nobody_can_add_to_it_afterwards(bare_site):
+    def names():
+        return [job["name"] for job in site.json("history")["jobs"]]
+
+    site = bare_site
+    site.install("--no-fence")
+    site.run("gpurun", "-n", "real", "true", uid=ANN)
+    site.until(lambda: names() == ["real"], "the job's record")
+    site.install("--fence")
+    path = site.path(f"/var/tmp/gpurun/history.{ANN}")
+    forged = json.loads(path.read_text()) | {"id": 99, "name": "forged", "started": 1e9}
+    path.write_text(path.read_text() + json.dumps(forged) + "\n")
+    site.install("--force")
+    assert names() == ["real"] and site.json("report", uid=BOB)["total"]["gpu_hours"] < 1
+    assert "no job 99" in site.run("gpuctl", "show", 99, status=125).stderr
+
+    site.run("gpurun", "-n", "enforced", "true", uid=ANN)
+    site.until(lambda: not site.jobs(), "the job to end")
+    path.write_text(path.read_text().splitlines()[0] + "\n")
+    for flag in ("--no-fence", "--fence"):
+        site.install(flag)
+        assert names() == ["real", "enforced"]
+
+
+def test_doctor_does_not_take_a_broken_policy_for_a_changed_one(site):
+    site.drop_in("broken.toml", "[policy")
+    said = site.run("gpuctl", "doctor", uid=ANN, status=1).stdout
+    assert "not valid TOML" in said and "[enforce]" not in said
+
+
 def test_what_others_can_write_is_refused(bare_site):
     site = bare_site
     own = site.path("/usr/local/bin/python-of-mine")
@@ -153,8 +210,8 @@ def test_doctor_notices_a_piece_that_was_changed(site):
 def test_an_upgrade_goes_on_under_running_jobs_and_older_copies_find_it(site):
     job, old = site.shell_in_job("--devices", "2", "-t", "1h", uid=ANN), site.manifest["release"]
     waiter = site.queue("--devices", "2", uid=BOB)
-    site.install()
-    site.run("gpuctl", "install", "--yes")
+    site.install("--force")
+    site.run("gpuctl", "install", "--yes", "--force")
     assert site.manifest["release"] != old
     assert (job.ask("openable"), site.openable(uid=ANN)) == ("3", [])
     own_copy = (PYTHON, "-c", "from gpurun.cli.entry import gpurun; gpurun()")
@@ -162,7 +219,7 @@ def test_an_upgrade_goes_on_under_running_jobs_and_older_copies_find_it(site):
     site.run("gpuctl", "cancel", job.id, uid=ANN)
     waiter.started().finish()
     site.until(lambda: not site.jobs(), "the queue to empty")
-    site.install()
+    site.install("--force")
     assert len(list(site.path(f"{paths.HOME}/releases").iterdir())) == 2
 
 

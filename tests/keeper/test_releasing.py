@@ -250,7 +250,7 @@ def test_a_job_started_from_a_server_that_an_old_job_left_is_not_ended_with_that
 @pytest.mark.root
 @pytest.mark.slow
 def test_a_keeper_that_cannot_fork_still_keeps_the_time_limit(one):
-    one.run("gpuctl")
+    one.create_ledger()
     job = one.hold("-t", "4s", uid=61009)
     one.run("prlimit", "--pid", one.ticket(1)["keeper"], "--nproc=1", uid=61009)
     assert job.wait(30) == -signal.SIGTERM

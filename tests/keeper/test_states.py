@@ -154,6 +154,7 @@ EVENTS = st.one_of(
     st.builds(on.Evicted, st.sampled_from(["preempted", "idle"]), st.just("for job 2"), st.none()),
     st.builds(on.CommandEnded, st.sampled_from([None, 0, 1])),
     st.builds(on.Reported, st.sampled_from([0, 9])),
+    st.sampled_from([on.Preparing(), on.CleanedUp()]),
     st.sampled_from([on.Entered(), on.LeftoversSeen(), on.Emptied(), on.AskedAgain(), on.Tick(), on.Cancel("ann")]),
 )
 FINAL_EVENTS = st.sampled_from([on.Disconnected(), on.HandedOver(), on.Rejected("left", "", REFUSAL)])
@@ -173,7 +174,7 @@ class AnyOrder(RuleBasedStateMachine):
         actions = self.job.on(event)
         self.has_ticket |= isinstance(event, on.Entered) and before is State.NEW
         self.is_handed_over |= isinstance(event, on.HandedOver)
-        self.is_cancelled |= isinstance(event, on.Cancel) and before in (State.WAITING, *HOLDING)
+        self.is_cancelled |= isinstance(event, on.Cancel) and before in (State.WAITING, State.PREPARING, *HOLDING)
         if before is State.DONE:
             assert actions == []
 
@@ -186,10 +187,10 @@ class AnyOrder(RuleBasedStateMachine):
     def leave(self, event):
         self.give(event)
 
-    @rule(time_limit=st.none() | LIMITS)
-    def grant(self, time_limit):
+    @rule(time_limit=st.none() | LIMITS, cleans_up=st.booleans())
+    def grant(self, time_limit, cleans_up):
         self.give(on.Entered())
-        self.give(on.Started(self.job.now, time_limit))
+        self.give(on.Started(self.job.now, time_limit, cleans_up))
 
     @rule(seconds=SECONDS)
     def wait(self, seconds):
@@ -224,7 +225,9 @@ class AnyOrder(RuleBasedStateMachine):
     @invariant()
     def nothing_is_recorded_or_signalled_out_of_turn(self):
         life = self.job.life
-        if self.times(on.WriteRecord) and life.run:
+        assert len(self.times(on.CleanUp)) <= 1
+        assert not (self.times(on.WriteRecord) and life.cleans_up), "the GPU would be released before its hook"
+        if (self.times(on.WriteRecord) or self.times(on.CleanUp)) and life.run:
             assert life.run.exited is not None, "the GPU of a running command would be released"
         if life.run is None:
             assert not self.times(on.Terminate)

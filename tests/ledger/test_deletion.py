@@ -73,7 +73,7 @@ def test_a_dependent_job_outlasts_the_deletion_of_the_job_that_it_waits_for(two)
 
 @pytest.mark.root
 def test_a_user_who_deletes_their_own_files_frees_nothing(two):
-    two.run("gpuctl")
+    two.create_ledger()
     two.folder.chmod(0o1777)
     two.hold(uid=A)
     two.signal(two.ticket(1)["keeper"], signal.SIGSTOP)

@@ -101,7 +101,7 @@ def test_an_unusable_ledger_is_an_error_and_never_a_private_queue(one, kind):
 
 @pytest.mark.slow
 def test_a_stuck_mutex_is_an_error_that_names_its_holder(one):
-    one.run("gpuctl")
+    one.create_ledger()
     hog = "import fcntl, sys; f = open(sys.argv[1], 'r+'); fcntl.lockf(f, fcntl.LOCK_EX, 1); print(flush=True); input()"
     stuck = one.spawn(sys.executable, "-c", hog, one.ledger / "mutex")
     stuck.line()
@@ -228,7 +228,7 @@ def test_the_time_limit_holds_when_the_control_socket_cannot_be_put_back(one):
 @pytest.mark.root
 @pytest.mark.slow
 def test_a_ticket_that_was_taken_for_dead_is_read_again_once_a_keeper_takes_it_over(one):
-    one.run("gpuctl")
+    one.create_ledger()
     one.hold(uid=A)
     waiter, path = one.queue(), one.ledger / f"account.{A}"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"dead": [waiter.id, 9]}))

@@ -7,7 +7,7 @@ import time
 import pytest
 from harness import CUDA_JOB, HOLD
 
-from gpurun.ledger import history
+from gpurun.ledger import history, journal
 from gpurun.ledger.folder import Folder
 from gpurun.model.ticket import Record
 from gpurun.units import GIB
@@ -27,7 +27,7 @@ def test_history_tells_what_to_book_next_time(two):
 
 def test_the_report_sums_hours_waits_and_peaks_across_rotated_files(one, monkeypatch):
     folder, now = Folder(str(one.ledger), follow=True), time.time()
-    monkeypatch.setattr(history, "ROTATE_AT", 1000)
+    monkeypatch.setattr(journal, "ROTATE_AT", 1000)
     for job_id in range(1, 101):  # Back to back for 100 hours, each on half a GPU, having waited `job_id` seconds.
         end = now - (100 - job_id) * 3600
         record = Record(job_id, 0, "exited", end - 3600 - job_id, end, end - 3600, status=job_id % 10 // 9)

@@ -56,7 +56,7 @@ def test_show_reads_a_foreground_jobs_command_from_its_process_and_explains_a_wa
 @pytest.mark.slow
 @pytest.mark.root
 def test_other_users_get_only_what_is_public(one):
-    one.run("gpuctl")
+    one.create_ledger()
     one.detach("--on-end", "private-hook", "sh", "-c", "echo $0 | tr a-z A-Z; exit 1", TOKEN, uid=61001)
     one.record(1)
     one.spawn("gpurun", "sh", "-c", f"echo; {UNTIL_GO}", TOKEN, uid=61001).line()

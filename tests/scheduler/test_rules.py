@@ -3,11 +3,10 @@
 import csv
 import io
 import json
-import re
 import sys
 
 import pytest
-from harness import CUDA_JOB, ROOT
+from harness import CUDA_JOB
 
 from gpurun.driver.standin import Process
 from gpurun.units import GIB
@@ -28,7 +27,7 @@ allow = ["root"]
 @pytest.fixture
 def three(machine):
     box = machine(3)
-    box.run("gpuctl")  # The ledger's folder is root's, so none of the users is the administrator.
+    box.create_ledger()
     return box
 
 
@@ -112,7 +111,7 @@ def test_a_refusal_at_a_quota_names_the_quota_even_if_the_users_reserved_gpus_ar
 
 @pytest.mark.root
 def test_only_the_listed_users_go_ahead_for_a_deadline_and_pay_double_for_it(one):
-    one.run("gpuctl")
+    one.create_ledger()
     one.drop_in("queue.toml", '[policy]\ndeadlines = ["@7000"]')
     holder, plain = one.hold("-t", "1h"), one.queue("-t", "5h", uid=61003)
     unlisted = one.queue("-t", "1h", "--deadline", "3h", uid=B)
@@ -159,16 +158,6 @@ def test_a_keeper_that_takes_a_job_over_does_not_charge_its_past_again(one):
     one.run("gpurun", "--no-gpu", "true")
     one.until(lambda: one.ticket(1).get("busy") != 0.51, "a sample by the new keeper")
     assert one.ticket(1)["weight"] == 0.125
-
-
-def test_the_course_recipe_keeps_one_student_from_taking_the_pool(four):
-    recipe = (ROOT / "docs/how-to.md").read_text().partition("## A course")[2].partition("\n## ")[0]
-    main, drop_in = re.findall(r"```toml\n(.*?)```", recipe, re.DOTALL)
-    four.configure(main)
-    four.drop_in("course.toml", drop_in)
-    for booking in (["-f", "1"], ["-m", "1M"], ["-s"]):
-        assert "max_gpus_per_user" in four.refusal("-g", "3", *booking)
-    assert (four.mask(), four.mask("-x")) == ("0", "3")
 
 
 def test_an_evicted_job_that_goes_straight_back_to_the_spool_gets_no_failed_run(four):

@@ -24,7 +24,7 @@ default = true
 def shared(machine):
     def make(gpus):
         box = machine(gpus)
-        box.run("gpuctl")  # The ledger's folder is root's, so none of the users is the administrator.
+        box.create_ledger()
         return box
 
     return make

@@ -18,6 +18,8 @@ from pathlib import Path
 import psutil
 import pyte
 
+from gpurun.ledger.folder import Folder
+
 PATIENCE = 60
 ROOT = Path(__file__).resolve().parents[2]
 CUDA_JOB = (sys.executable, str(ROOT / "tests/support/programs/cuda_job.py"))
@@ -121,6 +123,10 @@ class Box:
         self.policy_file.touch(0o644)
         self.env = clean_environment() | (hardware.environment(libraries) if hardware else {})
         self.env |= {"GPURUN_STATE_DIR": str(self.ledger), "GPURUN_CONFIG": str(self.policy_file)}
+
+    def create_ledger(self):
+        """The ledger's folder then belongs to whoever runs the tests, so no other uid is its administrator."""
+        Folder(str(self.ledger), follow=True).close()
 
     def configure(self, text):
         draft = self.policy_file.with_suffix(".new")

@@ -1,5 +1,7 @@
 """Commands that show past jobs and usage."""
 
+import math
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -7,10 +9,11 @@ import click
 from gpurun.cli.commands import params
 from gpurun.cli.common import print_csv, print_json
 from gpurun.client.mode import open_machine
-from gpurun.errors import UsageError
+from gpurun.errors import DriverError, UsageError
 from gpurun.model.ticket import Record
-from gpurun.report import records, trace, usage
-from gpurun.report.documents import VERSION, HistoryRow, UsageRow
+from gpurun.report import records, trace, usage, usage_keys
+from gpurun.report.documents import VERSION, HistoryRow, Usage
+from gpurun.report.observer import observe
 from gpurun.state.machine import Machine
 
 _DEFAULT_TABLE_ROWS = 20
@@ -86,21 +89,30 @@ def _recent(found: list[Record], wanted: records.Filter) -> tuple[list[Record], 
 
 @click.command()
 @params.since
+@click.option("--until", type=params.PAST, help="End at this time: 1d (ago), 'Mon 00:00' or 2030-02-01.")
+@click.option("--by", type=click.Choice(usage_keys.KINDS), default="user", show_default=True, help="What a row is.")
 @params.as_json
 @params.as_csv
-def report(since: float | None, as_json: bool, as_csv: bool) -> None:
-    """Show each user's GPU-hours, waiting times and peak memory.
+def report(since: float | None, until: float | None, by: str, as_json: bool, as_csv: bool) -> None:
+    """Show GPU-hours, waiting times and peak memory, by user, group, pool, GPU or day.
 
-    Held is the GPU-hours that the user's jobs had, and Busy is those in which the GPUs did work. Wait is the mean time
-    in the queue, and Worst is the longest. Running jobs count up to now.
+    Held is the GPU-hours that jobs had, and Busy is those in which the GPUs did work. Unmanaged is those in which
+    gpurun saw processes without a lease. Wait is the mean time in the queue, and Worst is the longest. Running jobs
+    count up to now.
     """
-    rows = usage.by_user(open_machine(lenient=True), since or 0)
+    if until is not None and until <= (since or 0):
+        raise UsageError("--until is not after --since, so the period is empty.\nFor example: --since 14d --until 7d")
+    machine = open_machine(lenient=True)
+    if until is None and machine.folder.exists:
+        with suppress(DriverError):  # The past can be reported without the driver.
+            observe(machine)  # This notes the unmanaged use up to now.
+    found = usage.report(machine, by, since or 0, math.inf if until is None else until)
     if as_json:
-        print_json({"version": VERSION, "since": since, "users": rows})
+        period = {"since": since, "until": until}
+        print_json({"version": VERSION, **period, "by": by, f"{by}s": found.rows, "total": found.total})
     elif as_csv:
-        print_csv(list(UsageRow.__annotations__), rows)
+        print_csv([*(("user", "uid") if by == "user" else (by,)), *Usage.__annotations__], found.rows)
     else:
-        from gpurun.cli.views import history as views
-        from gpurun.cli.views import parts
+        from gpurun.cli.views import usage as view
 
-        views.report(parts.console(), rows, since or 0)
+        view.show(found, by, since, until)

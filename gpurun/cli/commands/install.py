@@ -4,10 +4,15 @@ import os
 import shutil
 import sys
 import textwrap
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import click
 
+from gpurun.cli.commands import params
 from gpurun.cli.common import say
+from gpurun.config.manifest import Manifest
 from gpurun.errors import UsageError
 from gpurun.install import fence_steps, preflight, steps
 from gpurun.install.plan import Plan
@@ -21,43 +26,68 @@ _DRY_RUN = click.option("--dry-run", is_flag=True, help="Show what would change,
 @click.option(
     "--fence/--no-fence",
     default=None,
-    help="Install the fence, which enforces leases in the kernel, or stay in cooperative mode. [default: fence]",
+    help="Install the fence, which enforces leases in the kernel, or stay in cooperative mode. "
+    "[default: as before, or fence at the first install]",
 )
 @click.option(
     "--guard/--no-guard",
     default=None,
-    help="Turn on the guard for every login, so that CUDA programs join the queue by themselves. [default: no-guard]",
+    help="Turn on the guard for every login, so that CUDA programs join the queue by themselves. "
+    "[default: as before, or no-guard at the first install]",
 )
 @click.option(
     "--python", metavar="FILE", help="The interpreter for root's copy of gpurun. It must be writable only by root."
 )
+@click.option("--force", is_flag=True, help="Install again even if nothing has changed.")
+@params.reason
 @_YES
 @_DRY_RUN
-def install(fence: bool | None, guard: bool | None, python: str | None, yes: bool, dry_run: bool) -> int:
+def install(yes: bool, dry_run: bool, reason: str, **choices: Any) -> int:
     """Install gpurun for all users, and enforce leases.
 
     Users can then open only the GPUs on which they have a lease. This needs root, and shows the changes before it
     makes them.
 
     To upgrade, run it again from the newer copy of gpurun. It keeps the options that you chose before, and running and
-    waiting jobs continue.
+    waiting jobs continue. If all is installed already, it says so and changes nothing.
     """
     if not dry_run:
         preflight.require_root()
-    plan = steps.plan_install(_documents(), python, fence, guard)
-    return _confirm_and_carry_out(plan, yes, dry_run, "installed. To check it: gpuctl doctor")
+    plan, result = steps.plan_install(_documents(), steps.Choices(**choices))
+    if not plan.steps:
+        say(f"nothing was changed, because this is installed already: {plan.result}.\n{_about_mode(result)}")
+        return 0
+    _show(plan, dry_run)
+    click.echo(f"\nThe result is {plan.result}.")
+    if dry_run:
+        click.echo(_about_mode(result))
+        return 0
+    done = f"installed. This machine has {plan.result}.\n{_about_mode(result)}\nTo check it: gpuctl doctor"
+    return _confirm_and_carry_out(plan, yes, partial(steps.record, "install", plan, reason), done)
+
+
+def _about_mode(installed: Manifest) -> str:
+    """What the mode means, and how to get the other."""
+    if installed.fence:
+        return "Users can open only the GPUs that they lease. For cooperative mode: sudo gpuctl install --no-fence"
+    return "Every user can open every GPU. For enforced mode: sudo gpuctl install --fence"
 
 
 @click.command()
+@params.reason
 @_YES
 @_DRY_RUN
-def uninstall(yes: bool, dry_run: bool) -> int:
+def uninstall(yes: bool, dry_run: bool, reason: str) -> int:
     """Undo gpuctl install, and return to cooperative mode.
 
     This needs root, and refuses to run while there are jobs. The job history is kept.
     """
     preflight.require_root()
-    return _confirm_and_carry_out(steps.plan_uninstall(), yes, dry_run, "uninstalled.")
+    plan = steps.plan_uninstall()
+    _show(plan, dry_run)
+    if dry_run:
+        return 0
+    return _confirm_and_carry_out(plan, yes, partial(steps.record, "uninstall", plan, reason), "uninstalled.")
 
 
 @click.command()
@@ -81,20 +111,21 @@ def _documents() -> dict[str, str]:
     return documents
 
 
-def _confirm_and_carry_out(plan: Plan, yes: bool, dry_run: bool, success_message: str) -> int:
-    """Show the plan, carry it out if the administrator agrees, and return the exit status."""
+def _show(plan: Plan, dry_run: bool) -> None:
     click.echo("This would:" if dry_run else "This will:")
     for step in plan.steps:
         click.echo(f"  {step.description}")
     width = min(shutil.get_terminal_size().columns, 100)
     for warning in plan.warnings:
         click.echo("\n" + textwrap.fill(warning, width, break_on_hyphens=False, break_long_words=False))
-    if dry_run:
-        return 0
+
+
+def _confirm_and_carry_out(plan: Plan, yes: bool, record: Callable[[], None], success_message: str) -> int:
+    """Carry out the plan if the administrator agrees, and return the exit status."""
     if not yes and not _ask_to_go_ahead():
         say("nothing was changed.")
         return 1
-    plan.carry_out()
+    plan.carry_out(record)
     say(success_message)
     return 0
 

@@ -18,6 +18,7 @@ from gpurun.host import processes
 from gpurun.model.listing import Listing
 from gpurun.model.ticket import Record, Reservation, Ticket
 from gpurun.state import outcomes
+from gpurun.text import job_list
 from gpurun.units import whole
 
 
@@ -30,15 +31,16 @@ def _parse_pid(text: str) -> int:
 
 @click.command(epilog=select.HELP)
 @select.jobs()
-def cancel(selection: Selection) -> None:
+@params.reason
+def cancel(selection: Selection, reason: str) -> None:
     """Remove waiting jobs from the queue, and kill running ones.
 
     A running job gets SIGTERM, and then SIGKILL after the grace period. The job's owner and root may cancel it. In
-    enforced mode, operators may too.
+    enforced mode, operators may too. The job's history has the reason.
     """
     from gpurun.background import cancelling
 
-    queue = open_queue(lenient=True)
+    queue = open_queue(lenient=True, create=False)
     targets = selecting.live(queue.machine, selection)
     for job in targets:
         require_owner_or_operator(queue.machine, job, "cancel")
@@ -48,12 +50,12 @@ def cancel(selection: Selection) -> None:
         if isinstance(job, Record):
             say(outcomes.already_ended(job.id, job))
         elif isinstance(job, Reservation):
-            queue.release([job.id])
+            queue.release([job.id], reason)
             say(f"reservation {job.id} released.")
-    answers = cancelling.cancel(queue, [job for job in targets if isinstance(job, Ticket | Listing)])
+    answers = cancelling.cancel(queue, [job for job in targets if isinstance(job, Ticket | Listing)], reason)
     for answer in dict.fromkeys(answers.values()):
         job_ids = [job_id for job_id, each in answers.items() if each == answer]
-        say(f"{select.described(job_ids)} {answer.replace('it started', 'they started') if job_ids[1:] else answer}.")
+        say(f"{job_list(job_ids)} {answer.replace('it started', 'they started') if job_ids[1:] else answer}.")
 
 
 @click.command(epilog=select.HELP)
@@ -64,7 +66,7 @@ def wait(selection: Selection) -> int:
     The exit status is 0 if all of them succeeded. Otherwise the first failed job in the list decides: the status is
     that job's own, or 128 + N if signal N killed it. It is 125 if gpurun has held a job, as it does after a reboot.
     """
-    queue = open_queue(lenient=True)
+    queue = open_queue(lenient=True, create=False)
     # An unknown id fails now, and not after a long wait for the other jobs. A job cannot wait for itself.
     found = [*selecting.live(queue.machine, selection), *selecting.ended_in_ranges(queue.machine, selection)]
     matching = {job.id for job in found} - {whole(os.environ.get("GPURUN_JOB", ""))}
@@ -77,7 +79,7 @@ def wait(selection: Selection) -> int:
         record = ended.get(job_id) or waiting.wait(queue, job_id)
         if not record.succeeded:
             say(f"job {job_id} {outcomes.what_happened(record)}.")
-        status = status or waiting.exit_status(record)
+        status = status or outcomes.exit_status(record.cause, record.status)
     return status
 
 
@@ -90,7 +92,7 @@ def logs_command(job_id: int | None, follow: bool, lines: int | None) -> None:
 
     This works for a job that was started with gpurun -d, and for each job of a sweep. With no ID, it is your latest.
     """
-    queue = open_queue(lenient=True)
+    queue = open_queue(lenient=True, create=False)
     job_id = selecting.latest(queue.machine, with_log=True) if job_id is None else job_id
     for chunk in logs.read(queue, job_id, say, follow=follow, last_lines=lines):
         sys.stdout.buffer.write(chunk)
@@ -100,13 +102,14 @@ def logs_command(job_id: int | None, follow: bool, lines: int | None) -> None:
 @click.command()
 @params.job_id
 @click.argument("duration", type=params.DURATION)
-def extend(job_id: int, duration: float) -> None:
+@params.reason
+def extend(job_id: int, duration: float, reason: str) -> None:
     """Add time to a running job's time limit.
 
     DURATION is the time to add, such as 30m or 2h. It is refused if that would delay a waiting job or a reservation,
-    or exceed the pool's time limit.
+    or exceed a max_time.
     """
-    say(f"job {job_id} {open_queue(lenient=True).extend(job_id, duration)}.")
+    say(f"job {job_id} {open_queue(lenient=True, create=False).extend(job_id, duration, reason)}.")
 
 
 @click.command()

@@ -11,8 +11,8 @@ from gpurun.background import editing, steering, targets
 from gpurun.background.editing import Editor
 from gpurun.background.steering import Steering
 from gpurun.cli import job_options
+from gpurun.cli.commands import params
 from gpurun.cli.commands import selection as select
-from gpurun.cli.commands.selection import described
 from gpurun.cli.common import say
 from gpurun.client.mode import open_queue
 from gpurun.control import reserving
@@ -24,7 +24,7 @@ from gpurun.model import listing as holds
 from gpurun.model.ticket import DEPENDENCY
 from gpurun.spool import dependencies, queries
 from gpurun.spool.rows import ENDED, SWEEP, Row
-from gpurun.text import counted, printable, shorten
+from gpurun.text import counted, job_list, printable, shorten
 
 _HERE = click.option("--here", is_flag=True, help="Run jobs here that were queued in another container or allocation.")
 
@@ -53,40 +53,51 @@ def _report(
 ) -> None:
     """Say which rows the command has changed. It fails if a job that was named by its id had started."""
     if done or others:
-        say(f"{described([*(row.id for row in done), *others])} {what}.")
+        say(f"{job_list([*(row.id for row in done), *others])} {what}.")
     elif not selection.ids:
         say("no waiting job matches.")
     if started := {row.id for row in rows if row.id in selection.ids} - {row.id for row in done}:
         raise UsageError(
-            f"{described(started)} had already started.\nFor a running job, see gpuctl cancel and gpuctl extend."
+            f"{job_list(started)} had already started.\nFor a running job, see gpuctl cancel and gpuctl extend."
         )
 
 
 @click.command(epilog=select.HELP)
 @select.jobs()
-def hold(selection: Selection) -> None:
+@params.reason
+def hold(selection: Selection, reason: str) -> None:
     """Keep waiting background jobs from starting.
 
-    A sweep's running lines go on, and no more start. To undo it, use gpuctl release.
+    A sweep's running lines go on, and no more start. To undo it, use gpuctl release. Root, and in enforced mode
+    operators, may hold other users' jobs, which only an administrator can then release.
     """
-    queue = open_queue(lenient=True)
+    queue = open_queue(lenient=True, create=False)
     own, others = steering.open_own(queue), targets.others_listings(queue.machine, selection)
     rows = targets.live_rows(own, queue.machine, _without_ids(selection, others), "hold")
     if others:
-        queue.order(others, holds.HOLD)
-    _report(selection, rows, own.hold(rows) if own else [], "held", others)
+        queue.order(others, holds.HOLD, reason)
+    held = own.hold(rows) if own else []
+    if held:
+        queue.record_own([row.id for row in held], holds.HOLD, reason)
+    _report(selection, rows, held, "held", others)
+    if foreground := targets.foreground_waiters(queue.machine, selection):
+        say(
+            f"{job_list(foreground)} cannot be held, because only background jobs can. "
+            f"To remove from the queue: gpuctl cancel {' '.join(map(str, foreground))}"
+        )
 
 
 @click.command(epilog=select.HELP)
 @select.jobs(required=False)
 @click.option("--rebooted", is_flag=True, help="Release only the jobs that a reboot has held.")
 @_HERE
-def release(selection: Selection, rebooted: bool, here: bool) -> None:
+@params.reason
+def release(selection: Selection, rebooted: bool, here: bool, reason: str) -> None:
     """Let held jobs start, or end reservations.
 
     An id may be a reservation's. With no arguments, this ends all the reservations that you have made for yourself.
     """
-    queue = open_queue()
+    queue = open_queue(create=False)
     if rebooted and not selection.ids and not selection.searches:
         selection = selection._replace(everything=True)
     if not selection.ids and not selection.searches:
@@ -96,25 +107,26 @@ def release(selection: Selection, rebooted: bool, here: bool) -> None:
     else:
         reserved = [job_id for job_id in selection.ids if queue.machine.folder.has(f"{job_id}.{reservations.SUFFIX}")]
         if len(reserved) < len(selection.ids) or selection.searches:
-            _release_jobs(queue, _without_ids(selection, reserved), rebooted, here)
+            _release_jobs(queue, _without_ids(selection, reserved), rebooted, here, reason)
     if reserved:
-        queue.release(reserved)
+        queue.release(reserved, reason)
         say(f"reservation {', '.join(map(str, reserved))} released.")
 
 
-def _release_jobs(queue: Queue, selection: Selection, rebooted: bool, here: bool) -> None:
+def _release_jobs(queue: Queue, selection: Selection, rebooted: bool, here: bool, reason: str) -> None:
     own, others = steering.open_own(queue), targets.others_listings(queue.machine, selection)
     rows = targets.live_rows(own, queue.machine, _without_ids(selection, others), "release")
     rows = [row for row in rows if row.held and (row.held == holds.REBOOT or not rebooted)]
     ordered = [row.id for row in rows if row.held == holds.BY_OPERATOR and row.id in selection.ids]
     if others or ordered:
-        queue.order([*others, *ordered], None)
+        queue.order([*others, *ordered], None, reason)
     rows = [row for row in rows if row.held != holds.BY_OPERATOR]
     if own:
         rows = _runnable_here(own, selection, rows, here)
+        queue.record_own([row.id for row in rows], None, reason)
         own.release(rows, here=here)
     job_ids = [*(row.id for row in rows), *others, *ordered]
-    say(f"{described(job_ids)} released." if job_ids else "no held job matches.")
+    say(f"{job_list(job_ids)} released." if job_ids else "no held job matches.")
 
 
 def _runnable_here(own: Steering, selection: Selection, rows: Sequence[Row], here: bool) -> list[Row]:
@@ -134,7 +146,7 @@ def promote(selection: Selection) -> None:
 
     They never pass another user's job.
     """
-    queue = open_queue(lenient=True)
+    queue = open_queue(lenient=True, create=False)
     own = steering.open_own(queue)
     rows = targets.live_rows(own, queue.machine, selection, "promote")
     waiting = [row for row in rows if editing.is_editable(row)]
@@ -152,7 +164,7 @@ def edit(selection: Selection, **values: Any) -> None:
     They keep their place. An option replaces its old value, as --after does the old list. For a sweep, the change
     applies to the lines that have not started.
     """
-    settings, queue = _settings(values), open_queue()
+    settings, queue = _settings(values), open_queue(create=False)
     if not settings:
         raise UsageError("there is no option to change.\nFor example: gpuctl edit 41 -t 8h")
     own = steering.open_own(queue)
@@ -177,7 +189,7 @@ def retry(selection: Selection, dependents: bool | None, dry_run: bool, here: bo
     Each runs in its own directory and environment, with its options and any that you add. The new ids are printed. Of a
     sweep, only the lines that failed or did not run are run.
     """
-    settings, queue = _settings(values), open_queue()
+    settings, queue = _settings(values), open_queue(create=False)
     own = steering.open_own(queue)
     rows = targets.rows_to_retry(own, queue.machine, selection, say)
     if own and rows:
@@ -202,7 +214,7 @@ def _cancelled_dependents(own: Steering, editor: Editor, rows: Sequence[Row], he
 
 
 def _retry(editor: Editor, rows: Sequence[Row], cancelled: Sequence[Row], dependents: bool | None, here: bool) -> None:
-    others = described(row.id for row in cancelled)
+    others = job_list(row.id for row in cancelled)
     if cancelled and dependents is None and os.isatty(0) and os.isatty(2):
         dependents = _confirm(f"{others} had been cancelled for depending on that. Retry as well?")
     old_ids = {row.key: row.id for row in (*rows, *cancelled)}

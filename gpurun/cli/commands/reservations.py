@@ -1,6 +1,7 @@
 """Commands that reserve GPUs, or take them out of service."""
 
 import time
+from typing import Any
 
 import click
 
@@ -11,6 +12,9 @@ from gpurun.cli.common import Parsed, say
 from gpurun.client.mode import open_queue
 from gpurun.control import reserving
 from gpurun.errors import BadValue
+from gpurun.ledger import recurrence
+from gpurun.model.request import ReservationOptions
+from gpurun.model.ticket import Reservation
 from gpurun.state import explain
 
 _GPUS = click.argument("gpus", metavar="LIST|all", type=params.GPU_LIST)
@@ -35,7 +39,7 @@ def _parse_future_time(text: str) -> float:
 @click.option(
     "--at",
     type=Parsed("when", _parse_future_time),
-    help="Begin at a later time: 14:00 or 2030-01-31T14:00. For administrators only.",
+    help="Begin at a later time: 14:00, 'Tue 14:00' or 2030-01-31T14:00. For administrators only.",
 )
 @click.option(
     "--for",
@@ -44,6 +48,16 @@ def _parse_future_time(text: str) -> float:
     metavar="USER|@GROUP",
     help="Reserve for another user or for a group. For administrators only.",
 )
+@click.option("--every", type=params.DURATION, help="Repeat it with this period, such as 1w. For administrators only.")
+@click.option("--until", type=Parsed("when", _parse_future_time), help="With --every, begin only before this time.")
+@click.option(
+    "--end-jobs",
+    "ends_jobs",
+    is_flag=True,
+    help="Let other users' jobs without -t start until it begins, and end all their jobs on its GPUs then. "
+    "For administrators only.",
+)
+@params.reason
 def reserve(
     gpus: str | None,
     length: float,
@@ -51,17 +65,14 @@ def reserve(
     pool: str | None,
     model: str | None,
     name: str,
-    at: float | None,
-    holder: str | None,
+    **others: Any,
 ) -> None:
     """Set GPUs aside for a period of time.
 
     This prints the reservation's id. The gpurun calls of the user or group that it is for use the reserved GPUs first.
     Other users can start a job on them only if it is preemptible, or if its time limit ends before the reservation
-    begins. A reservation never ends a running job.
+    begins. Without --end-jobs, a reservation never ends a running job.
     """
-    from gpurun.cli.views.parts import local_time
-
     if gpus:
         count = Parsed("n", options.gpu_count).convert(gpus, None, None)
     elif devices:
@@ -69,10 +80,9 @@ def reserve(
     else:
         count = 1
     request = reserving.request_for(count, length, devices or (), pool, model, name)
-    reservation, warnings = open_queue().reserve(request, at, holder)
-    period = f"until {local_time(reservation.end)}"
-    if at:
-        period = f"from {local_time(reservation.start)} {period}"
+    wanted = ReservationOptions(**others)
+    reservation, warnings = open_queue().reserve(request, wanted)
+    period = _period(reservation, is_later=wanted.at is not None)
     say(
         f"GPU {','.join(reservation.labels)} reserved for {explain.holder_of(reservation)} {period}. "
         f"To end it: gpuctl release {reservation.id}"
@@ -82,26 +92,48 @@ def reserve(
     click.echo(reservation.id)
 
 
+def _period(reservation: Reservation, *, is_later: bool) -> str:
+    from gpurun.cli.views.parts import local_time
+
+    text = f"until {local_time(reservation.end)}"
+    if is_later:
+        text = f"from {local_time(reservation.start)} {text}"
+    if reservation.every is not None and reservation.occurrences != 1:
+        text += f", and again every {units.format_duration(reservation.every)}"
+        if reservation.occurrences:
+            text += f", last on {local_time(recurrence.occurrence(reservation, reservation.occurrences - 1).start)}"
+    return text
+
+
 @click.command()
 @_GPUS
 @click.option(
     "--reason", type=params.TEXT, default="", help="Why the GPUs are out of service. All users see this in the status."
 )
-def drain(gpus: tuple[str, ...], reason: str) -> None:
+@click.option("--wait", is_flag=True, help="Return only when no job or other work is left on them.")
+def drain(gpus: tuple[str, ...], reason: str, wait: bool) -> None:
     """Take GPUs out of service, for example before a repair.
 
     LIST names the GPUs, such as 2 or 0,1. Running jobs continue, and no new job starts on them. They stay drained,
-    even after a reboot, until gpuctl resume. For administrators only.
+    even after a reboot, until gpuctl resume. For administrators only. To test a drained GPU: gpurun --drained COMMAND
     """
-    labels = ",".join(open_queue().set_drained(gpus, True, reason))
-    say(f"GPU {labels} drained: running jobs go on, and no new ones start. To undo: gpuctl resume {labels}")
+    queue = open_queue()
+    labels = queue.set_drained(gpus, True, reason)
+    listed = ",".join(labels)
+    say(f"GPU {listed} drained: running jobs go on, and no new ones start. To undo: gpuctl resume {listed}")
+    if wait:
+        from gpurun.report import occupants
+
+        occupants.wait_until_empty(queue.machine, labels, say)
+        say(f"GPU {listed} is empty.")
 
 
 @click.command()
 @_GPUS
-def resume(gpus: tuple[str, ...]) -> None:
+@params.reason
+def resume(gpus: tuple[str, ...], reason: str) -> None:
     """Put drained GPUs back in service.
 
     LIST names the GPUs, such as 2 or 0,1. For administrators only.
     """
-    say(f"GPU {','.join(open_queue().set_drained(gpus, False))} back in service.")
+    say(f"GPU {','.join(open_queue().set_drained(gpus, False, reason))} back in service.")

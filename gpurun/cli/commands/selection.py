@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import wraps
-from itertools import groupby
 from typing import Any
 
 import click
@@ -17,7 +16,6 @@ from gpurun.host import users
 from gpurun.text import printable
 
 HELP = "JOBS is ids and ranges, such as 41,43 50-59. A sweep's id means all its lines."
-_MAX_RUNS_SHOWN = 20
 
 
 def _parse_jobs(text: str) -> list[int | range]:
@@ -63,13 +61,3 @@ def jobs(*, required: bool = True, by_user: bool = True) -> Callable[[Callable[.
         return click.argument("words", metavar="[JOBS]...", type=Parsed("jobs", _parse_jobs), nargs=-1)(with_all)
 
     return decorate
-
-
-def described(job_ids: Iterable[int]) -> str:
-    """For example: `job 41` or `jobs 41,43,50-59`."""
-    ordered = sorted(job_ids)
-    runs = [[job_id for _, job_id in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
-    texts = [str(run[0]) if len(run) == 1 else f"{run[0]}{',' if len(run) == 2 else '-'}{run[-1]}" for run in runs]
-    more = sum(map(len, runs[_MAX_RUNS_SHOWN:]))
-    listed = ",".join(texts[:_MAX_RUNS_SHOWN]) + (f" and {more} more" if more else "")
-    return f"job {listed}" if len(ordered) == 1 else f"jobs {listed}"

@@ -8,12 +8,15 @@ import click
 from gpurun.cli.commands import params
 from gpurun.cli.common import print_json
 from gpurun.client.mode import open_machine
+from gpurun.errors import GpurunError, UsageError
 from gpurun.host import users
-from gpurun.report import metrics, overview
-from gpurun.report.documents import JobStatus, Status
+from gpurun.ledger import totals
+from gpurun.report import limits, metrics, overview
+from gpurun.report.documents import VERSION, JobStatus, Status
 from gpurun.report.observer import observe
 
 _MIN_INTERVAL = 0.1
+_HOSTS_TIMEOUT = 15.0
 
 
 @click.command()
@@ -21,18 +24,54 @@ _MIN_INTERVAL = 0.1
 @params.of_name
 @params.of_sweep
 @click.option("-a", "--all", "whole", is_flag=True, help="List the whole queue, and each line of a sweep.")
+@click.option("--hosts", metavar="A,B", multiple=True, help="Show which of these servers have a free GPU, using ssh.")
+@click.option("--timeout", type=params.DURATION, help="With --hosts, how long each may take to answer. [default: 15s]")
 @params.as_json
-def status(uid: int | None, name: str | None, sweep: int | None, whole: bool, as_json: bool) -> None:
+def status(
+    uid: int | None,
+    name: str | None,
+    sweep: int | None,
+    whole: bool,
+    hosts: tuple[str, ...],
+    timeout: float | None,
+    as_json: bool,
+) -> None:
     """Show the GPUs, the jobs that hold them, and the queue.
 
     Processes that use a GPU without gpurun are listed too. A sweep has one row, and a long queue is cut to fit the
-    screen. This is what gpuctl does if no command is given.
+    screen. Your limits and your budget are shown if you have any. This is what gpuctl does if no command is given.
     """
+    if hosts:
+        if whole or (uid, name, sweep) != (None, None, None):
+            raise UsageError("--hosts lists no jobs, so it cannot go with -u, --name, --sweep or -a. Leave those out.")
+        _show_hosts(hosts, timeout or _HOSTS_TIMEOUT, as_json)
+    elif timeout:
+        raise UsageError("--timeout is for --hosts. Leave it out.")
+    else:
+        _show_machine(uid, name, sweep, whole, as_json)
+
+
+def _show_hosts(words: tuple[str, ...], timeout: float, as_json: bool) -> None:
+    from gpurun.report import hosts
+
+    found = hosts.survey(hosts.names_in(words), timeout)
+    if as_json:
+        print_json({"version": VERSION, "hosts": found})
+    else:
+        from gpurun.cli.views import hosts as view
+
+        view.show(found)
+    if all(host["state"] != hosts.UP for host in found):
+        raise GpurunError("no server has given its status.\nCheck that this needs no password: ssh HOST gpuctl status")
+
+
+def _show_machine(uid: int | None, name: str | None, sweep: int | None, whole: bool, as_json: bool) -> None:
     machine = open_machine()
     observation = observe(machine)
+    user_limits = limits.status_of(machine.caller.uid if uid is None else uid, machine, observation.snapshot)
     if as_json:
         document = overview.overview(machine, observation)
-        print_json({**document, "jobs": _matching(document, uid, name, sweep)})
+        print_json({**document, "jobs": _matching(document, uid, name, sweep), "limits": user_limits})
         return
     from gpurun.cli.views import parts, sweeps
     from gpurun.cli.views import status as view
@@ -47,7 +86,7 @@ def status(uid: int | None, name: str | None, sweep: int | None, whole: bool, as
         left_out = Counter({key: count for key, count in left_out.items() if key[0] == users.name_of(uid)})
     if sweep is None and not whole:
         jobs = sweeps.folded(jobs, keep_running=False)
-    view.show(console, document, jobs, left_out, whole=whole)
+    view.show(console, {**document, "limits": user_limits}, jobs, left_out, whole=whole)
 
 
 def _matching(document: Status, uid: int | None, name: str | None, sweep: int | None) -> list[JobStatus]:
@@ -72,11 +111,12 @@ def top(interval: float) -> None:
 
 @click.command("metrics")
 def metrics_command() -> None:
-    """Print the status in Prometheus text format.
+    """Print the status, and counters of past use, in Prometheus text format.
 
     The output is meant for node_exporter's textfile collector.
     """
     machine = open_machine()
     document = overview.overview(machine, observe(machine))
     usage = {users.name_of(uid): seconds for uid, seconds in machine.snapshot(None).usage.items()}
-    click.echo(metrics.exposition(document, usage).encode(), nl=False)
+    counters = {users.name_of(uid): own for uid, own in totals.load(machine.folder, machine.folder.names()).items()}
+    click.echo(metrics.exposition(document, usage, counters).encode(), nl=False)

@@ -1,4 +1,4 @@
-"""The tables of `gpuctl history` and `gpuctl report`."""
+"""The table of `gpuctl history`."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from rich.text import Text
 
 from gpurun.cli.views import names
 from gpurun.cli.views.parts import busy, cell, column, duration, local_time, size, table, width_left, wrapping_column
-from gpurun.report.documents import HistoryRow, UsageRow, ran_to_its_end
+from gpurun.report.documents import HistoryRow, ran_to_its_end
 from gpurun.text import gpu_range
 
 
@@ -59,45 +59,3 @@ def _booking_note(jobs: list[HistoryRow]) -> list[str]:
             booking = size(job["suggested_booking"])
             return [f"To share a GPU, book a little over the peak: for job {job['id']}, -m {booking}."]
     return []
-
-
-def report(console: Console, users: list[UsageRow], since: float) -> None:
-    period = f" since {local_time(since)}" if since else ""
-    if not users:
-        console.print(f"No job has run{period or ' yet'}.")
-        return
-    show_reserved = any(user["reserved_hours"] for user in users)
-    titles = ["Jobs", "Held", "Busy"]
-    room_for_bar = console.width - 62
-    if show_reserved:
-        titles.append("Reserved")
-        room_for_bar -= 10
-    titles += ["Wait", "Worst", "Peak"]
-    rows = table(column("User", max_width=12), *(column(title, "right") for title in titles), column(""))
-
-    bar_width = min(max(room_for_bar, 8), 40)
-    max_hours = max(user["gpu_hours"] for user in users) or 1
-    busy_mark, idle_mark = ("█", "░") if console.encoding.startswith("utf") else ("#", "-")
-    legend = f"{busy_mark} busy, {idle_mark} held but idle"
-    for user in users:
-        held_width = round(bar_width * user["gpu_hours"] / max_hours)
-        busy_width = round(bar_width * user["busy_hours"] / max_hours)
-        known_width = max(round(bar_width * (user["gpu_hours"] - user["unknown_hours"]) / max_hours), busy_width)
-        bar = Text.assemble((busy_mark * busy_width, "green"), (idle_mark * (known_width - busy_width), "yellow"))
-        bar.append("?" * (held_width - known_width), "dim")
-        rows.add_row(cell(user["user"]), *_usage_figures(user, show_reserved), bar)
-    console.print(rows)
-    if any(user["unknown_hours"] for user in users):
-        legend += ", ? unknown"
-    console.print(cell(f"GPU-hours{period}: {legend}. Wait is the mean.", "dim"))
-
-
-def _usage_figures(user: UsageRow, show_reserved: bool) -> list[str]:
-    figures = [str(user["jobs"]), _hours(user["gpu_hours"]), _hours(user["busy_hours"])]
-    if show_reserved:
-        figures.append(_hours(user["reserved_hours"]))
-    return [*figures, duration(user["mean_wait"]), duration(user["longest_wait"]), size(user["peak_memory"])]
-
-
-def _hours(hours: float) -> str:
-    return f"{hours:.3f}" if hours < 0.1 else f"{hours:.1f}"

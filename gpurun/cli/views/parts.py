@@ -79,6 +79,10 @@ def duration(seconds: float | None) -> str:
     return "-" if seconds is None else format_duration(seconds)
 
 
+def hours(value: float) -> str:
+    return f"{value:.3f}" if 0 < value < 0.1 else f"{value:.1f}"
+
+
 def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0f}%"
 

@@ -15,6 +15,8 @@ from gpurun.cli.views.parts import (
     column,
     copyable,
     duration,
+    hours,
+    local_time,
     percent,
     size,
     table,
@@ -22,9 +24,9 @@ from gpurun.cli.views.parts import (
     wrapping_column,
 )
 from gpurun.driver import wording
-from gpurun.report.documents import GpuStatus, JobStatus, Status, UnmanagedProcess, time_to_start
+from gpurun.report.documents import GpuStatus, JobStatus, LimitsStatus, Status, UnmanagedProcess, time_to_start
 from gpurun.report.overview import LeftOut
-from gpurun.text import gpu_range
+from gpurun.text import counted, gpu_range
 
 QUEUED = ("waiting", "held")
 MAX_QUEUE_ROWS = 20  # A queue with more jobs than this is cut to fit the screen.
@@ -37,7 +39,7 @@ def show(console: Console, status: Status, jobs: Sequence[JobStatus], left_out: 
     now = status["time"]
     started = [job for job in jobs if job["state"] not in QUEUED]
     waiting = [job for job in jobs if job["state"] in QUEUED]
-    sections = [Group(cell(versions(status), "dim"), _gpu_table(status, console.width), *_problems(status))]
+    sections = [Group(cell(versions(status), "dim"), _gpu_table(status, console.width), *_notes(status))]
     if started:
         sections.append(Group(_started_table(started, now, console.width)))
     if waiting and (whole or len(waiting) + left_out.total() <= MAX_QUEUE_ROWS):
@@ -54,10 +56,29 @@ def show(console: Console, status: Status, jobs: Sequence[JobStatus], left_out: 
         console.print(section, crop=False)
 
 
-def _problems(status: Status) -> list[Text]:
+def _notes(status: Status) -> list[Text]:
     lines = health_notes(status["gpus"])
     for found in status["double_bookings"]:
         lines += [cell(f"{found['message']}.", "red"), copyable(found["cure"])]
+    return lines + _limits(status["limits"]) if status["limits"] else lines
+
+
+def _limits(limits: LimitsStatus) -> list[Text]:
+    parts = []
+    if limits["max_gpus"]:
+        parts.append(counted(limits["max_gpus"], "GPU"))
+    if limits["max_jobs"]:
+        parts.append(f"{counted(limits['max_jobs'], 'job')} at once")
+    if limits["max_time"]:
+        parts.append(f"{duration(limits['max_time'])} for a job")
+    if limits["group_max_gpus"]:
+        parts.append(f"{counted(limits['group_max_gpus'], 'GPU')} for all of {limits['group']}")
+    lines = [cell(f"Limits of {limits['user']}: {', '.join(parts)}.", "dim")] if parts else []
+    left = limits["gpu_hours_left"]
+    if left is not None:
+        text = f"Budget of {limits['user']}: {hours(left)} of {limits['gpu_hours_per_week']:g} GPU-hours left"
+        text += f" until {local_time(limits['renews'] or 0)}."
+        lines.append(cell(text) if left else cell(f"{text} Only jobs with --preemptible run.", "yellow"))
     return lines
 
 

@@ -1,5 +1,6 @@
 """As sitecustomize: the process that takes the CRASH_AT'th step of a ledger write is killed instead. Steps are counted
-across processes, in the file CRASH_COUNT. A write is torn in half."""
+across processes, in the file CRASH_COUNT. A write is torn in half. In root's keeper, the changes to cgroups and to the
+fence are steps too."""
 
 import os
 import signal
@@ -8,6 +9,8 @@ import sys
 
 import gpurun.agent.server
 import gpurun.agent.start
+import gpurun.enforced.fence
+import gpurun.host.cgroups
 
 gpurun.agent.server.IDLE_EXIT = 0  # Each run then has an agent of its own.
 gpurun.agent.start.in_fresh_python = gpurun.agent.start.by_fork  # A fresh one would not run this file.
@@ -16,7 +19,8 @@ _write, _open = os.write, os.open
 
 
 def _fatal():
-    if "gpurun/ledger/" not in sys._getframe(2).f_code.co_filename:
+    caller = sys._getframe(2).f_code.co_filename
+    if "gpurun/ledger/" not in caller and "gpurun/enforced/" not in caller:
         return False
     fd = _open(_COUNT, os.O_WRONLY | os.O_APPEND)
     _write(fd, b".")
@@ -42,3 +46,7 @@ for _name in ("open", "write", "fsync", "rename", "link", "unlink", "mkdir", "ch
     _watch(os, _name)
 _watch(socket.socket, "bind")
 _watch(socket.socket, "listen")
+for _name in ("make", "move", "remove"):
+    _watch(gpurun.host.cgroups, _name)
+for _name in ("allow", "revoke"):
+    _watch(gpurun.enforced.fence.Fence, _name)

@@ -1,0 +1,43 @@
+"""What will end a running job before its own time limit does: a reservation that begins, or a budget that runs out."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpurun.model.ticket import BUDGET, RESERVATION, Ticket
+from gpurun.state import budgets, explain
+from gpurun.state.snapshot import Snapshot
+from gpurun.units import format_duration
+
+
+class Cutoff(NamedTuple):
+    """When and why a job is ended. The time is on the boot clock."""
+
+    at: float
+    cause: str
+    event: str  # Worded to follow "when".
+    detail: str  # For the job's record.
+
+    def notice(self, now: float) -> str:
+        """Worded to follow "job 41"."""
+        return f"will be ended in {format_duration(max(round(self.at - now), 1))}, when {self.event}"
+
+
+def first(ticket: Ticket, snapshot: Snapshot) -> Cutoff | None:
+    """A preemptible job has none, since it gives way when its GPU is needed. A nested one ends with its parent."""
+    if not ticket.is_budgeted or ticket.started is None or ticket.ending:
+        return None
+    found = min(_all(ticket, snapshot), default=None)
+    if found and ticket.request.time is not None and ticket.started + ticket.request.time <= found.at:
+        return None
+    return found
+
+
+def _all(ticket: Ticket, snapshot: Snapshot) -> Iterator[Cutoff]:
+    for reservation in snapshot.reservations:
+        is_anothers = reservation.id not in ticket.reservations
+        if reservation.ends_jobs and is_anothers and not set(reservation.gpus).isdisjoint(ticket.gpus):
+            which = f"reservation {reservation.id} for {explain.holder_of(reservation)}"
+            yield Cutoff(reservation.start, RESERVATION, f"{which} begins", f"{which} has begun")
+    if (moment := budgets.runs_out_at(ticket, snapshot)) is not None:
+        budget = explain.budget(ticket)
+        yield Cutoff(moment, BUDGET, f"{budget} runs out at the present rate", f"{budget} is used up")
