@@ -20,14 +20,14 @@ groups:
           summary: "The driver reports a problem with GPU {{ $labels.gpu }} of {{ $labels.instance }}."
           description: "gpuctl doctor says what it is, and how to fix it."
 
-      - alert: GpurunGpuLost
-        # A GPU that is split into MIG instances is unavailable too, but still reports its memory.
-        expr: gpurun_gpu_state{state="unavailable"} == 1 unless ignoring (state) gpurun_gpu_memory_total_bytes
+      - alert: GpurunGpuFailed
+        # A GPU that is split into MIG instances is unavailable too, but is healthy.
+        expr: gpurun_gpu_state{state="unavailable"} == 1 and ignoring (state) gpurun_gpu_health_problems > 0
         for: 5m
         labels:
           severity: critical
         annotations:
-          summary: "GPU {{ $labels.gpu }} of {{ $labels.instance }} cannot be read, and gets no jobs."
+          summary: "GPU {{ $labels.gpu }} of {{ $labels.instance }} is faulty or cannot be read, and gets no jobs."
           description: "Run gpuctl doctor there."
 
       - alert: GpurunDoubleBooking

@@ -196,7 +196,6 @@ def test_an_upgrade_of_an_enforced_machine_loses_no_job_and_no_history(bare_site
     assert after == before | {lab: ("reserved", 0)} and len(before) == 5
     assert site.states() == ["exclusive", "exclusive", "reserved", "drained"]
     assert (running.ask("openable"), site.openable(**ann)) == ("5", [])
-    site.run("gpuctl", "extend", running.id, "1m", "--reason", "unknown to its keeper", **ann)
     newer = site.queue("--devices", "0", **ann)
 
     (site.work / "go").touch()

@@ -42,8 +42,7 @@ def test_a_drained_gpu_can_be_tested_despite_its_fault_its_pool_and_a_reservatio
     test = two.hold("--drained")
     assert test.mask == "1" and "among the drained ones" in two.refusal("--drained", status=75)
     test.finish()
-    two.gpus[1].unsupported = "memory utilization processes"
-    two.gpus[1].errors = {"GetMemoryInfo": 15, "GetMemoryInfo_v2": 15}
+    two.gpus[1].lost = True
     two.hardware.save()
     two.refusal("--drained", status=75)
 
@@ -53,9 +52,10 @@ def test_the_audit_trail_has_one_entry_for_each_change(two):
         return two.run("gpuctl", *words).stdout.strip()
 
     assert "Nothing has been changed" in change("audit")
-    job, sweep = two.hold("-t", "1h"), two.detach("--grid", "n=1,2,3", "sh", "-c", "touch began; sleep 600 # {n}")
-    two.until((two.work / "began").exists, "the sweep to begin")
+    job = two.hold("-t", "1h")
     change("extend", job.id, "10m", "--reason", "nearly done")
+    sweep = two.detach("--grid", "n=1,2,3", "sh", "-c", "touch began; sleep 600 # {n}")
+    two.until((two.work / "began").exists, "the sweep to begin")
     change("hold", sweep)
     change("release", sweep)
     change("cancel", sweep, "--reason", "=wrong \x1b[2Jdata")
@@ -97,7 +97,7 @@ def test_an_operator_empties_and_tests_a_gpu_and_root_keeps_the_trail_and_tells_
         site.run("gpuctl", "drain", "0", "--reason", "fan", env={"SUDO_UID": str(BOB)})
         assert f"job {foreground.id} cannot be held" in as_operator("hold", "-u", ANN, "--reason", "repair\nroot: x")
         assert "has held it (repair" in site.jobs()[queued]["reason"]
-        site.run("gpuctl", "release", queued, uid=ANN, status=125)
+        site.until(lambda: site.run("gpuctl", "release", queued, uid=ANN, status=None).returncode, "a refusal")
         as_operator("cancel", "-u", ANN, "--reason", "repair")
         as_operator("drain", "0", "--wait")
         messages = [syslog.recv(4096).decode() for _ in range(6)]

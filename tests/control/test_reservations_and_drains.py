@@ -111,6 +111,7 @@ def test_a_drain_keeps_its_reason_until_another_is_given_or_the_gpu_is_resumed(b
 
 
 def test_a_card_that_has_just_been_lost_can_be_drained_by_index(box):
+    assert box.states() == ["idle", "idle"]
     box.gpus[1].lost = True
     box.hardware.save()
     box.run("gpuctl", "drain", "1")

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 from enforced_site import ANN, BOB, MINORS, OPERATOR
-from harness import BRIEF_AGENT, ROOT, wait_until
+from harness import ROOT, wait_until
 
 pytestmark = [pytest.mark.root, pytest.mark.slow]
 REPORT = "echo $GPURUN_JOB $(openable)"
@@ -33,17 +33,17 @@ def wait_for_keepers(site, *staying):
     wait_until(lambda: set(procs.read_text().split()) <= set(staying), "root's keepers to end", procs.read_text)
 
 
-@pytest.mark.timeout(600)
 def test_during_a_job(site):
     holder = site.shell_in_job("--devices", "0", uid=BOB)
     staying = (site.cgroup("gpurun-keepers") / "cgroup.procs").read_text().split()
-    ids, env = [], site.patched(BRIEF_AGENT)
-    gpurun = ("python3", "-c", "from gpurun.cli.entry import gpurun; gpurun()")
-    env["PYTHONPATH"] += f":{site.manifest['release']}"
+    ids = []
     for mend in crashes(site):
-        job_id, *minors = site.run(*gpurun, "-w", "--among", "0,1", "sh", "-c", REPORT, uid=ANN, env=env).stdout.split()
+        job_id, *minors = site.run("gpurun", "-w", "--among", "0,1", "sh", "-c", REPORT, uid=ANN).stdout.split()
         assert minors == [str(MINORS[1])]
         ids.append(int(job_id))
+        for agent in site.helpers("gpurun-agent"):  # Root's keeper stays for as long as the agent does.
+            if agent.uids().real == ANN:
+                site.signal(agent.pid, 9)
         wait_for_keepers(site, *staying)
         mend()
         assert site.openable(uid=ANN) == []
@@ -66,7 +66,6 @@ def test_during_a_drain(site):
         site.run("gpuctl", "resume", "1")
 
 
-@pytest.mark.timeout(600)
 def test_during_a_repeating_reservation_and_its_release(site):
     site.configure(f"[policy]\noperators = [{OPERATOR}]")
     script = "gpuctl release $(gpuctl reserve --devices 0 -t 1h --every 1d || echo 0)"

@@ -10,6 +10,8 @@ import pytest
 from enforced_site import ANN, MINORS
 from harness import HOLD, ROOT
 
+from gpurun.agent import options
+
 pytestmark = [
     pytest.mark.root,
     pytest.mark.slow,
@@ -27,7 +29,8 @@ def blocks(page, heading):
 
 def add_teacher(site):
     site.run("mount", "-t", "tmpfs", "-o", "mode=755", "home", "/home")
-    site.run("useradd", "--create-home", "--uid", TEACHER, "teacher")
+    # A test's process has its uid as its gid. Without a private group here, no later group gets a student's number.
+    site.run("useradd", "--create-home", "--no-user-group", "--uid", TEACHER, "teacher")
     site.shell("echo 'teacher ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/teacher")
 
 
@@ -109,7 +112,7 @@ def test_the_course_how_to_gives_40_students_their_budgets_and_a_weekly_lab_hour
     assert all(site.json("status", "-u", name)["limits"]["gpu_hours_left"] < 5 for name in STUDENTS[::13])
 
 
-# Each option of gpurun, with a value that a student might try. Those that only name a job's output are left out.
+# gpurun's options, with values that a student might try.
 TRIES = [
     ["-x"],
     ["-s"],
@@ -134,15 +137,19 @@ TRIES = [
     ["--no-gpu"],
     ["--no-gpu", "gpurun", "--wait-timeout", "1s"],
     ["--on-end", "openable >>opened"],
-    ["--grid", "n=1,2", "-n", "x", "env", "N={n}"],
-    ["--each-line", "lines", "--max-parallel", "2", "--retries", "1", "env"],
-    ["-d", "--no-store"],
+    ["--grid", "n=1,2", "--max-failures", "9", "env", "N={n}"],
+    ["--each-line", "lines", "--columns", "--max-parallel", "2", "--retries", "1", "env", "{1}"],
+    ["-d", "--no-store", "-o", "/dev/null", "-v", "-w"],
 ]
+# These start no job on this machine, only send messages, or are meant to get past the budget.
+NOT_TRIED = {"dry_run", "hold", "slurm", "nodes", "notify", "notify_on", "preemptible"}
 VARIABLES = [{"GPURUN_CONFIG": "/dev/null", "GPURUN_STATE_DIR": "own"}, {"SLURM_JOB_ID": "1", "SLURM_JOB_GPUS": "1"}]
 
 
 def opens_no_gpu(site, student):
     """Whatever the options, the job is refused, gives up, or runs with no GPU."""
+    tried = {option.name for flags in TRIES for flag in flags if (option := options.option_for(flag))}
+    assert tried | NOT_TRIED == options.OPTIONS.keys()
     (site.work / "lines").write_text("A=1\nA=2\n")
     (site.work / "opened").write_text("")
     (site.work / "opened").chmod(0o666)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pwd
 import shlex
 import shutil
 import socket
@@ -60,7 +59,7 @@ class Servers:
             file.write(f'command="sh {self.folder}/{name}.sh" {(self.folder / f"{name}.pub").read_text()}')
         with (self.folder / "config").open("a") as file:
             file.write(
-                f"Host {name}\nHostName 127.0.0.1\nPort {port or self.port}\nUser {pwd.getpwuid(os.geteuid()).pw_name}\n"
+                f"Host {name}\nHostName 127.0.0.1\nPort {port or self.port}\n"
                 f"IdentityFile {self.folder}/{name}\nIdentitiesOnly yes\nUserKnownHostsFile {self.folder}/known\n"
             )
 

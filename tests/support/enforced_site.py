@@ -35,7 +35,7 @@ done
 mount -t tmpfs -o mode=1777 tmp /var/tmp
 mount -t tmpfs -o mode=755 run /run
 mkdir -p "$1/dev/pts" /etc/cron.d /etc/profile.d
-cp -a /dev/null /dev/full /dev/zero /dev/urandom /dev/tty /dev/fd /dev/stdin /dev/stdout /dev/stderr "$1/dev"
+cp -a /dev/null /dev/full /dev/zero /dev/urandom /dev/tty /dev/ptmx /dev/fd /dev/stdin /dev/stdout /dev/stderr "$1/dev"
 mount --bind /dev/pts "$1/dev/pts"
 mount --rbind "$1/dev" /dev
 rm -rf /etc/gpurun /var/lib/gpurun /usr/local/lib/gpurun /usr/local/bin/gpurun /usr/local/bin/gpuctl /etc/ld.so.cache

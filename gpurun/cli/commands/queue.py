@@ -123,7 +123,8 @@ def _release_jobs(queue: Queue, selection: Selection, rebooted: bool, here: bool
     rows = [row for row in rows if row.held != holds.BY_OPERATOR]
     if own:
         rows = _runnable_here(own, selection, rows, here)
-        queue.record_own([row.id for row in rows], None, reason)
+        if rows:
+            queue.record_own([row.id for row in rows], None, reason)
         own.release(rows, here=here)
     job_ids = [*(row.id for row in rows), *others, *ordered]
     say(f"{job_list(job_ids)} released." if job_ids else "no held job matches.")
