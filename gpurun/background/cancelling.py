@@ -13,9 +13,7 @@ from gpurun.spool.rows import ENDED
 def cancel(queue: Queue, jobs: Sequence[Ticket | Listing], reason: str) -> dict[int, str]:
     """Returns what happened to each job, by its id, worded to follow "job 41"."""
     answers: dict[int, str] = {}
-    own = [job for job in jobs if job.uid == queue.machine.caller.uid]
-    if spooled := [job.id for job in own if isinstance(job, Listing) or job.request.spooled]:
-        queue.record_own(spooled, CANCEL, reason)
+    _record_own(queue, jobs, reason)
     # Waiters are cancelled first. Otherwise one could start on the GPU of a job that was cancelled just before.
     for job in jobs:
         if isinstance(job, Ticket) and job.started is None and not job.request.job_id:
@@ -28,6 +26,13 @@ def cancel(queue: Queue, jobs: Sequence[Ticket | Listing], reason: str) -> dict[
         if job.id not in answers:
             answers[job.id] = queue.cancel(job.id, reason)
     return answers
+
+
+def _record_own(queue: Queue, jobs: Sequence[Ticket | Listing], reason: str) -> None:
+    """This comes first, because only a job that has not ended can be shown to be the caller's."""
+    own = [job for job in jobs if job.uid == queue.machine.caller.uid]
+    if spooled := [job.id for job in own if isinstance(job, Listing) or job.request.spooled]:
+        queue.record_own(spooled, CANCEL, reason)
 
 
 def _cancel_by_order(queue: Queue, jobs: Sequence[Ticket | Listing], reason: str) -> dict[int, str]:

@@ -42,15 +42,21 @@ def update(machine: Machine, listings: Sequence[Listing], ended: Sequence[Outcom
         current = [_own(machine, each, listed.get(each.id)) for each in listings if each.id not in taken]
         current = [each for each in current if each.id in listed or each.id in unlisted]  # Another has just ended.
         unticketed = [each for each in ended if each.id in listed and not _has_ticket(machine, listed[each.id])]
-        records = {each.id: accounting.listing_record(listed[each.id], each) for each in unticketed}
-        with machine.folder.explained("write to"):
-            for outcome in unticketed:
-                if outcome.cause:
-                    history.write(machine.folder, records[outcome.id])
-        jobs = [each for each in unticketed if each.cause and not listed[each.id].is_sweep]  # Its lines are counted.
-        counting.count_outcomes(mutex, machine.folder, uid, [records[each.id] for each in jobs])
+        _record(mutex, machine, [(listed[outcome.id], outcome) for outcome in unticketed if outcome.cause])
         backlog.change(mutex, uid, current, [outcome.id for outcome in unticketed])
     return sorted(taken)
+
+
+def _record(mutex: HeldMutex, machine: Machine, ended: Sequence[tuple[Listing, Outcome]]) -> None:
+    """Add jobs to the history and to their owner's totals. The totals count a sweep's lines, and not the sweep."""
+    jobs = []
+    for listing, outcome in ended:
+        record = accounting.listing_record(listing, outcome)
+        with machine.folder.explained("write to"):
+            history.write(machine.folder, record)
+        if not listing.is_sweep:
+            jobs.append(record)
+    counting.count_outcomes(mutex, machine.folder, machine.caller.uid, jobs)
 
 
 def order(machine: Machine, job_ids: Sequence[int], what: str | None, reason: str) -> None:

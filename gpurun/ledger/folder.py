@@ -60,10 +60,13 @@ class Folder:
 
     @property
     def exists(self) -> bool:
+        """A folder that was absent is opened as soon as somebody has created it."""
+        if self.fd == _ABSENT:
+            self.fd = self._open()
         return self.fd != _ABSENT
 
     def close(self) -> None:
-        if self.exists:
+        if self.fd != _ABSENT:
             os.close(self.fd)
 
     def refresh(self) -> None:

@@ -80,3 +80,19 @@ def test_a_spool_of_version_2_opens_with_its_hooks_and_the_event_that_was_not_ye
     one.run("gpuctl", "release", "--all")
     path = one.work / "ended"
     one.until(lambda: path.exists() and sorted(path.read_text().splitlines()) == ["done 3", "held 0"], "both hooks")
+
+
+def test_the_totals_the_audit_trail_and_a_repeating_reservation_of_version_1_open_whole(two):
+    two.ledger.mkdir()
+    for path in (ROOT / "tests/compatibility/formats/1-administration").iterdir():
+        shutil.copy(path, two.ledger / path.name.replace(".0", f".{os.geteuid()}"))
+    (lab,) = two.jobs().values()
+    assert (lab["name"], lab["holder"], lab["every"], round(lab["ends"] - lab["started"])) == (
+        "lab",
+        "@7000",
+        604800,
+        3600,
+    )
+    assert [(entry["action"], entry["reason"]) for entry in two.json("audit")["entries"]] == [("reserve", "class")]
+    assert 'outcome="failed"} 1.0' in two.run("gpuctl", "metrics").stdout
+    assert [row["gpu"] for row in two.json("report", "--by", "gpu")["gpus"] if row["unmanaged_hours"]] == ["0", "1"]

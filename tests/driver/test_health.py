@@ -112,6 +112,7 @@ def test_mig_instances_share_their_cards_health(one):
 
 
 def test_a_reading_of_the_first_release_is_not_used_because_it_has_no_health(one):
+    one.create_ledger()
     one.json("status")
     path = one.until_reading()
     folder, reading = Folder(str(one.ledger), follow=True), json.loads(path.read_text())

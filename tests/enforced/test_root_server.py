@@ -18,6 +18,7 @@ from harness import HOLD, is_alive
 from gpurun.driver.timeouts import SLOW
 from gpurun.host import cgroups
 from gpurun.paths import LAUNCHER
+from gpurun.protocol import wire
 
 pytestmark = pytest.mark.root
 _PR_SET_TIMERSLACK, _PR_SET_NO_NEW_PRIVS = 29, 38
@@ -287,7 +288,7 @@ def test_refused_requests_cost_a_shared_keeper_no_descriptors(site):
     before = keeper.num_fds()
     for call in range(2, 42):
         ours.sendall(with_call(ask(1) if call % 2 else ask(job.pid, priority=9), call))
-        while json.loads(answers.readline()) != {"type": "HangUp", "version": 5, "call": call}:
+        while json.loads(answers.readline()) != {"type": "HangUp", "version": wire.VERSION, "call": call}:
             pass
     assert keeper.num_fds() < before + 10
 

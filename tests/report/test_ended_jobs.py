@@ -131,11 +131,12 @@ def test_a_gpu_that_cannot_be_read_again_is_not_taken_to_be_idle():
     assert is_unmanaged(with_process(10), snapshot(None, capacity=0, fault="is lost"))
 
 
-def test_only_new_unmanaged_work_needs_a_second_reading():
+def test_only_new_unmanaged_work_needs_a_second_reading(monkeypatch):
     class Machine:
         def snapshot(self, reading):
             return reading
 
+    monkeypatch.setattr("gpurun.keeper.sightings.note", lambda *_: None)
     observer = Observer(Machine())
     readings = [snapshot(), *[with_process(10)] * 3, *[with_process(11)] * 2]
     assert [observer.add(reading) is not None for reading in readings] == [True, False, True, True, False, True]

@@ -16,7 +16,7 @@ _MIN_BAR, _MAX_BAR = 8, 40
 
 def show(report: Report, by: str, since: float | None, until: float | None) -> None:
     console, rows = parts.console(), report.rows
-    period = (f" since {local_time(since)}" if since else "") + (f" until {local_time(until)}" if until else "")
+    period = _period(since, until)
     if not rows:
         console.print(f"No job has run{period or ' yet'}.")
         return
@@ -40,6 +40,10 @@ def show(report: Report, by: str, since: float | None, until: float | None) -> N
     if legend and report.total["unknown_hours"]:
         legend += ", ? unknown"
     console.print(cell(f"GPU-hours{period}{legend}. Wait is the mean.", "dim"))
+
+
+def _period(since: float | None, until: float | None) -> str:
+    return "".join(f" {word} {local_time(time)}" for word, time in (("since", since), ("until", until)) if time)
 
 
 def _cells(name: object, row: Mapping[str, Any], shown: Mapping[str, str]) -> list[Text]:
