@@ -25,7 +25,7 @@ def test_every_released_tag_still_names_one_message():
 def test_a_message_carries_its_tag_and_the_version_and_no_default():
     assert json.loads(wire.encode(root_calls.Leave(7))) == {"type": "StepOut", "version": 6, "pid": 7}
     sent = json.loads(wire.encode(messages.LeaseRequest(Request(gpus=2), 1, 2, 3.0)))
-    assert sent == {"type": "Ask", "version": 5, "request": {"gpus": 2}, "pid": 1, "mark": 2, "arrived": 3.0}
+    assert sent == {"type": "Ask", "version": 6, "request": {"gpus": 2}, "pid": 1, "mark": 2, "arrived": 3.0}
 
 
 def test_an_answer_may_have_fields_from_a_later_version():
