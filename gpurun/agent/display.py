@@ -82,7 +82,9 @@ def refusal(refused: Refused, asked: LeaseRequest, retype: Retype) -> GpurunErro
     if not isinstance(error, Unavailable):
         return error
     lines = [refused.message]
-    if not asked.request.wait:
+    if refused.over_budget:
+        lines.append(f"To run until another job needs the GPU: {retype('--preemptible')}")
+    elif not asked.request.wait:
         lines.append(f"To queue for the next one: {retype('-w')}")
     if limit := safe_limit(refused.fits_within):
         lines.append(f"To start now, for a limited time: {retype('-t', limit)}")

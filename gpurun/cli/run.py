@@ -212,7 +212,8 @@ def _dry_run(job: Command, asked: LeaseRequest, retype: display.Retype) -> int:
         status = display.queue_status(answer._replace(summary=""))  # The holders are listed in full instead.
         click.echo("\n  ".join([f"Would wait, {status}.", *answer.holders]))
         return 0
-    refused = Refused("Unavailable", "\n  ".join([f"{answer.reason}.", *answer.holders]), answer.fits_within)
+    message = "\n  ".join([f"{answer.reason}.", *answer.holders])
+    refused = Refused("Unavailable", message, answer.fits_within, answer.over_budget)
     error = display.refusal(refused, asked, retype)
     click.echo(f"Would exit {error.status}: {error}")
     return error.status

@@ -188,7 +188,7 @@ def refusal_error(refused: Refused, asked: LeaseRequest) -> GpurunError:
         return _too_late(len(asked.request.devices))
 
     def retype(flag: str, limit: str = "") -> str:
-        return f"time={limit!r}" if flag == "-t" else "wait=True"
+        return f"time={limit!r}" if flag == "-t" else {"-w": "wait=True", "--preemptible": "preemptible=True"}[flag]
 
     return display.refusal(refused, asked, retype)
 

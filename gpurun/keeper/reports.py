@@ -6,7 +6,7 @@ from gpurun.keeper.job import KeptJob
 from gpurun.keeper.states import QUEUED
 from gpurun.model import plan as why
 from gpurun.model.plan import Plan
-from gpurun.model.ticket import RUNNING, Ticket
+from gpurun.model.ticket import BUDGET, RUNNING, Ticket
 from gpurun.protocol.messages import Queued
 from gpurun.state import explain
 from gpurun.state.snapshot import Snapshot
@@ -46,6 +46,8 @@ class Reports:
         plain = wait.cause == why.BUSY and ticket.request.mask is None
         evicts = wait.cause == why.EVICTING
         news = Queued(ticket.id, wait.place, reason, summary, holders, wait.start, wait.fits_within, plain, evicts)
+        if ticket.paused == BUDGET:  # Who holds the GPUs is beside the point.
+            news = Queued(ticket.id, wait.place, reason, "", over_budget=True)
         job.waiter.report(news, wait, unsettled=not job.asked.request.wait and self._is_unsettled(plan))
 
     def _describe(self, ticket: Ticket, plan: Plan) -> tuple[str, tuple[str, ...]]:

@@ -101,7 +101,7 @@ class Waiter:
     def refusal(self, preface: str, news: Queued | None = None) -> Refused:
         news = news or self._told or Queued(0, 0, self._obstacle, "")
         message = "\n  ".join((f"{preface}{news.reason}.", *news.holders))
-        return Refused(Unavailable.__name__, message, news.fits_within)
+        return Refused(Unavailable.__name__, message, news.fits_within, news.over_budget)
 
     def fail(self, error: GpurunError) -> None:
         """Hours of waiting are not thrown away for a fault that may pass, so a waiter with a ticket is only paused."""

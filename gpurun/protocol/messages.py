@@ -102,6 +102,7 @@ class Queued(NamedTuple):
     fits_within: float | None = None
     plain: bool = False  # The reason adds nothing to the summary.
     evicts: bool = False  # It starts when the jobs that give way to it have ended.
+    over_budget: bool = False  # It would not have to wait for the next week if it were preemptible.
 
 
 @message("Granted")
@@ -135,6 +136,7 @@ class Refused(NamedTuple):
     kind: str
     message: str
     fits_within: float | None = None
+    over_budget: bool = False
 
     @classmethod
     def of(cls, error: errors.GpurunError) -> "Refused":

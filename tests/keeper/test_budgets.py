@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -28,7 +29,7 @@ def test_jobs_are_ended_when_the_budget_runs_out_and_then_only_preemptible_ones_
     assert [(record["cause"], record["ended_by_gpurun"]) for record in records] == [("budget", True)] * 2
     assert sum(record["ran"] for record in records) >= 7.99
     assert left(two) == 0 and "Only jobs with --preemptible run" in two.run("gpuctl").stdout
-    assert "is used up, so only jobs with --preemptible run" in two.refusal(status=75)
+    assert re.search("is used up, so only .*\n.*: gpurun --preemptible echo ran\n", two.refusal(status=75))
     assert two.mask("--preemptible") == "0" and two.mask("--no-gpu") == ""
     assert "at most 1h" in two.refusal("--preemptible", "-t", "2h")
 
