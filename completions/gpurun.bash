@@ -140,20 +140,20 @@ _gpuctl() {
         --name) kind='' ;;
         esac ;;
     edit)
-        flags='--all --name --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --retries --max-parallel --max-failures --on-end --notify --notify-on --hold --help' kind='jobs'
+        flags='--all --name --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --time -t --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --retries --max-parallel --max-failures --on-end --notify --notify-on --hold --help' kind='jobs'
         case $3 in
         --name) kind='' ;;
         --gpus|-g) kind='' ;;
         --devices) kind='gpus' ;;
         --fraction|-f) kind='' ;;
         --gpu-memory|-m) kind='' ;;
+        --time|-t) kind='' ;;
         --gpu-model) kind='' ;;
         --min-gpu-memory) kind='' ;;
         --among) kind='gpus' ;;
         --prefer) kind='gpus' ;;
         --pool) kind='pools' ;;
         --wait-timeout) kind='' ;;
-        --time|-t) kind='' ;;
         --deadline) kind='' ;;
         --priority) kind='low normal high' ;;
         --after) kind='jobs' ;;
@@ -169,20 +169,20 @@ _gpuctl() {
         --notify-on) kind='start end fail' ;;
         esac ;;
     retry)
-        flags='--all --name --dependents --no-dependents --dry-run --here --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --retries --max-parallel --max-failures --on-end --notify --notify-on --hold --help' kind='jobs'
+        flags='--all --name --dependents --no-dependents --dry-run --here --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --time -t --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --retries --max-parallel --max-failures --on-end --notify --notify-on --hold --help' kind='jobs'
         case $3 in
         --name) kind='' ;;
         --gpus|-g) kind='' ;;
         --devices) kind='gpus' ;;
         --fraction|-f) kind='' ;;
         --gpu-memory|-m) kind='' ;;
+        --time|-t) kind='' ;;
         --gpu-model) kind='' ;;
         --min-gpu-memory) kind='' ;;
         --among) kind='gpus' ;;
         --prefer) kind='gpus' ;;
         --pool) kind='pools' ;;
         --wait-timeout) kind='' ;;
-        --time|-t) kind='' ;;
         --deadline) kind='' ;;
         --priority) kind='low normal high' ;;
         --after) kind='jobs' ;;

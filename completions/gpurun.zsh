@@ -146,14 +146,14 @@ _gpuctl() {
         '-f+[Share GPUs, and book this part of each]:value: ' \
         '--gpu-memory=[Share GPUs, and book this much memory on each]:value: ' \
         '-m+[Share GPUs, and book this much memory on each]:value: ' \
+        '--time=[Stop the job after this long]:value: ' \
+        '-t+[Stop the job after this long]:value: ' \
         '--gpu-model=[Choose only GPUs of this model]:value: ' \
         '--min-gpu-memory=[Choose only GPUs with at least this total memory]:value: ' \
         '--among=[Choose only among these GPUs]:value:_gpurun_words gpus' \
         '--prefer=[Choose these GPUs first, in this order]:value:_gpurun_words gpus' \
         '--pool=[Choose only among the GPUs of this pool]:value:_gpurun_words pools' \
         '--wait-timeout=[Wait in the queue for at most this long]:value: ' \
-        '--time=[Stop the job after this long]:value: ' \
-        '-t+[Stop the job after this long]:value: ' \
         '--deadline=[Aim to finish by WHEN]:value: ' \
         '--priority=[Priority in the queue]:value:(low normal high)' \
         '--preemptible[Use idle GPUs, but be stopped when another job needs them]' \
@@ -192,14 +192,14 @@ _gpuctl() {
         '-f+[Share GPUs, and book this part of each]:value: ' \
         '--gpu-memory=[Share GPUs, and book this much memory on each]:value: ' \
         '-m+[Share GPUs, and book this much memory on each]:value: ' \
+        '--time=[Stop the job after this long]:value: ' \
+        '-t+[Stop the job after this long]:value: ' \
         '--gpu-model=[Choose only GPUs of this model]:value: ' \
         '--min-gpu-memory=[Choose only GPUs with at least this total memory]:value: ' \
         '--among=[Choose only among these GPUs]:value:_gpurun_words gpus' \
         '--prefer=[Choose these GPUs first, in this order]:value:_gpurun_words gpus' \
         '--pool=[Choose only among the GPUs of this pool]:value:_gpurun_words pools' \
         '--wait-timeout=[Wait in the queue for at most this long]:value: ' \
-        '--time=[Stop the job after this long]:value: ' \
-        '-t+[Stop the job after this long]:value: ' \
         '--deadline=[Aim to finish by WHEN]:value: ' \
         '--priority=[Priority in the queue]:value:(low normal high)' \
         '--preemptible[Use idle GPUs, but be stopped when another job needs them]' \
@@ -261,8 +261,8 @@ _gpuctl() {
         '--help[Show this message and exit]' ;;
     audit) _arguments '--last=[List only the last N changes]:value: ' \
         '-n+[List only the last N changes]:value: ' \
-        '--user=[List only what this user did, or what was done to theirs]:value: ' \
-        '-u+[List only what this user did, or what was done to theirs]:value: ' \
+        '--user=[List only what this user did, or what was done to their jobs]:value: ' \
+        '-u+[List only what this user did, or what was done to their jobs]:value: ' \
         '--since=[Start from this time]:value: ' \
         '--json[Print JSON]' \
         '--csv[Print CSV]' \

@@ -483,6 +483,7 @@ def request_fields(settings: Layer) -> Request:
         wait=wait,
         wait_timeout=value(settings, "wait_timeout") if wait else None,
         time=value(settings, "time"),
+        time_is_default="time" in settings and not settings["time"].is_explicit,
         deadline=value(settings, "deadline"),
         priority=PRIORITIES[value(settings, "priority", "normal")],
         preemptible=value(settings, "preemptible", False),

@@ -19,7 +19,7 @@ def cancel(queue: Queue, jobs: Sequence[Ticket | Listing], reason: str) -> dict[
         if isinstance(job, Ticket) and job.started is None and not job.request.job_id:
             answers[job.id] = queue.cancel(job.id, reason)
     listed = [job for job in jobs if isinstance(job, Listing) or job.request.job_id]
-    answers |= _cancel_own_rows(queue, [job.id for job in listed if job.uid == queue.machine.caller.uid])
+    answers |= _cancel_own_rows(queue, [job.id for job in listed if job.uid == queue.machine.caller.uid], reason)
     if others := [job for job in listed if job.id not in answers]:
         answers |= _cancel_by_order(queue, others, reason)
     for job in sorted(jobs, key=lambda job: job.started is not None):
@@ -45,11 +45,11 @@ def _cancel_by_order(queue: Queue, jobs: Sequence[Ticket | Listing], reason: str
     return {job.id: "cancelled" for job in jobs if isinstance(job, Listing)}
 
 
-def _cancel_own_rows(queue: Queue, job_ids: Sequence[int]) -> dict[int, str]:
+def _cancel_own_rows(queue: Queue, job_ids: Sequence[int], reason: str) -> dict[int, str]:
     """If the spool cannot be written, as on a full disk, the jobs are cancelled through the ledger instead."""
     try:
         own = steering.open_own(queue) if job_ids else None
         rows = [row for job_id in job_ids if own and (row := own.spool.find(job_id)) and row.state != ENDED]
-        return own.cancel(rows) if own and rows else {}
+        return own.cancel(rows, reason) if own and rows else {}
     except SpoolError:
         return {}

@@ -24,9 +24,10 @@ _MODE_FIELDS = ("mode", "mode_chosen", "fraction", "memory")
 _REQUEST_FIELDS = {
     **dict.fromkeys(("gpus", "devices", "no_gpu"), ("gpus", "devices", "no_gpu")),
     **dict.fromkeys(("exclusive", "shared", "fraction", "gpu_memory"), _MODE_FIELDS),
+    "time": ("time", "time_is_default"),
     "gpu_model": ("model",),
     "min_gpu_memory": ("min_memory",),
-    **{name: (name,) for name in ("among", "prefer", "pool", "wait_timeout", "time", "deadline", "priority")},
+    **{name: (name,) for name in ("among", "prefer", "pool", "wait_timeout", "deadline", "priority")},
     **{name: (name,) for name in ("preemptible", "after", "after_any", "begin", "name", "ids", "no_port")},
     **{name: (name,) for name in ("bind_cpus", "kill_leftovers")},
 }

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from gpurun import log
 from gpurun.background import conditions, publishing, recovery, submit
 from gpurun.client.mode import open_queue
+from gpurun.config import files
 from gpurun.control.queue import Queue
 from gpurun.errors import GpurunError, UsageError
 from gpurun.host import users
@@ -20,20 +21,27 @@ from gpurun.spool.database import Damaged, Spool
 from gpurun.spool.rows import ENDED, JOB, RUNNING, SWEEP, Row
 from gpurun.spool.transitions import Result
 from gpurun.spool.writers import Writer
+from gpurun.text import with_reason
 
 
 def revive(say: Callable[[str], None]) -> None:
     """If this user has a spool, see to the rows whose dispatcher has died."""
     if where := location.existing():
         wakeups.await_submissions(own_context())
-        queue = open_queue(lenient=True)
         try:
             with closing(Spool(where.path)) as spool:
-                Steering(spool, queue).recover()
+                if _needs_ledger(spool) or os.path.isdir(files.ledger_path()):
+                    Steering(spool, open_queue(lenient=True)).recover()
+                else:  # A command that only looks must not create the ledger.
+                    payloads.forget_old_jobs(spool)
         except Damaged as error:
             say(str(error))
             with closing(database.open_checked(where.path, say)) as spool:
-                publishing.publish_all(spool, queue)
+                publishing.publish_all(spool, open_queue(lenient=True))
+
+
+def _needs_ledger(spool: Spool) -> bool:
+    return bool(spool.rows(f"{queries.LIVE} LIMIT 1") or events.due(spool, context.own(), None, 1))
 
 
 def open_own(queue: Queue) -> "Steering | None":
@@ -123,9 +131,9 @@ class Steering:
                 self.spool.update(row.key, promoted=rank or 1)
         self.apply(rows)
 
-    def cancel(self, rows: Sequence[Row]) -> dict[int, str]:
+    def cancel(self, rows: Sequence[Row], reason: str) -> dict[int, str]:
         """Returns what happened to each job, by its id, worded to follow "job 41"."""
-        detail = f"cancelled by {users.name_of(os.geteuid())}"
+        detail = with_reason(f"cancelled by {users.name_of(os.geteuid())}", reason)
         with self.changing():  # All at once, or a later one would get the ticket of an earlier one.
             rows = self.current(rows)
             for row in rows:
@@ -137,10 +145,10 @@ class Steering:
         wakeups.wake(row.owner for row in rows)  # The waiters leave the queue before a GPU becomes free.
         for row in rows:
             if row.kind == JOB and row.state == RUNNING:
-                answers[row.id] = self.queue.cancel(row.id)
+                answers[row.id] = self.queue.cancel(row.id, reason)
             elif row.kind == SWEEP and not self.spool.is_alive(row.owner):
                 for line in self.spool.rows("sweep = ? AND state = ?", row.key, RUNNING):
-                    self.queue.cancel(line.id)
+                    self.queue.cancel(line.id, reason)
         self.apply([row for row in rows if row.kind == JOB])
         return answers
 

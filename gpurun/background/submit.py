@@ -7,6 +7,7 @@ import sys
 from gpurun.client import agent_socket
 from gpurun.client.agent_socket import Connection
 from gpurun.errors import GpurunError
+from gpurun.host import limits
 from gpurun.protocol import words
 
 _MAX_STARTS = 3
@@ -43,7 +44,7 @@ def send(submission: bytes, fds: "list[int] | None" = None) -> int | None:
         connection.socket.sendall(submission)
         return follow(connection)
     except (EOFError, ConnectionError):
-        raise GpurunError(
+        raise limits.low_memory() or GpurunError(
             "the dispatcher died before it answered.\nBefore you submit the job again, look for it in: gpuctl status"
         ) from None
     finally:

@@ -81,7 +81,7 @@ def decide(pid: int, caller: dict[str, str], too_late: bool) -> Verdict:
     while True:
         with _take_lock(machine) as lock:
             ticket = guard_relatives.find_ticket(asked, program.mask, machine)
-            if ticket is None or ticket.gpus:
+            if ticket is None or ticket.may_use_gpus:
                 return _decide_under_lock(program, asked, ticket, queue, lock)
         # Another process of this program is waiting in the queue on behalf of all of them.
         if not processes.process(pid):

@@ -251,6 +251,8 @@ def wrong_value(path: str, heading: str, key: str, value: Any, bad: BadValue) ->
 def _parse_table(path: str, heading: str, table: Mapping[str, Any], parsers: Mapping[str, _Parser]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in table.items():
+        if heading == "policy" and key in ("gpu_hours_per_week", "group_max_gpus"):
+            raise ConfigError(f'{path}: {key} belongs under a heading such as [limits."@students"], and not [policy].')
         check_key(path, heading, key, parsers)
         if (value == "off" and key in _CAN_BE_OFF) or (key, value) == ("deadlines", "everyone"):
             values[key] = None

@@ -1,9 +1,10 @@
 """Recording who has changed what, and why."""
 
 import os
-import syslog
+import socket
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from gpurun import log
 from gpurun.host import users
@@ -13,6 +14,9 @@ from gpurun.model.ticket import Ticket
 from gpurun.state.machine import Machine
 from gpurun.text import job_list, printable
 from gpurun.units import whole
+
+_AUTHPRIV_NOTICE = 10 << 3 | 5  # Syslog's facility and level.
+_SYSLOG_TIMEOUT = 0.5
 
 
 def record(
@@ -27,7 +31,7 @@ def record(
 ) -> None:
     """Add a change of the caller's to the audit trail. A full disk must not stop a cancel, so a failure is only logged.
 
-    Do not hold the mutex, because syslog can block.
+    Do not hold the mutex, because syslog can be slow.
     """
     sudo_uid = whole(os.environ.get("SUDO_UID", ""), 10) if machine.caller.uid == 0 else None
     entry = audit.Entry(
@@ -36,9 +40,20 @@ def record(
     with log.on_failure(f"cannot add to the audit trail in {machine.folder.path}", OSError):
         audit.append(machine.folder, entry)
     if machine.folder.root_only:
-        syslog.openlog("gpurun", syslog.LOG_PID, syslog.LOG_AUTHPRIV)
-        syslog.syslog(syslog.LOG_NOTICE, _sentence(entry))
-        syslog.closelog()
+        _send_to_syslog(_sentence(entry))
+
+
+def _send_to_syslog(text: str) -> None:
+    """The C library's syslog() would wait for ever for a daemon that is stuck."""
+    has_no_daemon = suppress(FileNotFoundError, ConnectionRefusedError)
+    with (
+        log.on_failure("cannot write to syslog", OSError),
+        has_no_daemon,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as daemon,
+    ):
+        daemon.settimeout(_SYSLOG_TIMEOUT)
+        daemon.connect("/dev/log")
+        daemon.send(f"<{_AUTHPRIV_NOTICE}>gpurun[{os.getpid()}]: {text}".encode())
 
 
 def record_jobs(machine: Machine, action: str, jobs: Sequence[Ticket | Listing], reason: str) -> None:

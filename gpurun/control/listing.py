@@ -70,7 +70,7 @@ def order(machine: Machine, job_ids: Sequence[int], what: str | None, reason: st
         for uid, own in groupby(sorted(listings, key=lambda each: each.uid), key=lambda each: each.uid):
             ordered = (each._replace(order=what, ordered_by=machine.caller.uid, order_reason=reason) for each in own)
             machine.backlog.change(mutex, uid, ordered)
-    auditing.record_jobs(machine, what or "release", listings, reason)
+    auditing.record_jobs(machine, what or "release", [each for each in listings if each.order != what], reason)
 
 
 def _own(machine: Machine, listing: Listing, old: Listing | None = None) -> Listing:

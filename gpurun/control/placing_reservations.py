@@ -1,7 +1,7 @@
 """Choosing the GPUs for a new reservation."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from gpurun.errors import Unavailable
 from gpurun.host import system
@@ -40,20 +40,34 @@ def as_administrator(
     """The GPUs that will be free soonest for `new`, whatever the pools' rules and quotas, and warnings."""
     open_pools = tuple(pool._replace(allow=None, mode=None, max_time=None) for pool in snapshot.policy.pools)
     policy = snapshot.policy._replace(pools=open_pools if request.pool else (), max_gpus_per_user=None, max_time=None)
-    admission = admit(request, snapshot.gpus, policy, machine.user(machine.caller.uid))
-    states = gpu_states_of_machine(admission.gpus, list(snapshot.tickets.values()), policy, snapshot.now).values()
+    # For a reservation that repeats, -g all includes the GPUs that are out of service today.
+    offered = [gpu._replace(fault=None) if new.every and gpu.identified else gpu for gpu in snapshot.gpus]
+    admission = admit(request, offered, policy, machine.user(machine.caller.uid))
+    admitted = [gpu for gpu in snapshot.gpus if any(gpu.uuid == each.uuid for each in admission.gpus)]
+    states = gpu_states_of_machine(admitted, list(snapshot.tickets.values()), policy, snapshot.now).values()
     start, count = new.start - system.epoch(), admission.request.gpus or 0
+    unreserved = _unreserved(machine, states, snapshot, new, count)
+    chosen = sorted(unreserved, key=lambda state: (bool(state.gpu.fault), _free_at(state, start)))[:count]
+    warnings = [*_about_gpus(chosen, snapshot), *_about_jobs(chosen, snapshot, start, new)]
+    if request.gpus is None and not request.devices:
+        left_out = [state.gpu for state in states if state not in chosen and state.gpu.fault]
+        warnings += [f"-g all leaves out GPU {gpu.label}, which {printable(gpu.fault or '')}." for gpu in left_out]
+    return [state.gpu for state in states if state in chosen], warnings
+
+
+def _unreserved(
+    machine: Machine, states: Iterable[GpuState], snapshot: Snapshot, new: Reservation, count: int
+) -> list[GpuState]:
+    """The GPUs on which `new` would overlap no other reservation. Raises Unavailable if they are fewer than `count`."""
     names = [f"{each.id}.{reservations.SUFFIX}" for each in snapshot.reservations]
     overlapping = [each for each in reservations.load(machine.folder, names) if recurrence.overlap(each, new)]
     unreserved = [state for state in states if not any(state.gpu.uuid in each.gpus for each in overlapping)]
     if len(unreserved) < count:
         raise Unavailable(
             f"only {counted(len(unreserved), 'GPU')} of those can be reserved for that time: the rest already are.\n"
-            "To see the reservations: gpuctl status"
+            f"It would overlap reservation {', '.join(str(each.id) for each in overlapping)}. See: gpuctl status"
         )
-    chosen = sorted(unreserved, key=lambda state: (bool(state.gpu.fault), _free_at(state, start)))[:count]
-    warnings = [*_about_gpus(chosen, snapshot), *_about_jobs(chosen, snapshot, start, new)]
-    return [state.gpu for state in states if state in chosen], warnings
+    return unreserved
 
 
 def _free_at(state: GpuState, start: float) -> float:

@@ -38,7 +38,7 @@ class Queue(Protocol):
         """Order other users' listed jobs to be cancelled or held, or with None take a hold back."""
 
     def record_own(self, job_ids: Sequence[int], what: str | None, reason: str) -> None:
-        """Only add to the audit trail, for a caller who does the same to their own jobs in their spool."""
+        """Add to the audit trail that the caller cancels, holds or (with None) releases jobs in their own spool."""
 
     def join(self, job_id: int, pid: int) -> Joined | None:
         """Add a process of the caller's to a running job of the caller's. None if the job has ended."""

@@ -63,7 +63,8 @@ def _check_allowed(machine: Machine, length: float, options: ReservationOptions)
             raise UsageError("a user who has a weekly budget cannot reserve GPUs.\nAsk an administrator to do it.")
     if holder is not None and not users.exists(holder):
         kind = "group" if holder.startswith("@") else "user"
-        raise UsageError(f"--for {printable(holder)}: there is no such {kind} here.")
+        hint = f"\nFor the group, write @{printable(holder)}" if users.exists(f"@{holder}") else ""
+        raise UsageError(f"--for {printable(holder)}: there is no such {kind} here.{hint}")
     if options.every is None and options.until is not None:
         raise UsageError("--until is for a reservation that repeats.\nAdd --every 1w, or give the length with -t.")
     if options.every is not None and options.every < max(length, reservations.MIN_PERIOD):
@@ -122,7 +123,7 @@ def release(machine: Machine, reservation_ids: Sequence[int], reason: str) -> No
 
 
 def _record(machine: Machine, action: str, reservation: Reservation, reason: str) -> None:
-    subject = f"reservation {reservation.id} of GPU {','.join(reservation.labels)} for {explain.holder_of(reservation)}"
+    subject = f"GPU {','.join(reservation.labels)} for {explain.holder_of(reservation)} (reservation {reservation.id})"
     if action == "reserve":
         begins = time.strftime("%Y-%m-%d %H:%M", time.localtime(reservation.start))
         subject += f", {format_duration(round(reservation.end - reservation.start, 3))} from {begins}"

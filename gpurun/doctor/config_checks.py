@@ -2,6 +2,7 @@
 
 import glob
 import os
+import stat
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 
@@ -42,13 +43,28 @@ def _hooks(config: files.Config, for_root: bool) -> Iterator[Finding]:
         message = f"[hooks] in {path} is ignored for your jobs, because another user can change that file"
         yield Finding("hooks", WARNING, message, f"Move it to a file that only root can change, in {_ROOTS_FOLDER}.")
     for command in config.hooks.commands:
-        program = printable(command[0])
-        if not os.path.isfile(command[0]) or not os.stat(command[0]).st_mode & 0o111:
-            yield Finding("hooks", PROBLEM, f"{program} is not a program", "Create it, and make it executable.")
-        for path in files_named_by(command) if for_root else ():
-            if weakness := weakness_of(path):
-                message = f"root does not run the hook {program}, because {weakness}"
-                yield Finding("hooks", PROBLEM, message, "Let only root change it (chown root, chmod go-w).")
+        try:
+            yield from _hook(command, for_root)
+        except (FileNotFoundError, NotADirectoryError):
+            yield _not_a_program(command[0])
+        except OSError as error:
+            if not for_root:  # Otherwise root runs it, and may well keep it in a folder that is closed to us.
+                message = f"you cannot run the hook {printable(command[0])}: {error.strerror}"
+                yield Finding("hooks", PROBLEM, message, "In cooperative mode, every user must be able to run it.")
+
+
+def _hook(command: Sequence[str], for_root: bool) -> Iterator[Finding]:
+    mode = os.stat(command[0]).st_mode
+    if not stat.S_ISREG(mode) or not mode & 0o111:
+        yield _not_a_program(command[0])
+    if for_root:
+        for weakness in filter(None, map(weakness_of, files_named_by(command))):
+            message = f"root does not run the hook {printable(command[0])}, because {weakness}"
+            yield Finding("hooks", PROBLEM, message, "Let only root change it (chown root, chmod go-w).")
+
+
+def _not_a_program(path: str) -> Finding:
+    return Finding("hooks", PROBLEM, f"{printable(path)} is not a program", "Create it, and make it executable.")
 
 
 def _policy_files(machine: Machine) -> Iterator[Finding]:
@@ -58,9 +74,19 @@ def _policy_files(machine: Machine) -> Iterator[Finding]:
         yield Finding("config", OK, f"the policy is in {', '.join(used)}")
     elif loaded:
         yield Finding("config", OK, "there is no policy file, so the defaults apply")
+    if loaded and not files.chosen_path():
+        yield from _private_files(used)
     yield from _ignored_files(machine.folder.path, used)
     if loaded and used and os.path.basename(os.path.dirname(used[0])) != "config.d":
         yield from keys_unknown_to_first_release(used[0])
+
+
+def _private_files(used: Sequence[str]) -> Iterator[Finding]:
+    """Root can read a file that keeps every other user from running a job."""
+    for path in sorted({*used, *map(os.path.dirname, used)}):
+        if not os.stat(path).st_mode & stat.S_IROTH:
+            message = f"not every user can read {path}, and those who cannot are refused"
+            yield Finding("config", WARNING, message, f"chmod a+rX {path}")
 
 
 def _ignored_files(ledger: str, used: Sequence[str]) -> Iterator[Finding]:

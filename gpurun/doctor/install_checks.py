@@ -4,20 +4,16 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import closing
 
 from gpurun import paths
-from gpurun.agent.root_connection import RootConnection
 from gpurun.config import files, manifest
 from gpurun.config.manifest import Manifest
 from gpurun.doctor.findings import OK, PROBLEM, WARNING, Finding, failure
-from gpurun.enforced import fence_rules
 from gpurun.errors import GpurunError
 from gpurun.host import cgroups, system
 from gpurun.host.ownership import weakness_of
-from gpurun.install import root_copy, trust
+from gpurun.install import fence_steps, root_copy, trust
 from gpurun.model.settings import Enforce
-from gpurun.protocol import root_calls
 
 _INSTALL = "sudo gpuctl install"
 
@@ -80,7 +76,7 @@ def _launcher() -> Finding:
 def _fence(installed: Manifest, configured: Enforce | None) -> Iterator[Finding]:
     cgroups.root()  # This raises an error, with advice, if the machine has no cgroup v2.
     scope = installed.enforce.scope
-    fence = _inspect_fence()
+    fence = fence_steps.inspect()
     if not fence.standing:
         message = "it is not attached, so anyone can open any GPU until the next job starts"
         yield Finding("fence", PROBLEM, message, "Run sudo gpuctl fence. Then find out why it did not run at boot.")
@@ -96,14 +92,6 @@ def _fence(installed: Manifest, configured: Enforce | None) -> Iterator[Finding]
     elif scope == "/" and _docker_uses_system_slice():
         message = "Docker puts containers in system.slice, where those that do not run as root get no GPU"
         yield Finding("fence", WARNING, message, 'Set "cgroup-parent": "docker.slice" in /etc/docker/daemon.json.')
-
-
-def _inspect_fence() -> root_calls.Inspected:
-    """The state of the fence, as it applies to this process. Only root can ask the kernel directly."""
-    if os.geteuid() == 0:
-        return fence_rules.inspect(0, os.getpid())
-    with closing(RootConnection()) as root:
-        return root.call(root_calls.Inspect(os.getpid()), root_calls.Inspected)
 
 
 def _docker_uses_system_slice() -> bool:

@@ -1,8 +1,11 @@
 """Attaching the fence, at install and at boot, and removing it."""
 
+import os
+from contextlib import closing
 from functools import partial
 
 from gpurun import paths
+from gpurun.agent.root_connection import RootConnection
 from gpurun.client.mode import open_ledger
 from gpurun.config import manifest
 from gpurun.config.manifest import Manifest
@@ -13,6 +16,7 @@ from gpurun.install import migration, preflight, root_copy
 from gpurun.install.plan import Step
 from gpurun.install.transaction import Transaction
 from gpurun.ledger import locks
+from gpurun.protocol import root_calls
 
 
 def attach_installed() -> None:
@@ -23,6 +27,14 @@ def attach_installed() -> None:
         raise UsageError("gpurun was installed without the fence.\nTo add it: sudo gpuctl install --fence")
     with job_cgroups.explained("attach the fence"):
         _attach(installed, Fence.find(installed.enforce.scope))
+
+
+def inspect() -> root_calls.Inspected:
+    """The state of the fence, as it applies to this process. Only root can ask the kernel directly."""
+    if os.geteuid() == 0:
+        return fence_rules.inspect(0, os.getpid())
+    with closing(RootConnection()) as root:
+        return root.call(root_calls.Inspect(os.getpid()), root_calls.Inspected)
 
 
 def add(wanted: Manifest, previous: Manifest | None) -> list[Step]:

@@ -30,8 +30,8 @@ class ToEnforced:
         self._reservations: list[Reservation] = []
         self._job_count = 0
         self._policy_files: dict[str, str] = {}  # Each policy file in the ledger, and where it belongs in /etc.
-        if os.path.isdir(files.DEFAULT_LEDGER):
-            self._read(open_ledger(files.DEFAULT_LEDGER, lenient=True))
+        if cooperative := history_import.cooperative_ledger():
+            self._read(cooperative)
 
     def _read(self, cooperative: Machine) -> None:
         self._cooperative = cooperative
@@ -39,7 +39,7 @@ class ToEnforced:
         names = folder.names()
         overrides = cooperative.overrides(names)
         self._drains = [drain for drain in overrides.drains.values() if drain.drained]
-        for reservation in reservations.load(folder, names):
+        for reservation in cooperative.stored_reservations(names):
             if overrides.end_of(reservation) > time.time():
                 self._reservations.append(reservation)
         self._job_count = len(cooperative.scan().live)
@@ -55,7 +55,8 @@ class ToEnforced:
         for reservation in self._reservations:
             labels = printable(",".join(reservation.labels))
             holder = explain.holder_of(reservation)
-            lines.append(f"    and carry over reservation {reservation.id} of GPU {labels} for {holder}")
+            terms = "".join(f", which {note}" for note in explain.reservation_terms(reservation))
+            lines.append(f"    and carry over reservation {reservation.id} of GPU {labels} for {holder}{terms}")
         return "\n".join(lines)
 
     def warnings(self) -> list[str]:
@@ -92,6 +93,7 @@ def to_cooperative(enforced: Machine, changes: Transaction) -> None:
     """Drop the drains and reservations of root's ledger, and let the cooperative ledger continue its job ids."""
     for name in filter(drains.is_hold, enforced.folder.names()):
         changes.remove(os.path.join(enforced.folder.path, name))
+    history_import.note_fence_removed(changes)
     if history_import.has_own_history():
         cooperative = open_ledger(files.DEFAULT_LEDGER, lenient=True)
         with locks.mutex(cooperative.folder) as mutex:

@@ -20,7 +20,7 @@ class Plan(NamedTuple):
 
     steps: list[Step]
     warnings: list[str]
-    result: str  # What the machine has afterwards, such as "gpurun 0.2.0 in enforced mode, without the guard".
+    subject: str  # What is installed or removed, such as "gpurun 0.2.0 in enforced mode, without the guard".
     clean_up: Callable[[], None]  # Deletes what is no longer needed. This cannot be undone, and may fail harmlessly.
 
     def carry_out(self, record: Callable[[], None]) -> None:

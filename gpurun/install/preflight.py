@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 
 from gpurun import paths
 from gpurun.config import files
@@ -47,7 +48,8 @@ def require_installable(wanted: Manifest, boot_files: Iterable[str], config: fil
         compiler.find("gpuctl install")
     if wanted.fence:
         trust.require_safe([paths.ENFORCED_LEDGER, files.MACHINE_FILE, *files.drop_ins(files.MACHINE_FILE)])
-        trust.require_safe(path for command in config.hooks.commands for path in files_named_by(command))
+        with suppress(PermissionError):  # A --dry-run without root may not see into the hooks' folder.
+            trust.require_safe(path for command in config.hooks.commands for path in files_named_by(command))
         _require_setuid_mount()
         _require_usable_scope(wanted.enforce.scope)
 

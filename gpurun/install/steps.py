@@ -29,7 +29,7 @@ from gpurun.install import (
 from gpurun.install.plan import Plan, Step
 from gpurun.install.system_files import File
 from gpurun.install.transaction import missing_folders
-from gpurun.ledger import backup
+from gpurun.ledger import audit, backup
 
 _UID_MIN = re.compile(rb"^[ \t]*UID_MIN[ \t]+([1-9][0-9]{0,8})\b", re.MULTILINE)
 _DEFAULT_UID_MIN = 1000
@@ -97,7 +97,7 @@ def _described(installed: Manifest) -> str:
 
 def record(action: str, plan: Plan, reason: str) -> None:
     """Add an install or an uninstall to the audit trail in root's ledger, which gpuctl audit reads in both modes."""
-    auditing.record(open_ledger(paths.ENFORCED_LEDGER, lenient=True), action, plan.result, reason)
+    auditing.record(open_ledger(paths.ENFORCED_LEDGER, lenient=True), action, plan.subject, reason)
 
 
 def plan_uninstall() -> Plan:
@@ -117,14 +117,17 @@ def plan_uninstall() -> Plan:
         # Cooperative jobs may be running from root's copy too.
         preflight.require_no_jobs(open_ledger(files.ledger_path(), lenient=True))
 
-    keep_ledger = history_import.has_own_history()
-    warnings = []
+    keep_ledger = history_import.has_own_history() or _has_audit_of_queue()
     if keep_ledger:
-        warnings.append(
-            f"{paths.ENFORCED_LEDGER} is kept, so that gpuctl history and gpuctl report still show its jobs. "
-            "You may delete it."
-        )
-    return Plan(steps, warnings, "gpurun for all users", partial(_delete_installation, installed, keep_ledger))
+        fate = "is kept, so that gpuctl history, report and audit still show what is in it. You may delete it."
+    else:
+        fate = "is deleted, because no job has ended in it. Its audit trail of the installs remains in syslog."
+    return Plan(
+        steps,
+        [f"{paths.ENFORCED_LEDGER} {fate}"],
+        "gpurun for all users",
+        partial(_delete_installation, installed, keep_ledger),
+    )
 
 
 def _target_real_machine() -> None:
@@ -173,6 +176,14 @@ def _steps_before_fence(wanted: Manifest, previous: Manifest | None, new_files: 
     steps += file_steps.write(new_files, old_files)
     steps += file_steps.edit_environment(guard=wanted.guard)
     return steps
+
+
+def _has_audit_of_queue() -> bool:
+    """Whether root's audit trail has more than installs."""
+    if not os.path.isdir(paths.ENFORCED_LEDGER):
+        return False
+    entries = audit.read([open_ledger(paths.ENFORCED_LEDGER, lenient=True).folder], since=0)
+    return any(entry.action != "install" for entry in entries)
 
 
 def _delete_old_releases(wanted: Manifest, previous: Manifest | None) -> None:

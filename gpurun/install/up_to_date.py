@@ -7,9 +7,9 @@ from pathlib import Path
 
 from gpurun import paths
 from gpurun.config.manifest import Manifest
-from gpurun.enforced.fence import Fence
+from gpurun.errors import GpurunError
 from gpurun.host.ownership import weakness_of
-from gpurun.install import guard_files, history_import, root_copy, system_files
+from gpurun.install import fence_steps, guard_files, history_import, root_copy, system_files
 from gpurun.install.system_files import File
 
 
@@ -24,7 +24,7 @@ def is_installed(installed: Manifest, wanted_files: Mapping[str, File]) -> bool:
             and (not installed.guard or _has_guard(installed))
             and (_has_fence(installed) if installed.fence else not os.path.exists(paths.LAUNCHER))
         )
-    except OSError:  # A file is missing, or a --dry-run without root cannot look at the fence.
+    except (OSError, GpurunError):  # A piece is missing, or does not work.
         return False
 
 
@@ -48,4 +48,4 @@ def _has_fence(installed: Manifest) -> bool:
     """The launcher has the path of root's copy compiled in."""
     if not _is_roots(paths.LAUNCHER, 0o4755) or os.fsencode(installed.release) not in Path(paths.LAUNCHER).read_bytes():
         return False
-    return not history_import.steps() and Fence.find(installed.enforce.scope) is not None
+    return not history_import.steps() and fence_steps.inspect().standing

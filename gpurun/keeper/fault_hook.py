@@ -24,9 +24,11 @@ def run_if_new(machine: Machine, reading: Reading, mutex: Callable[[], AbstractC
         return
     ignored = devices.named(machine.policy.ignore_health, reading.gpus, strict=False)
     cards = {gpu.label: gpu for gpu in reading.gpus if gpu.instance is None}
-    faulty = {label for label, gpu in cards.items() if _is_lost(gpu) or (gpu.unfit and gpu not in ignored)}
+    faulty = {label for label, gpu in cards.items() if gpu.is_lost or (gpu.unfit and gpu not in ignored)}
     with log.on_failure(f"cannot run the {GPU_FAULT} hook", LedgerError, OSError), suppress(Busy):
-        if faulty == faults.reported(machine.folder):
+        reported = faults.reported(machine.folder)
+        faulty |= reported - cards.keys()  # A reading in a container may not have all the GPUs.
+        if faulty == reported:
             return
         with mutex() as held:
             new = faults.exchange(held, machine.folder, faulty)
@@ -34,10 +36,6 @@ def run_if_new(machine: Machine, reading: Reading, mutex: Callable[[], AbstractC
             variables = _variables(cards[label])
             hook = Hook(GPU_FAULT, hooks.gpu_fault, hooks.timeout, f"GPU {label}", variables, machine.folder.root_only)
             os.close(hook_process.start(hook))
-
-
-def _is_lost(gpu: Gpu) -> bool:
-    return not gpu.capacity and not gpu.partitioned
 
 
 def _variables(gpu: Gpu) -> dict[str, str]:

@@ -19,6 +19,8 @@ from gpurun.text import printable, shorten
 from gpurun.units import format_duration
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# With these, a gpuctl in the hook finds the same ledger and driver, as it must in a sandbox.
+_INHERITED = ("GPURUN_STATE_DIR", "GPURUN_CONFIG", "GPURUN_SANDBOX", "LD_LIBRARY_PATH")
 _SUCCESS = b"\n"
 _HELPER_PATIENCE = 5  # Seconds after the deadline. The helper itself can hang, on a file system that does.
 _POLL = 0.1
@@ -113,10 +115,11 @@ def _run(hook: Hook) -> tuple[str, str]:
             return f"was not run, because {weakness}, and only root may be able to change it", ""
     ours, theirs = os.pipe()
     variables = {name: printable(value) for name, value in hook.variables.items()}  # A NUL would keep it from running.
+    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ and not hook.as_root}
     pid = os.posix_spawn(
         hook.command[0],
         hook.command,
-        {"PATH": _PATH, "HOME": os.path.expanduser("~"), "GPURUN_HOOK": hook.name, **variables},
+        {"PATH": _PATH, "HOME": os.path.expanduser("~"), "GPURUN_HOOK": hook.name, **inherited, **variables},
         file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 1), (os.POSIX_SPAWN_DUP2, theirs, 2)],
         setpgroup=0,
         setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),

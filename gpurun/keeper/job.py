@@ -205,9 +205,10 @@ class KeptJob:
                 call, "cancelled before it started" if is_waiting else "had just ended" if has_ended else "cancelled"
             )
         elif command.verb == HAND_OVER:
-            if self.life.state not in states.IN_HOOK:  # The other keeper asks again until the hook has finished.
+            is_in_hook = self.life.state in states.IN_HOOK  # The other keeper asks again until that has finished.
+            if not is_in_hook:
                 self.hand_over()
-            answer(call, "handed over")
+            answer(call, "waits for a hook" if is_in_hook else "handed over")
         elif is_waiting:
             job_id = self.ticket.request.job_id
             fix = f"Use: gpuctl edit {job_id} -t DURATION" if job_id else "Cancel it, and ask again with a longer -t."

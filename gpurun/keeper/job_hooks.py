@@ -12,8 +12,8 @@ from gpurun.keeper.hook_process import Hook, HookRun
 from gpurun.keeper.states import State
 from gpurun.model import ticket as causes
 from gpurun.model.settings import JOB_END, JOB_START, MachineHooks
-from gpurun.model.ticket import Ticket
-from gpurun.protocol.messages import Granted
+from gpurun.model.ticket import JobEnd, Ticket
+from gpurun.protocol.messages import Granted, Refused
 from gpurun.state import outcomes
 
 if TYPE_CHECKING:
@@ -32,7 +32,6 @@ class JobHooks:
     """Runs `job_start` before the job gets its grant, and `job_end` before it is recorded."""
 
     def __init__(self, job: "KeptJob") -> None:
-        self.job_ended: float | None = None  # When the job itself was over, if `job_end` ran after that.
         self._job = job
         self._loop = job.keeper.loop
         self._run: HookRun | None = None
@@ -44,12 +43,16 @@ class JobHooks:
         self._start(JOB_START, {}, lambda problem: self._prepared(granted, problem))
 
     def clean_up(self) -> None:
-        """Run `job_end`. If the job has left while `job_start` runs, that finishes first."""
-        job, life = self._job, self._job.life
-        if self._run or job.registration is None:
+        """Run `job_end`. If the job has left while `job_start` runs, this is called again when that has finished."""
+        job, life, registration = self._job, self._job.life, self._job.registration
+        if self._run or registration is None:
             return
-        self.job_ended, job.registration.released = job.registration.released, None
         cause, status = life.cause or causes.EXITED, life.run.status if life.run else None
+        if life.run:  # If we are killed during the hook, others make the job's record from this.
+            runs_again = life.run.respooled or (cause == causes.PREEMPTED and life.run.asked_again)
+            ended = JobEnd(registration.released or system.now(), cause, status, life.detail, runs_again)
+            registration.update(job.ticket._replace(ended=ended))
+        registration.released = None  # The next grant needs a reading from after the hook.
         variables = {"GPURUN_END_CAUSE": cause, "GPURUN_EXIT_STATUS": str(outcomes.exit_status(cause, status))}
         self._start(JOB_END, variables, self._cleaned_up)
 
@@ -65,7 +68,8 @@ class JobHooks:
         if job.life.state is not State.PREPARING:
             self.clean_up()
         elif problem:
-            job.reject(UsageError(f"{problem}.\nThe job was not started. {log.HINT}"))
+            refusal = Refused.of(UsageError(f"{problem}.\nThe job was not started. {log.HINT}"))
+            job.handle(on.Rejected(causes.HOOK, problem, refusal))
         elif job.registration:
             job.registration.update(self._started_now(job.ticket))
             job.try_start(granted)

@@ -47,7 +47,9 @@ class Recorder:
 
     def _record(self, requeue: bool) -> Record:
         job, life = self._job, self._job.life
-        released = job.hooks.job_ended or (job.registration.released if job.registration else None)
+        released = job.registration.released if job.registration else None
+        if job.ticket.ended:  # The time of the administrator's hook is not the job's.
+            released = job.ticket.ended.at
         ended = time.time() - (system.now() - released if released else 0)
         record = accounting.record_of(job.ticket, life.cause or causes.EXITED, ended, system.epoch())
         record = record._replace(detail=life.detail, requeued=requeue, status=life.run.status if life.run else None)

@@ -17,14 +17,8 @@ from gpurun.protocol import wire
 from gpurun.protocol.messages import VERBS, Command, Refused, Reply
 from gpurun.state.machine import Machine
 
-_NOT_PLANNED_ON = (
-    "busy",
-    "gpu_busy",
-    "unused",
-    "warning",
-    "counted",
-    "job",
-)  # No plan depends on these fields of a ticket.
+# No plan depends on these fields of a ticket.
+_NOT_PLANNED_ON = ("busy", "gpu_busy", "unused", "warning", "counted", "job")
 
 
 class Listener(Protocol):

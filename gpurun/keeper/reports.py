@@ -48,7 +48,7 @@ class Reports:
         news = Queued(ticket.id, wait.place, reason, summary, holders, wait.start, wait.fits_within, plain, evicts)
         if ticket.paused == BUDGET:  # Who holds the GPUs is beside the point.
             news = Queued(ticket.id, wait.place, reason, "", over_budget=True)
-        job.waiter.report(news, wait, unsettled=not job.asked.request.wait and self._is_unsettled(plan))
+        job.waiter.report(news, wait, unsettled=not job.asked.request.wait and self._is_unsettled(ticket, plan))
 
     def _describe(self, ticket: Ticket, plan: Plan) -> tuple[str, tuple[str, ...]]:
         is_claimant = any(claimant == ticket.id for claimant, _ in plan.claimed.values())
@@ -59,9 +59,12 @@ class Reports:
             self._described[key] = explain.summary(states, snapshot), explain.holders(ticket, states, snapshot, plan)
         return self._described[key]
 
-    def _is_unsettled(self, plan: Plan) -> bool:
+    def _is_unsettled(self, waiter: Ticket, plan: Plan) -> bool:
         """Somebody ahead may fail to take a grant, and the helpers of a command that has just ended will follow it."""
         tickets = self._snapshot.tickets
         untaken = any(job_id in tickets and tickets[job_id].started is None for job_id in plan.grants)
-        closing = (tickets[job_id] for job_id in self._snapshot.scan.closing)
-        return untaken or any(ticket.state == RUNNING or ticket.hook for ticket in closing)
+        closing = [tickets[job_id] for job_id in self._snapshot.scan.closing]
+        in_hook = [ticket for ticket in closing if not ticket.may_use_gpus and ticket.hook]
+        if any(not set(ticket.gpus).isdisjoint(waiter.eligible) for ticket in in_hook):
+            return True
+        return untaken or any(ticket.state == RUNNING and ticket not in in_hook for ticket in closing)

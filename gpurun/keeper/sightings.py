@@ -28,9 +28,8 @@ def note(
     if not folder.exists or not folder.writes_for(os.geteuid()):  # In enforced mode, root has done this for us.
         return
     fault_hook.run_if_new(machine, reading, mutex or partial(locks.mutex, folder))
-    if not any(process.job is None for gpu in snapshot.gpus for process in gpu.processes):
-        return
-    states = gpu_states_of_machine(snapshot.gpus, list(snapshot.tickets.values()), snapshot.policy, snapshot.now)
+    gpus = [gpu for gpu in snapshot.gpus if any(process.job is None for process in gpu.processes)]
+    states = gpu_states_of_machine(gpus, snapshot.scan.holders, snapshot.policy, snapshot.now) if gpus else {}
     when = round(reading.finished + system.epoch(), 3)
     seen = [_span(process, state.gpu, when) for state in states.values() for process in state.unmanaged_processes]
     try:

@@ -277,6 +277,9 @@ def _record(life: Life, now: float) -> Step:
 
 
 def _cleaned_up(life: Life, event: on.CleanedUp, now: float) -> Step:
+    """A supervisor that has asked again has put the job back in its spool, even if it has left during the hook."""
+    if life.cause == causes.PREEMPTED and _run(life).asked_again and not life.supervised:
+        life = _with_run(life, respooled=True)
     return _record(life._replace(cleans_up=False), now)
 
 

@@ -66,12 +66,13 @@ def admitted(machine: Machine, ticket: Ticket, asked: LeaseRequest, snapshot: Sn
     ticket = with_rights(machine, ticket._replace(request=request, parent=parent.id if parent else None), snapshot)
     begun = [each for each in snapshot.reservations if each.id in ticket.reservations and each.start <= snapshot.now]
     admission = admit(request, snapshot.gpus, snapshot.policy, user, parent, begun, ticket.limits)
+    has_no_own_limit = request.time is None or request.time_is_default
     if request.ids == "index":
         numbering.require_indices(admission.gpus)
     return ticket._replace(
         request=admission.request,
         eligible=tuple(gpu.uuid for gpu in admission.gpus),
-        open_ended=request.time is None and any(reservation.ends_jobs for reservation in snapshot.reservations),
+        open_ended=has_no_own_limit and any(reservation.ends_jobs for reservation in snapshot.reservations),
         guest=admission.guest,
         share=share_of(user, snapshot.policy),
         may_jump=request.deadline is None or may_jump(user, snapshot.policy),

@@ -91,9 +91,13 @@ class Waiter:
         if job.asked.request.wait or job.asked.dry_run:
             return
         paused = self.paused()
-        patience = _SETTLE if unsettled or paused else 0
+        hooks = job.keeper.machine.config.hooks
+        settle = _SETTLE + (hooks.timeout if hooks.job_end else 0)
+        patience = _SETTLE if paused else 0
+        if unsettled:
+            patience = settle
         if wait.cause == why.EVICTING:
-            patience = _SETTLE + job.keeper.machine.policy.grace
+            patience = settle + job.keeper.machine.policy.grace
         self._refusable_since = self._refusable_since or now
         if now - self._refusable_since >= patience and paused != causes.STOPPED:
             job.handle(on.Rejected(causes.WAIT_TIMEOUT, "", self.refusal("", news)))

@@ -28,7 +28,8 @@ class Folder:
     def __init__(self, path: str, *, follow: bool, create: bool = True) -> None:
         """Without `create`, a folder that does not exist reads as empty, and cannot be written.
 
-        Whoever creates the cooperative ledger is its administrator, so a command that only looks must not.
+        Whoever creates the cooperative ledger is its administrator, so a command that only looks must not. Root's
+        ledger is created regardless.
         """
         self.path = path
         self.root_only = path == paths.ENFORCED_LEDGER

@@ -30,7 +30,7 @@ def write(folder: Folder, record: Record) -> None:
 
 
 def files(folder: Folder, *others: Folder) -> list[File]:
-    """Every user's files, the last written first. What the `others` have imported came from `folder`."""
+    """Every user's files, the last written first. Imported ones count only in `folder`, as they are copies."""
     found = [file for each in (folder, *others) for file in journal.files(each, KIND)]
     if folder.root_only:
         found += journal.files(folder, IMPORTED)

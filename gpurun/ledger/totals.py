@@ -3,6 +3,7 @@
 They are not in the user's account, because version 0.1.0 rewrites that without the fields that it does not know.
 """
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -38,10 +39,24 @@ def load(folder: Folder, names: Iterable[str]) -> dict[int, Totals]:
     """By uid, the totals in the valid files among `names`."""
     found = {}
     for name in sorted(name for name in names if name.startswith(f"{_KIND}.")):
-        if loaded := folder.load(name, Totals):
+        if (loaded := folder.load(name, Totals)) and _is_sound(loaded[0]):
             totals, status = loaded
             found[folder.owner(status, name.split(".")[1])] = totals
     return found
+
+
+def _is_sound(totals: Totals) -> bool:
+    """Any user can write such a file, and it must not make the metrics invalid."""
+    numbers = (
+        totals.held,
+        totals.busy,
+        totals.waited,
+        totals.week_used,
+        *totals.waits,
+        *dict(totals.outcomes).values(),
+    )
+    has_plain_names = all(re.fullmatch(r"[a-z-]{1,20}", name) for name, _ in totals.outcomes)
+    return min(numbers) >= 0 and list(totals.waits) == sorted(totals.waits) and has_plain_names
 
 
 def save(mutex: HeldMutex, folder: Folder, uid: int, totals: Totals) -> None:

@@ -1,7 +1,7 @@
 """When processes were seen on GPUs without a lease. Times are seconds since the epoch.
 
 Each observer keeps the processes that it saw last in one small file, and moves those that have gone to a journal.
-Several observers may have seen the same process, and no mutex is taken, so readers merge the spans of each process.
+Several observers may have seen the same process, and no mutex is taken, so spans can overlap.
 """
 
 from collections.abc import Iterator, Sequence
@@ -54,16 +54,13 @@ def note(folder: Folder, seen: Sequence[Span]) -> None:
 
 
 def _is_due(stored: Span, now: float) -> bool:
+    """A stored span may fall short by a tenth of its length, within those bounds."""
     return now - stored.last >= min(max((stored.last - stored.first) / 10, _MIN_INTERVAL), _MAX_INTERVAL)
 
 
 def spans(folders: Sequence[Folder], since: float) -> list[Span]:
-    """One span for each process and GPU that was seen from `since` on."""
-    merged: dict[tuple[str, str], Span] = {}
-    for span in (span for folder in folders for span in _stored(folder, since)):
-        other = merged.get(span.key, span)
-        merged[span.key] = span._replace(first=min(span.first, other.first), last=max(span.last, other.last))
-    return [span for span in merged.values() if span.first < span.last and span.last >= since]
+    """The spans that end at `since` or later."""
+    return [span for folder in folders for span in _stored(folder, since) if span.last >= since]
 
 
 def _stored(folder: Folder, since: float) -> Iterator[Span]:

@@ -64,6 +64,11 @@ class Gpu(NamedTuple):
         return str(self.index) if self.instance is None else f"{self.index}:{self.instance}"
 
     @property
+    def is_lost(self) -> bool:
+        """Whether it could not be read."""
+        return not self.capacity and not self.partitioned
+
+    @property
     def identified(self) -> bool:
         """Whether the UUID is real. A lost GPU may not even report its UUID, and then has a placeholder."""
         return bool(self.uuid) and not self.uuid.startswith(PLACEHOLDER_PREFIX)
@@ -84,4 +89,4 @@ class Reading(NamedTuple):
     @property
     def has_lost_gpu(self) -> bool:
         """Whether some GPU could not be read."""
-        return any(not gpu.capacity and not gpu.partitioned for gpu in self.gpus)
+        return any(gpu.is_lost for gpu in self.gpus)

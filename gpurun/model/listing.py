@@ -12,7 +12,7 @@ BY_OWNER = "owner"
 BY_OPERATOR = "operator"
 REBOOT = "reboot"
 FAILURES = "failures"  # A sweep has reached --max-failures.
-REFUSED = "refused"  # A sweep's request can no longer be granted.
+REFUSED = "refused"  # A sweep's request can no longer be granted, or the administrator's hook has failed.
 RENUMBERED = "renumbered"  # Its id was issued again after the ledger was deleted.
 STRANDED = "stranded"  # Its dispatcher has died, and no other may run it unasked.
 

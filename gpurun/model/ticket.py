@@ -1,10 +1,11 @@
 """A request's place in the ledger, and what is left of it afterwards."""
 
+import math
 from typing import NamedTuple
 
 from gpurun.model.failure import Failure
 from gpurun.model.request import Request
-from gpurun.model.settings import Limits
+from gpurun.model.settings import JOB_START, Limits
 
 # A keeper moves its ticket down this list. ORPHANED is never stored: observers use it for a lease with no keeper.
 WAITING = "waiting"
@@ -24,6 +25,7 @@ BUDGET = "budget"  # Its owner's GPU-hours for the week are used up. A waiter is
 RESERVATION = "reservation"  # Another's reservation has begun on its GPU.
 IDLE = "idle"
 LINGER = "linger"
+HOOK = "hook"  # The administrator's job_start hook has failed.
 LOST = "lost"  # No keeper saw the end: it was killed, or the machine went down.
 EXPIRED = "expired"  # A reservation reached its end.
 RELEASED = "released"  # A reservation was ended early.
@@ -71,6 +73,16 @@ class Claim(NamedTuple):
     evicted_at: float | None = None  # When the last of those jobs was evicted.
 
 
+class JobEnd(NamedTuple):
+    """How a job has ended, for as long as its ticket stays for the administrator's hook."""
+
+    at: float
+    cause: str
+    status: int | None = None
+    detail: str = ""
+    requeued: bool = False
+
+
 class Ticket(NamedTuple):
     """A waiting or running job, as its keeper records it in the ledger."""
 
@@ -114,6 +126,7 @@ class Ticket(NamedTuple):
     unused: tuple[str, ...] = ()  # The labels of GPUs on which it has long done no work, while it works on others.
     warning: str = ""  # What its user has been told about idle GPUs that others wait for.
     hook: str | None = None  # JOB_START while that hook runs, and then JOB_END if the GPUs are to be held for that one.
+    ended: JobEnd | None = None  # Set while JOB_END runs.
     counted: tuple[float, float] = (0.0, 0.0)  # Its held and busy GPU-seconds that are in its owner's totals already.
 
     hidden: bool = False  # Set by observers that cannot see its processes.
@@ -124,6 +137,11 @@ class Ticket(NamedTuple):
         """When the user asked for it. A background job may have waited without a ticket since then."""
         request = self.request
         return request.submitted if request.job_id and request.submitted is not None else self.arrived
+
+    @property
+    def may_use_gpus(self) -> bool:
+        """Whether it has GPUs, and does not hold them only for one of the administrator's hooks."""
+        return bool(self.gpus) and self.hook != JOB_START and self.ended is None
 
     @property
     def is_budgeted(self) -> bool:
@@ -172,6 +190,13 @@ class Reservation(NamedTuple):
         will_end_it = self.ends_jobs and ticket.open_ended and start < self.start
         return self.id not in ticket.reservations and not will_end_it
 
+    def next_gap(self, ticket: Ticket, length: float) -> float:
+        """When it next leaves its GPUs free for long enough for a job of this `length`. That may be never."""
+        will_end_it = self.ends_jobs and ticket.open_ended
+        if self.every is None or will_end_it or length <= self.every - (self.end - self.start):
+            return self.end
+        return math.inf if self.occurrences is None else self.end + (self.occurrences - 1) * self.every
+
     @property
     def is_personal(self) -> bool:
         """Whether it is for one user, who may then fill it whatever their quota. A group's members may not."""
@@ -202,7 +227,7 @@ class Record(NamedTuple):
     ended: float
     started: float | None = None
     status: int | None = None  # The exit status, or minus the signal.
-    requeued: bool = False
+    requeued: bool = False  # A later record has the same id: the job runs again, or the reservation repeats.
     detail: str = ""
     name: str = ""
     command: str = ""

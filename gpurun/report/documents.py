@@ -96,6 +96,7 @@ class JobStatus(TypedDict):
     background: bool | None  # It was started with -d, or is a sweep or a line of one.
     line: int | None  # Its number in `sweep`.
     lines: Lines | None  # Only a sweep has this.
+    hold: str | None  # Why it is held: owner, operator, reboot, failures, refused, renumbered or stranded.
     every: float | None  # The period of a reservation that repeats. Its times are those of the current or next one.
 
 
@@ -147,6 +148,7 @@ class HostGpu(TypedDict):
     name: str | None
     state: str
     free: bool  # It is idle, and is not kept for a waiting job.
+    reserved_in: float | None  # The time until the next reservation that has not begun.
     memory_total: int | None
     memory_used: int | None
     users: list[str]
@@ -160,8 +162,8 @@ class HostStatus(TypedDict):
     error: str | None
     gpurun: str | None  # Its version of gpurun.
     older: bool | None  # That version is older than this one.
-    free: int | None  # How many of its GPUs are.
-    waiting: int | None  # How many jobs are.
+    free: int | None  # How many of its GPUs are free.
+    waiting: int | None  # How many jobs wait.
     gpus: list[HostGpu]
 
 

@@ -46,6 +46,7 @@ class _Gpu(NamedTuple):
     name: str | None = None
     memory_total: int | None = None
     memory_used: int | None = None
+    uuid: str | None = None
     kept_for: int | None = None
     jobs: tuple[int, ...] = ()
     unmanaged: tuple[_Process, ...] = ()
@@ -57,6 +58,8 @@ class _Job(NamedTuple):
     id: int
     user: str
     state: str
+    uuids: tuple[str, ...] = ()
+    started: float | None = None
 
 
 class _Status(NamedTuple):
@@ -64,6 +67,7 @@ class _Status(NamedTuple):
 
     gpus: tuple[_Gpu, ...]
     jobs: tuple[_Job, ...]
+    time: float = 0.0
     gpurun: str = "0.1.0"
 
 
@@ -160,7 +164,11 @@ def _parse(answer: str) -> _Status:
 
 def _summary(host: str, status: _Status) -> HostStatus:
     owners = {job.id: job.user for job in status.jobs}
-    gpus = [_gpu(gpu, owners) for gpu in status.gpus]
+    later = [job for job in status.jobs if job.state == "reserved" and (job.started or 0) > status.time]
+    reserved_in: dict[str | None, float] = {}
+    for job in sorted(later, key=lambda job: -(job.started or 0)):  # The soonest is written last.
+        reserved_in |= dict.fromkeys(job.uuids, round((job.started or 0) - status.time))
+    gpus = [_gpu(gpu, owners, reserved_in.get(gpu.uuid)) for gpu in status.gpus]
     return {
         "host": host,
         "state": UP,
@@ -173,13 +181,14 @@ def _summary(host: str, status: _Status) -> HostStatus:
     }
 
 
-def _gpu(gpu: _Gpu, owners: dict[int, str]) -> HostGpu:
+def _gpu(gpu: _Gpu, owners: dict[int, str], reserved_in: float | None) -> HostGpu:
     users = [owners.get(job_id) for job_id in gpu.jobs] + [process.user for process in gpu.unmanaged]
     return {
         "label": _text(gpu.label),
         "name": gpu.name and _text(gpu.name),
         "state": _text(gpu.state),
         "free": gpu.state == "idle" and gpu.kept_for is None,
+        "reserved_in": reserved_in,
         "memory_total": gpu.memory_total,
         "memory_used": gpu.memory_used,
         "users": sorted({_text(user or "unknown") for user in users}),

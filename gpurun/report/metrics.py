@@ -15,7 +15,7 @@ _JOB_STATES = ("waiting", "running", "lingering", "orphaned", "reserved", "held"
 
 
 # Each user's counters have these from the start, because Prometheus does not count the step by which a series appears.
-_OUTCOMES = ("succeeded", "failed", "cancelled", "time-limit", "lost")
+_OUTCOMES = ("succeeded", "failed", "cancelled", "time-limit", "hook", "lost")
 
 
 class _Metric(NamedTuple):

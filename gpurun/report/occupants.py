@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Collection
 
-from gpurun.errors import DriverError, GpurunError
+from gpurun.errors import DriverError, GpurunError, Unavailable
+from gpurun.model.gpu import Gpu
 from gpurun.report.observer import observe
 from gpurun.scheduler.gpu_state import gpu_states_of_machine
 from gpurun.state import explain
@@ -15,7 +16,10 @@ _INTERVAL = 1.0
 
 
 def wait_until_empty(machine: Machine, labels: Collection[str], say: Callable[[str], None]) -> None:
-    """Wait until nothing is on these GPUs, and say what is whenever that changes. Raises an error if one is resumed."""
+    """Wait until nothing is on these GPUs, and say what is whenever that changes.
+
+    Raises an error if one is resumed, or cannot be read once the others are empty.
+    """
     told: list[str] = []
     while found := _read(machine, labels):
         if found != told:
@@ -50,6 +54,14 @@ def _occupants(snapshot: Snapshot, labels: Collection[str]) -> list[str]:
     gpus = [gpu for gpu in snapshot.gpus if gpu.label in labels or str(gpu.index) in labels or gpu.uuid in labels]
     if resumed := [gpu.label for gpu in gpus if not gpu.drained and gpu.identified]:
         raise GpurunError(f"GPU {','.join(resumed)} has been put back in service.\nTo see by whom: gpuctl audit")
+    found = _describe(snapshot, gpus, labels)
+    lost = [gpu.label for gpu in gpus if gpu.is_lost]
+    if lost and not found:
+        raise Unavailable(f"no job is left, but GPU {','.join(lost)} cannot be read, so other processes may be on it.")
+    return found
+
+
+def _describe(snapshot: Snapshot, gpus: list[Gpu], labels: Collection[str]) -> list[str]:
     states = gpu_states_of_machine(gpus, list(snapshot.tickets.values()), snapshot.policy, snapshot.now).values()
     # A lease counts even if its GPU can no longer be read.
     job_ids = {each.id for each in snapshot.tickets.values() if {*each.labels, *each.gpus}.intersection(labels)}

@@ -10,7 +10,7 @@ from gpurun.model.gpu import Gpu, GpuProcess
 from gpurun.model.listing import CANCEL, HELD, Listing
 from gpurun.model.plan import Plan, Wait
 from gpurun.model.request import EXCLUSIVE
-from gpurun.model.settings import JOB_END, JOB_START
+from gpurun.model.settings import JOB_START
 from gpurun.model.ticket import LINGERING, ORPHANED, PREEMPTED, RUNNING, WAITING, Job, Reservation, Ticket
 from gpurun.report import double_bookings, limits, records
 from gpurun.report.documents import VERSION, GpuStatus, JobAhead, JobStatus, Status, UnmanagedProcess, Why
@@ -232,7 +232,7 @@ def _listed(listing: Listing, snapshot: Snapshot) -> JobStatus:
     _add_request(job, ticket)
     _add_use(job, ticket, None)
     job["submitted"], job["started"], job["reason"] = listing.submitted, listing.started, listings.reason(listing)
-    job["background"], job["lines"] = True, records.lines_of(listing.progress)
+    job["background"], job["lines"], job["hold"] = True, records.lines_of(listing.progress), listings.hold_of(listing)
     job["time_limit"], job["late"] = None if listing.is_sweep else request.time, False
     if request.deadline is not None and listing.boot == system.boot_id():
         job["deadline"], job["late"] = (
@@ -316,11 +316,10 @@ def _state_notes(ticket: Ticket, state: str) -> list[str]:
         notes.append(f"its keeper {cause}: no time limit until its owner next runs gpurun")
     elif ticket.keeper_failed:
         notes.append(_KEEPER_ERROR)
-    if ticket.hook == JOB_START:
-        notes.append(f"the {JOB_START} hook is running")
+    if ticket.hook == JOB_START or ticket.ended:
+        notes.append(f"its GPUs are held for the administrator's {ticket.hook} hook")
     elif state == LINGERING:
-        hook = f", or the {JOB_END} hook is running" if ticket.hook else ""
-        notes.append(f"the command has ended, but other processes remain{hook}")
+        notes.append("the command has ended, but other processes remain")
     if ticket.ending:
         notes.append(f"being ended: {ticket.ending.replace('-', ' ')}")
     return notes
@@ -413,6 +412,7 @@ def _blank_job(
         "background": None,
         "line": None,
         "lines": None,
+        "hold": None,
         "every": None,
     }
 

@@ -96,7 +96,7 @@ def report(machine: Machine, by: str, since: float, until: float) -> Report:
             continue
         if record.ended < since or record.started >= until:
             continue
-        whole = Part(max(record.started, since), min(record.ended, until), record.busy)
+        whole = Part(max(record.started, since), min(record.ended, until), record.busy, counts_job=record.ended < until)
         total.add(record, whole)
         for key, part in splitter.split(record, whole):
             by_key[key].add(record, part)

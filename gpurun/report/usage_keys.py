@@ -105,7 +105,8 @@ def _by_day(part: Part) -> Iterator[tuple[Key, Part]]:
     day = date.fromtimestamp(start)
     for _ in range(_MAX_DAYS):
         midnight = datetime.combine(day + timedelta(days=1), datetime.min.time()).timestamp()
-        yield day.isoformat(), part._replace(start=start, end=min(end, midnight), counts_job=end <= midnight)
+        counts_job = part.counts_job and end <= midnight
+        yield day.isoformat(), part._replace(start=start, end=min(end, midnight), counts_job=counts_job)
         if end <= midnight:
             return
         start, day = midnight, day + timedelta(days=1)

@@ -51,6 +51,8 @@ def admit(
     # If the whole machine is too small, the refusal should say so, rather than cite the rules of one pool.
     fit(request, candidates, "this machine")
     longest = _longest_time(request, policy, limits)
+    if request.time is not None and longest is not None:
+        request = request._replace(time=min(request.time, longest))
     admission = admit_to_pool(request, candidates, gpus, policy, user, reservations)
     for limit, quota in _gpu_quotas(policy, limits):
         _check_quota(admission, policy, reservations, limit, quota)
@@ -83,20 +85,18 @@ def _check_priority(request: Request, policy: Policy, user: User) -> None:
 
 def max_time(policy: Policy, limits: Limits | None) -> tuple[float, str] | None:
     """The shorter of the machine's and the user's `max_time`, with a sentence that states it. None if both are off."""
-    both = ((policy.max_time, "a job"), ((limits or Limits()).max_time, "a job of yours"))
-    stated = [
-        (time, f"{job} may run for at most {format_duration(time)} here (max_time)") for time, job in both if time
-    ]
+    both = ((policy.max_time, "max_time"), ((limits or Limits()).max_time, "max_time under [limits]"))
+    stated = [(time, f"a job may run for at most {format_duration(time)} here ({key})") for time, key in both if time]
     return min(stated, default=None)
 
 
 def _longest_time(request: Request, policy: Policy, limits: Limits | None) -> float | None:
-    """The longest time limit that the request may have. Raises UsageError if it asks for more."""
+    """The longest time limit that the request may have. Raises UsageError if its own -t is longer."""
     found = max_time(policy, limits)
     if found is None:
         return None
     longest, rule = found
-    if request.time is not None and request.time > longest:
+    if request.time is not None and request.time > longest and not request.time_is_default:
         raise UsageError(f"{rule}. Use -t {format_duration(longest)}.")
     return longest
 

@@ -116,9 +116,9 @@ def _after_reservations(ticket: Ticket, state: GpuState, start: float, now: floa
     """
     reserved_until = now
     while reservation := state.blocking_reservation(ticket, start):
-        if patience.is_far(reservation.end, state.policy, now):
+        start = reserved_until = reservation.next_gap(ticket, max_hold_time(ticket.request, state.policy))
+        if patience.is_far(start, state.policy, now):
             return None
-        start = reserved_until = reservation.end
     return reserved_until
 
 

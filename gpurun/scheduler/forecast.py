@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from gpurun.model.ticket import Ticket
-from gpurun.scheduler.gpu_state import UNKNOWN, GpuState
+from gpurun.scheduler.gpu_state import UNKNOWN, GpuState, max_hold_time
 
 
 class _Timeline:
@@ -21,7 +21,9 @@ class _Timeline:
             return None
         start, _ = fits
         while reservation := self._state.blocking_reservation(ticket, start):
-            start = reservation.end
+            start = reservation.next_gap(ticket, max_hold_time(ticket.request, self._state.policy))
+            if start == UNKNOWN:
+                return None
         return start
 
     def place(self, ticket: Ticket, start: float) -> None:

@@ -11,12 +11,12 @@ from gpurun.model.settings import Policy
 from gpurun.model.ticket import PREEMPTED, WAITING, Claim, Reservation, Ticket
 from gpurun.scheduler import backfill, charges, claims, deadlines, order, placement, preemption, quotas, waits
 from gpurun.scheduler.forecast import forecast
-from gpurun.scheduler.gpu_state import GpuState, Occupant, gpu_states_of_machine, gpu_states_within_job
+from gpurun.scheduler.gpu_state import GpuState, Occupant, gpu_states_of_machine, gpu_states_within_job, max_hold_time
 from gpurun.scheduler.lookahead import Others
 from gpurun.scheduler.quotas import Quotas
 from gpurun.scheduler.similar import Decisions
 
-_OF_GPUS = (why.GPU_QUOTA, why.GROUP_QUOTA)  # The quotas that count GPUs.
+_GPU_QUOTAS = (why.GPU_QUOTA, why.GROUP_QUOTA)
 
 
 def plan(
@@ -105,9 +105,7 @@ class _Pass:
         self.at_risk: set[int] = set()  # The waiters that would miss their deadlines in their ordinary places.
         self.jumpers: set[int] = set()  # Those of them that have passed another user's waiter.
         self.others = Others(tickets, self.quotas, now)
-        self.quota_kept_for: dict[
-            object, Ticket
-        ] = {}  # By uid or group: the overdue waiter that its quota is kept for.
+        self.quota_kept_for: dict[object, Ticket] = {}  # By uid or group: the overdue waiter that is next.
         self.evictors = preemption.evictors(self.waiting)
         self.decisions: Decisions | None = None
 
@@ -148,15 +146,23 @@ class _Pass:
         quota = self.quotas.exceeded_by(ticket)
         if quota is None and self.quota_kept_for and (wait := self._behind_overdue(ticket)):
             return wait
-        if quota in _OF_GPUS and self.now - ticket.arrived >= self.policy.max_wait:
+        if quota in _GPU_QUOTAS and self.now - ticket.arrived >= self.policy.max_wait and self._is_within_reach(ticket):
             # Hold back the user's or the group's later jobs. Otherwise small jobs could keep the quota full for ever.
             self.quota_kept_for.setdefault(quotas.holder(ticket, quota), ticket)
         if request.preemptible and ticket.origin in self.evictors:
             return self._decide_for_victim(ticket, request.gpus, quota)
         return self._decide_cached(ticket, request.gpus, quota)
 
+    def _is_within_reach(self, ticket: Ticket) -> bool:
+        """Whether `ticket` could start within a known time if the jobs on its GPUs ended."""
+        states = (self.states[uuid] for uuid in ticket.eligible if uuid in self.states)
+        usable = [
+            state for state in states if state.admits(ticket.request, []) and not _is_shut_out(state, ticket, self.now)
+        ]
+        return len(usable) >= (ticket.request.gpus or 0)
+
     def _behind_overdue(self, ticket: Ticket) -> Wait | None:
-        for cause in _OF_GPUS:
+        for cause in _GPU_QUOTAS:
             kept_for = self.quota_kept_for.get(quotas.holder(ticket, cause))
             if kept_for and kept_for.request.priority >= ticket.request.priority and not ticket.request.is_exempt:
                 return Wait(cause, behind=kept_for.id)
@@ -197,7 +203,7 @@ class _Pass:
         reserved = [state for state in states if state.reserved_for(ticket, self.now)]
         if quota:
             outside_quota = [state for state in reserved if _is_outside_quota(state, ticket, self.now)]
-            if quota not in _OF_GPUS or len(outside_quota) < count:
+            if quota not in _GPU_QUOTAS or len(outside_quota) < count:
                 evicts = quota == why.GROUP_QUOTA and self._try_evict_in_group(ticket, count, states)
                 return Wait(why.EVICTING if evicts else quota)
             states = outside_quota
@@ -289,6 +295,13 @@ class _Pass:
 def _is_outside_quota(state: GpuState, ticket: Ticket, now: float) -> bool:
     reservation = state.reserved_for(ticket, now)
     return reservation is not None and reservation.is_personal
+
+
+def _is_shut_out(state: GpuState, ticket: Ticket, now: float) -> bool:
+    """Whether a reservation keeps `ticket` off this GPU beyond its next occurrence."""
+    reservation = state.blocking_reservation(ticket, now)
+    length = max_hold_time(ticket.request, state.policy)
+    return reservation is not None and reservation.next_gap(ticket, length) > reservation.end
 
 
 def _may_take_over(state: GpuState, ticket: Ticket, start: float) -> bool:

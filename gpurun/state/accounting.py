@@ -49,7 +49,10 @@ def record_of(ticket: Ticket, cause: str, ended: float, epoch: float) -> Record:
 
 
 def lost_record(machine: Machine, ticket: Ticket) -> Record:
-    """The record of a job whose end no keeper saw."""
+    """The record of a job whose keeper has died. It is lost, unless the keeper had noted its end in the ticket."""
+    if end := ticket.ended:
+        record = record_of(ticket, end.cause, end.at + ticket.epoch, ticket.epoch)
+        return record._replace(status=end.status, detail=end.detail, requeued=end.requeued)
     last_seen = tickets.last_seen(machine.folder, ticket.id) or time.time()
     ended = max(last_seen, (ticket.started or ticket.arrived) + ticket.epoch)
     if ticket.job.boot != system.boot_id():

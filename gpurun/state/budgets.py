@@ -2,7 +2,7 @@
 
 import math
 
-from gpurun.model.settings import Limits
+from gpurun.model.settings import JOB_START, Limits
 from gpurun.model.ticket import Ticket
 from gpurun.state.snapshot import Snapshot
 
@@ -13,8 +13,12 @@ def used(uid: int, snapshot: Snapshot) -> float:
     if week is None:
         return 0.0
     uncharged = _budgeted(uid, [*snapshot.tickets.values(), *snapshot.scan.unrecorded])
-    so_far = (each.weight * (snapshot.now - max(each.started or 0, week.start)) for each in uncharged)
-    return week.used.get(uid, 0.0) + sum(so_far)
+    return week.used.get(uid, 0.0) + sum(_used_by(each, week.start, snapshot.now) for each in uncharged)
+
+
+def _used_by(ticket: Ticket, since: float, now: float) -> float:
+    end = ticket.ended.at if ticket.ended else now
+    return ticket.weight * max(end - max(ticket.started or 0, since), 0)
 
 
 def left(uid: int, limits: Limits | None, snapshot: Snapshot) -> float:
@@ -31,12 +35,16 @@ def is_used_up(ticket: Ticket, snapshot: Snapshot) -> bool:
 
 def runs_out_at(ticket: Ticket, snapshot: Snapshot) -> float | None:
     """When a running job's budget is used up if all its owner's jobs go on. None if that is not this week."""
-    rate = sum(each.weight for each in _budgeted(ticket.uid, list(snapshot.tickets.values())))
-    if snapshot.week is None or not ticket.is_budgeted or rate <= 0:
+    if snapshot.week is None or not ticket.is_budgeted:
+        return None
+    rate = sum(each.weight for each in _budgeted(ticket.uid, list(snapshot.tickets.values())) if not each.ended)
+    if rate <= 0:
         return None
     moment = snapshot.now + left(ticket.uid, ticket.limits, snapshot) / rate
     return moment if moment < snapshot.week.end else None
 
 
 def _budgeted(uid: int, tickets: list[Ticket]) -> list[Ticket]:
-    return [ticket for ticket in tickets if ticket.uid == uid and ticket.gpus and ticket.is_budgeted]
+    """The user's jobs that have started. The time of the administrator's hooks is not charged."""
+    own = (ticket for ticket in tickets if ticket.uid == uid and ticket.is_budgeted)
+    return [ticket for ticket in own if ticket.gpus and ticket.hook != JOB_START]

@@ -72,4 +72,4 @@ def _with_week(own: Totals, weight: float, started: float, ended: float) -> Tota
     if not own.week_start <= now < own.week_end:
         start, end = local_time.week_around(now)
         own = own._replace(week_start=start, week_end=end, week_used=0.0)
-    return own._replace(week_used=own.week_used + weight * max(ended - max(started, own.week_start), 0))
+    return own._replace(week_used=own.week_used + max(weight, 0) * max(ended - max(started, own.week_start), 0))

@@ -24,7 +24,7 @@ class Cutoff(NamedTuple):
 
 def first(ticket: Ticket, snapshot: Snapshot) -> Cutoff | None:
     """A preemptible job has none, since it gives way when its GPU is needed. A nested one ends with its parent."""
-    if not ticket.is_budgeted or ticket.started is None or ticket.ending:
+    if not ticket.is_budgeted or ticket.started is None or ticket.ending or ticket.ended:
         return None
     found = min(_all(ticket, snapshot), default=None)
     if found and ticket.request.time is not None and ticket.started + ticket.request.time <= found.at:

@@ -12,7 +12,7 @@ from gpurun.model.plan import Plan, Wait
 from gpurun.model.settings import Limits, Policy
 from gpurun.model.ticket import LINGERING, ORPHANED, Reservation, Ticket
 from gpurun.scheduler import limits
-from gpurun.scheduler.gpu_state import GpuState, Occupant, gpu_states_of_machine, gpu_states_within_job
+from gpurun.scheduler.gpu_state import GpuState, Occupant, gpu_states_of_machine, gpu_states_within_job, max_hold_time
 from gpurun.state.snapshot import Snapshot
 from gpurun.text import counted, gpu_range, printable, shorten
 from gpurun.units import format_duration, format_size
@@ -172,7 +172,10 @@ def _cause(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
             return f"the free capacity is kept for {holder}, which is ahead in line"
         case why.RESERVED:
             reservation = next(each for each in snapshot.reservations if each.id == wait.behind)
-            return f"the free capacity is {reserved(reservation, snapshot.now)}"
+            text = f"the free capacity is {reserved(reservation, snapshot.now)}"
+            if reservation.next_gap(ticket, max_hold_time(ticket.request, snapshot.policy)) > reservation.end:
+                return f"{text}, and it is too long to fit between the repeats of that"
+            return text
     return _shortage(ticket) + _SHORTAGE_DETAILS.get(wait.cause, "")
 
 

@@ -14,7 +14,7 @@ UNEXPECTED_HOLDS = (holds.REBOOT, holds.FAILURES, holds.REFUSED, holds.RENUMBERE
 HOLDS = {
     holds.REBOOT: "the machine has been restarted",
     holds.FAILURES: "it has reached --max-failures",
-    holds.REFUSED: "its request can no longer be granted",
+    holds.REFUSED: "a line was refused, and the sweep's log says why",
     holds.RENUMBERED: "it has a new id, as the ledger was deleted",
     holds.STRANDED: "its dispatcher has died",
 }

@@ -106,6 +106,13 @@ class Machine:
         """The administrators' drains and releases, from among these files of the ledger."""
         return drains.overrides(self.folder, names, self.is_administrator)
 
+    def stored_reservations(self, names: Iterable[str]) -> list[Reservation]:
+        """The reservations among these files. Anybody can write one, but only an administrator's may end jobs."""
+        stored = reservations.load(self.folder, names)
+        if self.folder.root_only:
+            return stored
+        return [each._replace(ends_jobs=each.ends_jobs and self.is_administrator(each.uid)) for each in stored]
+
     def start_reader(self) -> Reader:
         return start_reader()
 
@@ -128,7 +135,7 @@ class Machine:
         now, time_of_day = system.now(), time.time()
         accounts = self.accounts.all(names)
         overrides = self.overrides(names)
-        stored = reservations.load(self.folder, names)
+        stored = self.stored_reservations(names)
         single = [each._replace(end=overrides.end_of(each)) for each in stored if each.every is None]
         current = [_current(each, overrides, time_of_day) for each in stored]
         return Snapshot(

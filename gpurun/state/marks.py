@@ -58,7 +58,7 @@ class MarkConfinement(Confinement):
 
     def join(self, machine: Machine, job_id: int, pid: int) -> Joined | None:
         entry = machine.entry(job_id)
-        if entry is None:
+        if entry is None or not entry.ticket.may_use_gpus:
             return None
         job = entry.ticket.job
         # Lock first, so that the job cannot end between the check and the join.

@@ -12,6 +12,7 @@ _LABELS = {
     causes.LEFT: "left the queue",
     causes.WAIT_TIMEOUT: "gave up waiting",
     causes.DEPENDENCY: "did not run",
+    causes.HOOK: "did not start",
     causes.LOST: "lost",
     causes.EXPIRED: "reservation ended",
     causes.RELEASED: "reservation released",

@@ -112,9 +112,9 @@ class Scanner:
         for entry in self._tickets.scan(ids, uuids, backed_up):
             if is_hidden(entry.ticket):
                 entry = entry._replace(ticket=entry.ticket._replace(hidden=True))
-            if self._is_active(entry):
+            if not entry.ticket.ended and self._is_active(entry):
                 self._add_live(scan, entry)
-            elif _awaits_hook(entry) or (not entry.ticket.hidden and self._confinement.is_populated(entry)):
+            elif self._is_closing(entry):
                 self._add_live(scan, entry)
                 scan.closing.add(entry.ticket.id)
             else:
@@ -140,6 +140,13 @@ class Scanner:
             return True
         return processes.process(ticket.job.pid, ticket.job.start) is not None
 
+    def _is_closing(self, entry: Entry) -> bool:
+        """Whether a job whose command has ended still holds its GPUs: for its other processes, or for a hook."""
+        ticket = entry.ticket
+        if entry.kept and ticket.hook:
+            return True
+        return not ticket.ended and not ticket.hidden and self._confinement.is_populated(entry)
+
     def _add_live(self, scan: TicketScan, entry: Entry) -> None:
         ticket = entry.ticket
         self._ended.pop(ticket.id, None)
@@ -159,11 +166,6 @@ class Scanner:
             scan.unrecorded.append(ticket)
         else:
             scan.dead.append(ticket)
-
-
-def _awaits_hook(entry: Entry) -> bool:
-    """Whether its keeper still holds its GPUs for the administrator's hooks."""
-    return entry.kept and entry.ticket.hook is not None
 
 
 def is_hidden(ticket: Ticket) -> bool:

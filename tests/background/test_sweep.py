@@ -149,7 +149,7 @@ def test_on_a_terminal_there_is_a_progress_bar_and_ctrl_c_ends_the_jobs(two):
 @pytest.mark.root
 @pytest.mark.slow
 def test_a_sweep_takes_turns_with_other_users(one):
-    one.run("gpuctl")
+    one.create_ledger()
     sweep(one, numbers(10_000), "-d", "sh", "-c", "sleep 0.2", "{}", uid=61001)
     one.until(one.history, "the sweep to get going")
     one.run("gpurun", "-w", "true", uid=61002)

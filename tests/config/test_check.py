@@ -41,7 +41,7 @@ def test_check_reads_one_file_whatever_the_machines_own_are_like(one):
     for text in ('[defaults]\ntime = "soon"', "[defaults]\nshared = true\nexclusive = true", "[policy]\ngrace = 3"):
         assert "/source" in check(text, status=125).stderr
     assert json.loads(check("[polcy]", "--json", status=125).stdout)["valid"] is False
-    assert "no such file" in one.run("gpuctl", "config", "--check", "missing", status=125).stderr
+    assert "is missing" in one.run("gpuctl", "config", "--check", "missing", status=125).stderr
     said = check('[limits.nobody-here]\n[hooks]\njob_end = ["/no/such"]', name="config.toml").stderr
     assert all(text in said for text in ("nobody-here", "/no/such is not a program", "[limits], [hooks]"))
 

@@ -1,5 +1,6 @@
 """Reservations that repeat, and that end other users' jobs."""
 
+import os
 import signal
 
 import pytest
@@ -72,3 +73,22 @@ def test_a_clash_with_any_occurrence_and_options_that_make_no_sense_are_refused(
         assert message in reserve(box, "-t", "1h", *flags, status=125).stderr
     for flags in (("--every", "1d"), ("--end-jobs",)):
         assert "only an administrator" in box.run("gpuctl", "reserve", "-t", "1h", *flags, status=125, **OTHER).stderr
+
+
+def test_a_user_who_names_themselves_an_operator_cannot_end_the_jobs_of_others(box):
+    job = box.hold(**STUDENT)
+    own = box.work / "own.toml"
+    own.write_text(f"[policy]\noperators = [{OTHER['uid']}]")
+    os.chown(own, OTHER["uid"], OTHER["uid"])
+    flags = ("-g", "all", "-t", "1h", "--at", "1h", "--end-jobs")
+    box.run("gpuctl", "reserve", *flags, env={"GPURUN_CONFIG": str(own)}, **OTHER)
+    assert box.jobs(**STUDENT)[job.id]["reason"] is None
+
+
+def test_a_default_time_counts_as_no_time_limit_and_a_job_too_long_for_any_gap_keeps_no_gpu_idle(box):
+    box.configure('[defaults]\ntime = "9h"')
+    reserve(box, "--devices", "0", "-t", "10m", "--at", "20m", "--every", "1h", "--end-jobs")
+    assert box.mask("--devices", "0", **OTHER) == "0"
+    wide = box.queue("-g", "2", "-t", "2h", **OTHER)
+    assert "too long to fit between" in box.jobs()[wide.id]["reason"]
+    assert box.mask("--devices", "1", "-t", "1h", **STUDENT) == "1"

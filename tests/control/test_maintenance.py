@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import socket
+from contextlib import ExitStack, suppress
 
 import pytest
 from enforced_site import ANN, BOB, MINORS, OPERATOR, PYTHON
@@ -20,7 +21,14 @@ def test_drain_waits_for_jobs_and_for_work_outside_gpurun_on_its_gpus_only(two):
     two.until_said(drain, f"waiting for pid {stray.pid}")
     assert drain.poll() is None
     stray.finish()
-    assert drain.wait(60) == 0 and "GPU 0 is empty" in drain.said
+    assert drain.wait(60) == 0 and "nothing is left on GPU 0" in drain.said
+
+
+def test_drain_does_not_call_a_gpu_empty_that_cannot_be_read(two):
+    two.run("gpuctl", "drain", "0")
+    two.gpus[0].lost = True
+    two.hardware.save()
+    assert "cannot be read" in two.run("gpuctl", "drain", "0", "--wait", status=75).stderr
 
 
 def test_drain_does_not_call_a_gpu_empty_that_has_been_resumed(one):
@@ -75,7 +83,7 @@ def test_the_audit_trail_has_one_entry_for_each_change(two):
         ("resume", ["0"]),
         *((action, [int(reservation)]) for action in ("reserve", "release")),
     ]
-    assert "(repair)" in two.record(job.id)["outcome"]
+    assert "(repair)" in two.record(job.id)["outcome"] and "(=wrong" in two.record(sweep)["outcome"]
     assert "\x1b" not in change("audit") and "by 10m" in change("audit") and "fan" not in change("audit", "-n", "3")
     assert list(csv.DictReader(io.StringIO(change("audit", "--csv"))))[3]["reason"] == "'=wrong \\x1b[2Jdata"
 
@@ -116,3 +124,19 @@ def test_an_operator_empties_and_tests_a_gpu_and_root_keeps_the_trail_and_tells_
     assert {(entry["uid"], entry["owner"]) for entry in entries} == {(OPERATOR, str(ANN))}
     cancelled = [job_id for entry in entries if entry["action"] == "cancel" for job_id in entry["ids"]]
     assert sorted(cancelled) == [running.id, queued, foreground.id]
+
+
+@pytest.mark.root
+@pytest.mark.slow
+def test_a_syslog_daemon_that_is_stuck_does_not_hold_up_a_cancel(site):
+    job = site.hold(uid=ANN)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as syslog, ExitStack() as senders:
+        syslog.bind(str(site.path("/dev/log")))
+        for _ in range(20):  # A sender's own buffer can fill before the daemon's queue does.
+            sender = senders.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+            with suppress(BlockingIOError):
+                while True:
+                    sender.sendto(b"x", socket.MSG_DONTWAIT, str(site.path("/dev/log")))
+        site.run("gpuctl", "cancel", job.id)
+    assert site.json("audit")["entries"][-1]["ids"] == [job.id]
+    assert "cannot write to syslog" in site.run("gpuctl", "doctor", "--log").stdout

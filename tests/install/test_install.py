@@ -170,10 +170,23 @@ def test_the_old_history_is_copied_once_and_nobody_can_add_to_it_afterwards(bare
 
     site.run("gpurun", "-n", "enforced", "true", uid=ANN)
     site.until(lambda: not site.jobs(), "the job to end")
-    path.write_text(path.read_text().splitlines()[0] + "\n")
     for flag in ("--no-fence", "--fence"):
         site.install(flag)
-        assert names() == ["real", "enforced"]
+    assert names() == ["real", "enforced"]
+
+
+@pytest.mark.slow
+def test_a_user_cannot_stop_the_install_or_inflate_the_history_through_the_old_ledger(bare_site):
+    site = bare_site
+    site.run("touch", "/var/tmp/gpurun", uid=ANN)
+    for flag in ("--fence", "--no-fence"):
+        site.install(flag)
+    site.run("rm", "/var/tmp/gpurun", uid=ANN)
+    site.run("gpurun", "true", uid=ANN)
+    site.until(lambda: site.json("history")["jobs"] and not site.jobs(), "the job's record")
+    site.shell(f"cd /var/tmp/gpurun && ln history.{ANN} history.{ANN}.1", uid=ANN)
+    site.install("--fence")
+    assert len(site.json("history")["jobs"]) == 1
 
 
 def test_doctor_does_not_take_a_broken_policy_for_a_changed_one(site):

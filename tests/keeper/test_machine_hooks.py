@@ -2,6 +2,8 @@
 
 import json
 import os
+import sys
+import time
 
 import pytest
 from enforced_site import ANN, BOB, MINORS
@@ -59,7 +61,8 @@ def test_a_failing_job_start_keeps_the_job_off_the_gpu_and_says_why(one):
     hooks(one, job_start="[ -e fixed ] || { echo checking; echo 'scratch is full' >&2; exit 4; }", job_end="")
     assert "job_start hook failed (exit 4): scratch is full." in one.refusal()
     record = one.record(1)
-    assert (record["started"], record["uuids"], "scratch is full" in record["outcome"]) == (None, [], True)
+    assert (record["cause"], record["started"], record["uuids"]) == ("hook", None, [])
+    assert "scratch is full" in record["outcome"]
     assert ran(one) == ["job_start 1", "job_end 1"] and "checking" in one.run("gpuctl", "doctor", "--log").stdout
 
     job = one.detach("--hold", "touch", "done")
@@ -98,11 +101,12 @@ def test_the_gpu_is_held_through_both_hooks_and_the_time_limit_begins_with_the_j
     (one.work / "start").touch()
     first.started().finish()
     until_ran(one, "job_start 1", "job_end 1")
-    assert "job 1" in one.refusal(status=75, **OTHER_CONTEXT) and not second.has_output
+    during_hook = time.time()
+    assert one.states(**OTHER_CONTEXT) == ["exclusive"] and not second.has_output
     (one.work / "end").touch()
     second.started()
     record = one.record(1)
-    assert record["waited"] >= 0.5 and record["ended"] < (one.work / "end").stat().st_mtime - 1
+    assert record["waited"] >= 0.5 and record["ended"] < during_hook
 
 
 @pytest.mark.parametrize("how", ["cancel", "kill"])
@@ -142,6 +146,72 @@ def test_a_job_that_is_taken_over_or_preempted_gets_both_hooks_for_each_run(one)
     one.until_state(job, "running")
     one.run("gpurun", "true")
     until_ran(one, "job_start 1", "run", "job_end 1", "job_start 2", "job_end 2", "job_start 1", "run")
+
+
+@pytest.mark.slow
+def test_a_preempted_job_that_is_held_during_job_end_is_not_lost(one):
+    hooks(one, job_end=until("end"))
+    job = one.detach("--preemptible", "sh", "-c", "echo run >>ran; [ -e end ] || exec sleep 600")
+    until_ran(one, "run")
+    other = one.spawn("gpurun", "-w", "true")
+    until_ran(one, "run", "job_end 1")
+    one.run("gpuctl", "hold", job)
+    (one.work / "end").touch()
+    assert other.wait(60) == 0
+    one.until_state(job, "held")
+    one.run("gpuctl", "release", job)
+    one.run("gpuctl", "wait", job)
+    assert ran(one).count("run") == 2
+
+
+@pytest.mark.slow
+def test_a_job_that_does_not_wait_still_waits_for_job_end_of_the_job_that_it_evicts(one):
+    one.policy(grace="1s")
+    hooks(one, job_end='[ "$GPURUN_JOB" != 1 ] || sleep 10')
+    one.hold("--preemptible")
+    assert one.mask() == "0"
+
+
+@pytest.mark.slow
+def test_a_keeper_that_dies_during_job_end_loses_neither_the_result_nor_the_gpu(two):
+    hooks(two, job_end=until("end"))
+    two.detach("sh", "-c", "exit 3")
+    until_ran(two, "job_end 1")
+    two.kill_keeper(1)
+    two.run("gpuctl", "wait", 1, status=3)
+
+    lives_on = two.spawn(sys.executable, "-c", "import gpurun\nwith gpurun.lease(): pass\ninput()")
+    until_ran(two, "job_end 1", "job_end 2")
+    two.kill_keeper(2)
+    (two.work / "end").touch()
+    two.until(lambda: two.states() == ["idle"] * 2, "the lease to be over")
+    assert lives_on.poll() is None
+
+
+@pytest.mark.slow
+def test_the_time_of_a_hook_is_not_taken_from_the_budget(one):
+    def left():
+        return one.json("status")["limits"]["gpu_hours_left"] * 3600
+
+    one.configure(f"[limits.{os.geteuid()}]\ngpu_hours_per_week = 1")
+    hooks(one, job_start=until("start"), job_end=until("end"))
+    one.spawn("gpurun", "true")
+    until_ran(one, "job_start 1")
+    assert left() == 3600
+    (one.work / "start").touch()
+    until_ran(one, "job_start 1", "job_end 1")
+    meanwhile = left()
+    (one.work / "end").touch()
+    assert 3600 - one.record(1)["ran"] == pytest.approx(meanwhile, abs=0.01)
+
+
+def test_under_the_guard_no_worker_gets_the_gpu_before_job_start_has_finished(one):
+    hooks(one, job_start="sleep 1; echo prepared >>ran")
+    guard = one.shell('eval "$(gpuctl shell-init bash --guard)"; printenv CUDA_INJECTION64_PATH').stdout.strip()
+    worker = "ctypes.CDLL('libcuda.so.1').cuInit(0); os.system('echo works in $GPURUN_JOB >>ran'); os.read(0, 1)"
+    code = f"import ctypes, os; os.fork(); os.fork(); {worker}"
+    one.spawn(sys.executable, "-c", code, env={"CUDA_INJECTION64_PATH": guard})
+    until_ran(one, "job_start 1", "prepared", *["works in 1"] * 4)
 
 
 def test_gpu_fault_runs_once_for_each_fault_whoever_finds_it(two):
@@ -209,3 +279,18 @@ def test_in_enforced_mode_job_end_can_drain_the_gpu_before_the_next_job_gets_it(
     first.finish()
     site.until_removed(first.id)
     assert (site.states()[0], site.jobs()[second.id]["state"]) == ("drained", "waiting")
+
+
+@pytest.mark.root
+@pytest.mark.slow
+def test_in_enforced_mode_a_job_outlives_its_agent_during_job_start_and_users_need_not_see_the_hook(site):
+    site.path("/etc/gpurun/closed").mkdir(0o700)
+    hooks(site, folder="/etc/gpurun/closed", job_start=until("start"))
+    site.run("gpuctl", "doctor", uid=ANN)
+    job = site.spawn("gpurun", *HOLD, uid=ANN)
+    site.until_said(job, "hook is running")
+    (agent,) = (agent for agent in site.helpers("gpurun-agent") if agent.uids().real == ANN)
+    site.signal(agent.pid, 9)
+    wait_until(lambda: not is_alive(agent.pid), "the agent to die")
+    (site.work / "start").touch()
+    assert job.started().id == 1

@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 import yaml
-from harness import CUDA_JOB, ROOT, wait_until
+from harness import CUDA_JOB, ROOT, delete_folder, wait_until
 from prometheus_client.parser import text_string_to_metric_families
 
 ALERTS = ROOT / "monitoring/alerts.yml"
@@ -75,6 +75,13 @@ def test_no_command_that_only_looks_creates_the_ledger(one):
     for verb in ("show", "why", "logs", "wait", "cancel", "release", "retry"):
         assert "no job 1" in one.run("gpuctl", verb, 1, status=125).stderr
     assert not list(one.folder.glob("*ledger*")) and not one.log_path().exists()
+
+    one.run("gpuctl", "wait", one.detach("true"))  # This leaves a spool.
+    one.until_no_tickets()
+    one.kill_all()
+    delete_folder(one.ledger)
+    one.run("gpuctl", "metrics")
+    assert not one.ledger.exists()
 
 
 @needs_prometheus

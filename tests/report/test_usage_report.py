@@ -50,7 +50,8 @@ def test_hours_are_divided_among_days_gpus_pools_and_groups(past):
 
 
 def test_a_period_counts_only_its_own_part_of_each_job(past):
-    assert rows(past, "user", "--since", "2020-01-01T23:00", "--until", "2020-01-02")[0][1:] == (1, 2, 1)
+    assert rows(past, "user", "--since", "2020-01-01T23:00", "--until", "2020-01-02")[0][1:] == (0, 2, 1)
+    assert rows(past, "user", "--since", "2020-01-02", "--until", "2020-01-02T09:00")[0][1:] == (1, 4, 2)
     assert rows(past, "user", "--until", "2020-01-01") == []
     assert "period is empty" in past.run("gpuctl", "report", "--since", "1d", "--until", "2d", status=125).stderr
 
@@ -72,3 +73,11 @@ def test_unmanaged_use_counts_once_for_each_gpu_and_stays_after_its_processes(tw
     (row,) = two.json("report")["users"]
     assert 2 / 3600 < row["unmanaged_hours"] < row["gpu_hours"] and hours()["0"] == 0
     assert "Unmanaged" in two.run("gpuctl", "report").stdout
+
+
+def test_the_time_between_two_stays_of_a_process_on_a_gpu_is_not_counted(one):
+    one.create_ledger()
+    span = {"process": "boot 1 1", "uuid": one.gpus[0].uuid, "label": "0", "user": ME}
+    stays = [span | {"first": at(f"{day}T10:00"), "last": at(f"{day}T11:00")} for day in ("01", "03")]
+    (one.ledger / f"unmanaged.{ME}").write_text("".join(json.dumps(stay) + "\n" for stay in stays))
+    assert one.json("report")["total"]["unmanaged_hours"] == 2

@@ -48,6 +48,7 @@ def test_admission_applies_the_users_limits_and_the_shorter_max_time():
     assert (
         admitted(Limits(max_time=HOUR)).time == admitted(Limits(max_time=9 * HOUR), Policy(max_time=HOUR)).time == HOUR
     )
+    assert admitted(Limits(max_time=HOUR), time=2 * HOUR, time_is_default=True).time == HOUR
     assert admitted(Limits(max_gpus=3), Policy(max_gpus_per_user=1), gpus=3).gpus == 3
     for terms, request, message in (
         (Limits(max_time=HOUR), {"time": 2 * HOUR, "preemptible": True}, "at most 1h"),
@@ -74,6 +75,12 @@ def test_a_members_own_reservation_counts_against_the_group_once():
 def test_an_overdue_wide_job_holds_back_the_small_ones_of_its_group():
     tickets = [member(holder(1, [0])), member(waiter(2, uid=2, gpus=2, arrived=-13 * HOUR)), member(waiter(3, uid=3))]
     assert run(4, tickets, policy=POLICY).waits[3][:3] == (why.GROUP_QUOTA, 2, 2)
+
+
+def test_an_overdue_job_that_waits_for_a_drained_gpu_does_not_hold_back_its_group():
+    gpus = [gpu._replace(fault="is drained") if gpu.index == 3 else gpu for gpu in machine(4)]
+    wide = waiter(2, uid=2, gpus=2, among=[2, 3], arrived=-13 * HOUR)
+    assert list(run(gpus, map(member, [holder(1, [0]), wide, waiter(3, uid=3)]), policy=POLICY).grants) == [3]
 
 
 def test_preemptible_jobs_give_up_the_groups_quota_one_for_each_ordinary_waiter():

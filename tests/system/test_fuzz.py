@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import socket
 from contextlib import suppress
@@ -11,14 +12,17 @@ import pytest
 from enforced_site import ANN, BOB, PYTHON
 from fuzzing import spelled_out
 from harness import ROOT
+from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
 from gpurun import codec
 from gpurun.agent import containers, launchers, options, redaction
 from gpurun.background import lines
 from gpurun.batch import allocation
+from gpurun.cli.commands.audit import audit_command
 from gpurun.cli.views import details, history, status, sweeps
-from gpurun.client.mode import open_machine
+from gpurun.cli.views import usage as usage_view
+from gpurun.client.mode import open_queue
 from gpurun.config import files
 from gpurun.driver import devices, masks, nodes
 from gpurun.enforced import validation
@@ -28,7 +32,7 @@ from gpurun.errors import GpurunError
 from gpurun.hooks import messages
 from gpurun.host import processes, system, users
 from gpurun.keeper import transitions
-from gpurun.ledger import locks, readings
+from gpurun.ledger import audit, locks, readings, totals, unmanaged
 from gpurun.ledger.accounts import Account
 from gpurun.ledger.tickets import OwnTicket
 from gpurun.model.failure import GPU_MEMORY, Failure
@@ -38,7 +42,7 @@ from gpurun.model.request import SHARED, Allocation, Request
 from gpurun.model.ticket import RUNNING, Claim, Job, Record, Reservation, Ticket
 from gpurun.protocol import root_calls, wire
 from gpurun.protocol.messages import Granted, LeaseRequest, Read
-from gpurun.report import metrics, overview, records, usage
+from gpurun.report import metrics, overview, records, usage, usage_keys
 from gpurun.report.details import of_ended
 from gpurun.report.observer import Observation
 from gpurun.state.machine import Machine
@@ -114,6 +118,7 @@ def test_configuration_files(tmp_path):
         '[policy]\ngrace = "30s"\nmax_shared = 8\nshares = { "@a" = 2 }\noperators = ["b", 7]\nidle_reclaim = "off"',
         '[pools.a]\ngpus = [0, "1-2"]\nmode = "shared"\ndefault = true\n[guard]\naction = "warn"',
         '[defaults]\nwait = true\ndevices = [0, 1]\ngpu-memory = "4G"\n[slurm]\nargs = ["-p"]',
+        '[limits."@a"]\nmax_time = "4h"\ngpu_hours_per_week = 2.5\ngroup_max_gpus = 4\n[hooks]\njob_end = ["/a", "b"]',
         '[enforce]\nscope = "/a"\nexempt = ["b/*"]\nmax_requests = 9\n[batch]\ncpu_slots = true',
     ]
     survivors(load, fuzzing.texts(samples, 2000))
@@ -174,9 +179,9 @@ def test_batch_systems_variables(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_files_of_the_ledger(here):
+def test_the_files_of_the_ledger(here, capsys):
     """Any user can write these, and all the others read them."""
-    me, machine, now = processes.process(os.getpid()), open_machine(), system.now()
+    me, machine, now = processes.process(os.getpid()), open_queue().machine, system.now()
     job = Job(system.boot_id(), system.pid_namespace(), me.pid, me.start, members=((me.pid, me.start),))
     uuids = tuple(gpu.uuid for gpu in GPUS)
     waiting = [
@@ -190,6 +195,9 @@ def test_the_files_of_the_ledger(here):
     formats = {
         "5.json": [*waiting, *running],
         "6.reservation": [Reservation(6, 0, uuids[1:], 1e9, 4e9, "@lab", "class", ("1", "2"))],
+        "totals.0": [totals.Totals(9.0, 5.0, (("failed", 2),), (1,) * 11, 3.0, 1e9, 4e9, 9.0)],
+        "audit.0": [audit.Entry(1e9, 0, "cancel", "job 4", "why", 7, 8, (4,), ("0",))],
+        "unmanaged.0": [unmanaged.Span("boot 1 2", uuids[0], "0", 7, 1e9, 1e9 + 99)],
         "backlog-0.0": [
             Listing(7, 0, each, 1e9, "s", system.boot_id(), "owner", "why", 2e9, True, 1e9, job, "hold")
             for each in REQUESTS
@@ -216,6 +224,8 @@ def test_the_files_of_the_ledger(here):
         "reading.0": [reading()],
     }
     samples = {name: [spelled_out(each) | {"version": 1} for each in values] for name, values in formats.items()}
+    (repeating,) = (ROOT / "tests/compatibility/formats/1-administration").glob("*.reservation")
+    samples["6.reservation"].append(json.loads(repeating.read_text()) | {"id": 6, "gpus": list(uuids[1:])})
     samples["drains.0"] = [
         json.loads((ROOT / "tests/compatibility/formats/1/drains.0").read_text()) | {"released": [[6, 2e9]]}
     ]
@@ -232,7 +242,8 @@ def test_the_files_of_the_ledger(here):
         newest = readings.newest(machine.folder, nodes.view(), system.now()) or reading()
         state = overview.overview(machine, Observation(newest, machine.snapshot(newest)))
         assert 8 in [each["id"] for each in state["jobs"]]
-        metrics.exposition(state, {})
+        counters = {str(uid): own for uid, own in totals.load(machine.folder, machine.folder.names()).items()}
+        list(text_string_to_metric_families(metrics.exposition(state, {}, counters)))
         status.show(screen, state, state["jobs"], overview.LeftOut(), whole=True)
         brief, left_out = overview.brief(machine, Observation(newest, machine.snapshot(newest)), 24)
         status.show(screen, brief, sweeps.folded(brief["jobs"], keep_running=False), left_out, whole=False)
@@ -240,14 +251,16 @@ def test_the_files_of_the_ledger(here):
             history.history(screen, [records.row(record)], ())
             messages.ended(record, found := of_ended(machine, record))
             details.lines(found, 80)
-        history.report(screen, usage.by_user(machine, 0), 0)
+        for by in usage_keys.KINDS if name.startswith(("history", "unmanaged", "6.")) else ("user",):
+            usage_view.show(usage.report(machine, by, 0, math.inf), by, None, None)
+        audit_command.main([], standalone_mode=False)
         with locks.mutex(machine.folder) as mutex:
             assert machine.accounts.next_id(mutex) > 0
 
     for name, good in samples.items():
         survivors(lambda document, name=name: look(name, document), fuzzing.documents(good, 25 * len(good)))
         machine.folder.write(name, json.dumps(good[0]).encode())
-    assert "\x1b" not in screen.file.getvalue()
+    assert "\x1b" not in screen.file.getvalue() + capsys.readouterr().out
 
 
 def asks():
@@ -308,6 +321,7 @@ def test_calls_to_the_real_root_server(site):
         root_calls.AddListing(Listing(0, 0, Request(name="a"))),
         root_calls.UpdateListings((Listing(1, BOB, held="owner"),), (Outcome(1, "exited", 0),)),
         root_calls.Order((1,), "cancel"),
+        root_calls.RecordOwn((1,), "cancel"),
         Read("/etc", 0.0, 1.0, True),
     ]
     client = None

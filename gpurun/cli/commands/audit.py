@@ -9,8 +9,10 @@ from gpurun.control import auditing
 from gpurun.host import users
 from gpurun.ledger import audit
 from gpurun.report.documents import VERSION, AuditRow
+from gpurun.text import shorten
 
 _DEFAULT_TABLE_ROWS = 40
+_MAX_CELL = 400
 
 
 @click.command("audit")
@@ -20,7 +22,9 @@ _DEFAULT_TABLE_ROWS = 40
     type=params.COUNT,
     help=f"List only the last N changes. [default: {_DEFAULT_TABLE_ROWS}, or all with --since, --json or --csv]",
 )
-@click.option("-u", "--user", "uid", type=params.USER, help="List only what this user did, or what was done to theirs.")
+@click.option(
+    "-u", "--user", "uid", type=params.USER, help="List only what this user did, or what was done to their jobs."
+)
 @params.since
 @params.as_json
 @params.as_csv
@@ -67,7 +71,7 @@ def _print_table(entries: list[audit.Entry], earlier: int) -> None:
     table = parts.table(when, who, parts.wrapping_column("What"), parts.wrapping_column("Why"))
     for entry in entries:
         texts = (parts.local_time(entry.time), auditing.actor(entry), f"{entry.action} {entry.subject}", entry.reason)
-        table.add_row(*map(parts.cell, texts))
+        table.add_row(*(parts.cell(shorten(text, _MAX_CELL)) for text in texts))
     console = parts.console()
     console.print(table)
     if earlier:

@@ -68,7 +68,7 @@ def _warnings_about(path: str) -> list[str]:
     from gpurun.doctor import config_checks
 
     if not os.path.isfile(path):
-        raise UsageError(f"--check {printable(path)}: there is no such file.\nName one TOML file.")
+        raise UsageError(f"--check {printable(path)} is missing, or is not a file.\nName one TOML file.")
     loaded = files.load(path, partial=True)
     options.request_fields(options.from_files(loaded, options.PERSONAL_FILE))
     if any(not pool.gpus for pool in loaded.policy.pools):  # Only the machine's other files can make such a pool valid.

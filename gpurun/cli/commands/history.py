@@ -10,12 +10,14 @@ from gpurun.cli.commands import params
 from gpurun.cli.common import print_csv, print_json
 from gpurun.client.mode import open_machine
 from gpurun.errors import DriverError, UsageError
+from gpurun.host import alarm
 from gpurun.model.ticket import Record
 from gpurun.report import records, trace, usage, usage_keys
 from gpurun.report.documents import VERSION, HistoryRow, Usage
 from gpurun.report.observer import observe
 from gpurun.state.machine import Machine
 
+_READING_TIMEOUT = 3.0
 _DEFAULT_TABLE_ROWS = 20
 _MAX_SEARCHED = 2000  # For that table, which leaves some records out.
 
@@ -104,7 +106,7 @@ def report(since: float | None, until: float | None, by: str, as_json: bool, as_
         raise UsageError("--until is not after --since, so the period is empty.\nFor example: --since 14d --until 7d")
     machine = open_machine(lenient=True)
     if until is None and machine.folder.exists:
-        with suppress(DriverError):  # The past can be reported without the driver.
+        with suppress(DriverError, TimeoutError), alarm.deadline(_READING_TIMEOUT):  # The past needs no driver.
             observe(machine)  # This notes the unmanaged use up to now.
     found = usage.report(machine, by, since or 0, math.inf if until is None else until)
     if as_json:

@@ -55,14 +55,14 @@ def install(yes: bool, dry_run: bool, reason: str, **choices: Any) -> int:
         preflight.require_root()
     plan, result = steps.plan_install(_documents(), steps.Choices(**choices))
     if not plan.steps:
-        say(f"nothing was changed, because this is installed already: {plan.result}.\n{_about_mode(result)}")
+        say(f"nothing was changed, because this is installed already: {plan.subject}.\n{_about_mode(result)}")
         return 0
     _show(plan, dry_run)
-    click.echo(f"\nThe result is {plan.result}.")
+    click.echo(f"\nThe result is {plan.subject}.")
     if dry_run:
         click.echo(_about_mode(result))
         return 0
-    done = f"installed. This machine has {plan.result}.\n{_about_mode(result)}\nTo check it: gpuctl doctor"
+    done = f"installed. This machine has {plan.subject}.\n{_about_mode(result)}\nTo check it: gpuctl doctor"
     return _confirm_and_carry_out(plan, yes, partial(steps.record, "install", plan, reason), done)
 
 

@@ -77,9 +77,12 @@ def hold(selection: Selection, reason: str) -> None:
     if others:
         queue.order(others, holds.HOLD, reason)
     held = own.hold(rows) if own else []
-    if held:
-        queue.record_own([row.id for row in held], holds.HOLD, reason)
-    _report(selection, rows, held, "held", others)
+    if newly_held := [row.id for row in held if not row.held]:
+        queue.record_own(newly_held, holds.HOLD, reason)
+    running = {ticket.id for ticket in queue.machine.scan().holders}.intersection(others) if others else set()
+    _report(selection, rows, held, "held", [job_id for job_id in others if job_id not in running])
+    if running:
+        say(f"{job_list(running)} had already started. A hold only keeps a running job from being started again.")
     if foreground := targets.foreground_waiters(queue.machine, selection):
         say(
             f"{job_list(foreground)} cannot be held, because only background jobs can. "
@@ -103,7 +106,10 @@ def release(selection: Selection, rebooted: bool, here: bool, reason: str) -> No
     if not selection.ids and not selection.searches:
         reserved = [reservation.id for reservation in reserving.own_reservations(queue.machine)]
         if not reserved:
-            raise UsageError("you hold no reservation.\nTo release your held jobs: gpuctl release --all")
+            raise UsageError(
+                "you hold no reservation for yourself.\n"
+                "For one that is for others, give its id. To release your held jobs: gpuctl release --all"
+            )
     else:
         reserved = [job_id for job_id in selection.ids if queue.machine.folder.has(f"{job_id}.{reservations.SUFFIX}")]
         if len(reserved) < len(selection.ids) or selection.searches:
@@ -118,6 +124,7 @@ def _release_jobs(queue: Queue, selection: Selection, rebooted: bool, here: bool
     rows = targets.live_rows(own, queue.machine, _without_ids(selection, others), "release")
     rows = [row for row in rows if row.held and (row.held == holds.REBOOT or not rebooted)]
     ordered = [row.id for row in rows if row.held == holds.BY_OPERATOR and row.id in selection.ids]
+    others = [job_id for job_id, listing in queue.machine.backlog.find_all(set(others)).items() if listing.order]
     if others or ordered:
         queue.order([*others, *ordered], None, reason)
     rows = [row for row in rows if row.held != holds.BY_OPERATOR]

@@ -17,13 +17,17 @@ from gpurun.model.request import ReservationOptions
 from gpurun.model.ticket import Reservation
 from gpurun.state import explain
 
+_EXAMPLES = "'Tue 14:00'", "2030-06-30"
 _GPUS = click.argument("gpus", metavar="LIST|all", type=params.GPU_LIST)
 
 
 def _parse_future_time(text: str) -> float:
-    when = units.parse_when(text, time.time())
+    try:
+        when = units.parse_when(text, time.time())
+    except BadValue as bad:
+        raise BadValue(bad.problem, *_EXAMPLES) from None
     if when < time.time() - 60:
-        raise BadValue("is in the past", "14:00")
+        raise BadValue("is in the past", *_EXAMPLES)
     return when
 
 
@@ -125,7 +129,7 @@ def drain(gpus: tuple[str, ...], reason: str, wait: bool) -> None:
         from gpurun.report import occupants
 
         occupants.wait_until_empty(queue.machine, labels, say)
-        say(f"GPU {listed} is empty.")
+        say(f"nothing is left on GPU {listed}.")
 
 
 @click.command()

@@ -42,6 +42,8 @@ def _lines(host: HostStatus) -> list[Text]:
 
 def _describe(gpu: HostGpu) -> str:
     model = f"{wording.short_model(gpu['name'] or '-')}, {parts.size(gpu['memory_total'])}"
+    if gpu["free"] and gpu["reserved_in"] is not None:
+        return f"free, but reserved in {parts.duration(gpu['reserved_in'])} ({model})"
     if gpu["state"] == "idle":
         return f"{'free' if gpu['free'] else 'kept for a waiting job'} ({model})"
     users = f" by {', '.join(gpu['users'])}" if gpu["users"] else ""

@@ -80,7 +80,9 @@ def duration(seconds: float | None) -> str:
 
 
 def hours(value: float) -> str:
-    return f"{value:.3f}" if 0 < value < 0.1 else f"{value:.1f}"
+    if value == 0:
+        return "0"
+    return f"{value:.3f}" if value < 0.1 else f"{value:.1f}"
 
 
 def percent(value: float | None) -> str:

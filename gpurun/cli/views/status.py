@@ -24,6 +24,7 @@ from gpurun.cli.views.parts import (
     wrapping_column,
 )
 from gpurun.driver import wording
+from gpurun.model.listing import BY_OPERATOR
 from gpurun.report.documents import GpuStatus, JobStatus, LimitsStatus, Status, UnmanagedProcess, time_to_start
 from gpurun.report.overview import LeftOut
 from gpurun.text import counted, gpu_range
@@ -121,7 +122,7 @@ def _queue(
         parts.append(
             cell(f"{'Not shown' if shown else 'Queue'}: {summary_of(left_out)}. To list all: gpuctl status -a", "dim")
         )
-    if any(job["state"] == "held" and job["uid"] == os.geteuid() for job in waiting):
+    if any(job["hold"] not in (None, BY_OPERATOR) and job["uid"] == os.geteuid() for job in waiting):
         parts.append(cell("To let your held jobs start: gpuctl release --all"))
     return Group(*parts)
 

@@ -1,6 +1,7 @@
 """The sentences of `gpuctl why`."""
 
 from gpurun.agent.display import safe_limit
+from gpurun.model.listing import BY_OPERATOR
 from gpurun.report import summaries
 from gpurun.report.documents import Details, HistoryRow, JobAhead, Why, ran_to_its_end, seconds_waited, time_to_start
 from gpurun.state.explain import ABOUT_TO_START
@@ -26,7 +27,8 @@ def live(job: Why) -> list[str]:
     if job["state"] == "waiting":
         return _waiting(job)
     if job["state"] == "held":
-        release = f"To let it start: gpuctl release {job['id']}"
+        who = "An administrator can" if job["hold"] == BY_OPERATOR else "To"
+        release = f"{who} let it start: gpuctl release {job['id']}"
         return [f"{_subject(job)} does not start, because {job['reason']}.", release]
     where = f" on GPU {','.join(job['labels'])}" if job["labels"] else ""
     notes = f" ({job['reason']})" if job["reason"] else ""
