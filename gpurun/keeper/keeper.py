@@ -14,7 +14,7 @@ from gpurun.keeper.mutex import Mutex
 from gpurun.keeper.passes import Passes
 from gpurun.keeper.refusals import as_refusal
 from gpurun.keeper.spooled import Places
-from gpurun.keeper.states import QUEUED, State
+from gpurun.keeper.states import QUEUED
 from gpurun.keeper.takeover import Takeovers
 from gpurun.ledger import sockets
 from gpurun.protocol import wire
@@ -75,12 +75,13 @@ class Keeper(Receiver):
             job.handle(on.Disconnected())
 
     def lose(self, client: Client) -> None:
-        """The agent that relayed for this client has died. A waiter keeps its ticket, as it will ask another keeper."""
+        """The agent that relayed for this client has died. A waiter keeps its ticket, as it will ask another keeper.
+
+        One whose job_start hook runs leaves and asks anew, because its ticket must hold the GPUs for the hooks.
+        """
         job = self._by_client.get(client)
         if job and job.life.state in QUEUED:
             job.hand_over()
-        elif job and job.life.state is State.PREPARING:  # It is handed over after the hook, with its grant.
-            job.handle(on.Connected(supervised=False))
         else:
             self.disconnect(client)
 

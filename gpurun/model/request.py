@@ -52,7 +52,7 @@ class Request(NamedTuple):
     wait: bool = False
     wait_timeout: float | None = None
     time: float | None = None
-    time_is_default: bool = False  # It comes from [defaults], and so gives way to a max_time or a reservation.
+    time_is_default: bool = False  # From [defaults]. The machine's or user's max_time and --end-jobs may cut it.
     deadline: float | None = None
     priority: int = 0
     preemptible: bool = False

@@ -1,7 +1,7 @@
 """What is on each GPU, and whether one more job fits."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpurun.model.gpu import Gpu, GpuProcess
@@ -114,13 +114,18 @@ class GpuState:
 
     def blocking_reservation(self, ticket: Ticket, start: float) -> Reservation | None:
         """The first reservation of another user that `ticket` would overlap if it started at `start`."""
-        if ticket.request.preemptible:
-            return None
-        end = start + max_hold_time(ticket.request, self.policy)
-        for reservation in self.reservations:
-            if reservation.keeps_off(ticket, start) and reservation.start < end and start < reservation.end:
-                return reservation
-        return None
+        return next(self._blocking(ticket, start), None) if self.reservations else None
+
+    def shuts_out(self, ticket: Ticket, now: float) -> bool:
+        """Whether a reservation keeps `ticket` off this GPU beyond its next occurrence."""
+        length = max_hold_time(ticket.request, self.policy)
+        return any(each.next_gap(ticket, length) > each.end for each in self._blocking(ticket, now))
+
+    def _blocking(self, ticket: Ticket, start: float) -> Iterator[Reservation]:
+        length = max_hold_time(ticket.request, self.policy)
+        for each in () if ticket.request.preemptible else self.reservations:
+            if each.keeps_off(ticket, start) and each.start < start + length and start < each.next_gap(ticket, length):
+                yield each
 
     def reserved_for(self, ticket: Ticket, now: float) -> Reservation | None:
         """The reservation that has begun on this GPU, if `ticket` may use it."""

@@ -11,7 +11,7 @@ from gpurun.model.settings import Policy
 from gpurun.model.ticket import PREEMPTED, WAITING, Claim, Reservation, Ticket
 from gpurun.scheduler import backfill, charges, claims, deadlines, order, placement, preemption, quotas, waits
 from gpurun.scheduler.forecast import forecast
-from gpurun.scheduler.gpu_state import GpuState, Occupant, gpu_states_of_machine, gpu_states_within_job, max_hold_time
+from gpurun.scheduler.gpu_state import GpuState, Occupant, gpu_states_of_machine, gpu_states_within_job
 from gpurun.scheduler.lookahead import Others
 from gpurun.scheduler.quotas import Quotas
 from gpurun.scheduler.similar import Decisions
@@ -157,7 +157,7 @@ class _Pass:
         """Whether `ticket` could start within a known time if the jobs on its GPUs ended."""
         states = (self.states[uuid] for uuid in ticket.eligible if uuid in self.states)
         usable = [
-            state for state in states if state.admits(ticket.request, []) and not _is_shut_out(state, ticket, self.now)
+            state for state in states if state.admits(ticket.request, []) and not state.shuts_out(ticket, self.now)
         ]
         return len(usable) >= (ticket.request.gpus or 0)
 
@@ -295,13 +295,6 @@ class _Pass:
 def _is_outside_quota(state: GpuState, ticket: Ticket, now: float) -> bool:
     reservation = state.reserved_for(ticket, now)
     return reservation is not None and reservation.is_personal
-
-
-def _is_shut_out(state: GpuState, ticket: Ticket, now: float) -> bool:
-    """Whether a reservation keeps `ticket` off this GPU beyond its next occurrence."""
-    reservation = state.blocking_reservation(ticket, now)
-    length = max_hold_time(ticket.request, state.policy)
-    return reservation is not None and reservation.next_gap(ticket, length) > reservation.end
 
 
 def _may_take_over(state: GpuState, ticket: Ticket, start: float) -> bool:

@@ -285,12 +285,12 @@ def test_in_enforced_mode_job_end_can_drain_the_gpu_before_the_next_job_gets_it(
 @pytest.mark.slow
 def test_in_enforced_mode_a_job_outlives_its_agent_during_job_start_and_users_need_not_see_the_hook(site):
     site.path("/etc/gpurun/closed").mkdir(0o700)
-    hooks(site, folder="/etc/gpurun/closed", job_start=until("start"))
+    hooks(site, folder="/etc/gpurun/closed", job_start=until("start"), job_end="")
     site.run("gpuctl", "doctor", uid=ANN)
-    job = site.spawn("gpurun", *HOLD, uid=ANN)
+    job = site.spawn("gpurun", "-w", "--devices", "0", *HOLD, uid=ANN)
     site.until_said(job, "hook is running")
     (agent,) = (agent for agent in site.helpers("gpurun-agent") if agent.uids().real == ANN)
     site.signal(agent.pid, 9)
     wait_until(lambda: not is_alive(agent.pid), "the agent to die")
     (site.work / "start").touch()
-    assert job.started().id == 1
+    assert job.started().id == 2 and ran(site) == ["job_start 1", "job_end 1", "job_start 2"]

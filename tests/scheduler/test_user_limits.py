@@ -132,3 +132,10 @@ def test_who_may_start_before_anothers_reservation(ends_jobs, open_ended, time, 
     reservation = Reservation(9, 0, ("GPU-0",), 2 * HOUR, 3 * HOUR, "@class", ends_jobs=ends_jobs)
     ticket = waiter(1, time=time)._replace(open_ended=open_ended)
     assert bool(run(1, [ticket], now=now, reservations=[reservation]).grants) == starts
+
+
+@pytest.mark.parametrize("free_at", [200, 1500])
+def test_a_job_that_fits_in_no_gap_claims_nothing_even_if_the_gpu_becomes_free_in_one(free_at):
+    hourly = Reservation(9, 0, ("GPU-0",), -300, 300, "@class", every=HOUR)
+    tickets = [holder(1, [0], ends=free_at), waiter(2, gpus=2, time=2 * HOUR), waiter(3, uid=3, among=[1], time=HOUR)]
+    assert list(run(2, tickets, reservations=[hourly]).grants) == [3]
