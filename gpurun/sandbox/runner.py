@@ -8,12 +8,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gpurun.client.mode import open_ledger
 from gpurun.config import files
 from gpurun.driver import replay, standin, variables
-from gpurun.errors import GpurunError, NotFound, NotRunnable
+from gpurun.errors import GpurunError, LedgerError, NotFound, NotRunnable
+from gpurun.ledger import locks
 from gpurun.spool import location
 from gpurun.state import listings
 from gpurun.text import counted, printable
@@ -99,6 +101,9 @@ def _has_jobs() -> bool:
     deadline = time.monotonic() + 1
     while any(name.endswith(".lock") for name in machine.folder.names()) and time.monotonic() < deadline:
         time.sleep(0.01)
+    # A keeper removes a ticket and then writes its owner's usage, both under the mutex. This waits for that write.
+    with suppress(LedgerError), locks.mutex(machine.folder):
+        pass
     return bool(machine.scan().live) or any(not listings.hold_of(each) for each in machine.backlog.all())
 
 

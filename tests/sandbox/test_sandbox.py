@@ -29,3 +29,16 @@ def test_with_no_compiler_the_sandbox_says_what_to_install(machine):
 def test_the_demo_runs_more_jobs_than_gpus_to_the_end(machine):
     done = machine(None).run("gpuctl", "sandbox", "--gpus", "2", "--", ROOT / "examples/demo.sh")
     assert ("is waiting" in done.stdout, done.stdout.count("finished")) == (True, 5)
+
+
+def test_the_sandbox_is_not_deleted_while_a_keeper_still_charges_the_last_job(machine):
+    box = machine(None)
+    slow_charge = (
+        "import os, time, gpurun.ledger.totals as totals\n"
+        "def save(mutex, folder, *_):\n"
+        "    time.sleep(1)\n"
+        f"    os.symlink(str(os.path.isdir(folder.path)), '{box.work}/ledger-existed')\n"
+        "totals.save = save"
+    )
+    box.run("gpuctl", "sandbox", "--", "gpurun", "true", env=box.patched(slow_charge))
+    assert os.readlink(box.work / "ledger-existed") == "True"
