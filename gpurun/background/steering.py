@@ -11,7 +11,6 @@ from gpurun.client.mode import open_queue
 from gpurun.config import files
 from gpurun.control.queue import Queue
 from gpurun.errors import GpurunError, UsageError
-from gpurun.host import users
 from gpurun.model import listing as holds
 from gpurun.model.ticket import CANCELLED
 from gpurun.protocol import words
@@ -21,7 +20,7 @@ from gpurun.spool.database import Damaged, Spool
 from gpurun.spool.rows import ENDED, JOB, RUNNING, SWEEP, Row
 from gpurun.spool.transitions import Result
 from gpurun.spool.writers import Writer
-from gpurun.text import with_reason
+from gpurun.state import outcomes
 
 
 def revive(say: Callable[[str], None]) -> None:
@@ -133,7 +132,7 @@ class Steering:
 
     def cancel(self, rows: Sequence[Row], reason: str) -> dict[int, str]:
         """Returns what happened to each job, by its id, worded to follow "job 41"."""
-        detail = with_reason(f"cancelled by {users.name_of(os.geteuid())}", reason)
+        detail = outcomes.cancelled_by(os.geteuid(), reason)
         with self.changing():  # All at once, or a later one would get the ticket of an earlier one.
             rows = self.current(rows)
             for row in rows:

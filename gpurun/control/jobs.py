@@ -19,7 +19,6 @@ from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import CANCEL, EXTEND, Command, Refused, Reply
 from gpurun.state import accounting, outcomes
 from gpurun.state.machine import Machine
-from gpurun.text import with_reason
 from gpurun.units import format_duration
 
 _POLL = 0.2
@@ -95,7 +94,7 @@ def _record_cancelled_orphan(machine: Machine, ticket: Ticket, reason: str) -> N
         scan = machine.scan()
         if any(dead.id == ticket.id for dead in scan.dead):
             record = accounting.record_of(ticket, CANCELLED, time.time(), system.epoch())
-            detail = with_reason(f"cancelled by {users.name_of(machine.caller.uid)}", reason)
+            detail = outcomes.cancelled_by(machine.caller.uid, reason)
             history.append(machine.folder, record._replace(detail=detail))
             accounting.charge_job(mutex, machine, ticket, record)
             accounting.unlist(mutex, machine, ticket, record)

@@ -8,7 +8,7 @@ from gpurun.host import system
 from gpurun.keeper import events as on
 from gpurun.keeper import transitions
 from gpurun.keeper.mutex import Busy
-from gpurun.keeper.states import HOLDING, WARNING
+from gpurun.keeper.states import HOLDING, WARN_BEFORE
 from gpurun.state import cutoffs
 from gpurun.state.snapshot import Snapshot
 
@@ -37,13 +37,13 @@ class CutoffWatch:
             self._loop.schedule(self.check, None)
             self._told = None
             return
-        is_near = cutoff.at - snapshot.now <= WARNING
+        is_near = cutoff.at - snapshot.now <= WARN_BEFORE
         if self._told != (cutoff.event, is_near) and cutoff.at > snapshot.now:
             self._told = cutoff.event, is_near
             job.notices.forget("cutoff")
             job.notices.advise("cutoff", f"job {job.ticket.id} {cutoff.notice(snapshot.now)}.")
         self._loop.schedule(
-            self.check, max(cutoff.at if is_near else cutoff.at - WARNING, system.now() + _MIN_INTERVAL)
+            self.check, max(cutoff.at if is_near else cutoff.at - WARN_BEFORE, system.now() + _MIN_INTERVAL)
         )
 
     def check(self) -> None:
@@ -69,5 +69,5 @@ class CutoffWatch:
         job = self._job
         if job.registration is None or job.life.state not in HOLDING or job.life.cause:
             return None
-        job.registration.update(transitions.with_rights(job.keeper.machine, job.ticket, snapshot))
+        job.registration.update(transitions.with_reservations_and_limits(job.keeper.machine, job.ticket, snapshot))
         return cutoffs.first(job.ticket, snapshot)

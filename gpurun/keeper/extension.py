@@ -67,7 +67,7 @@ class Extension:
         with keeper.mutex.held() as mutex:
             keeper.files.restore_if_replaced(mutex)
             snapshot = keeper.machine.snapshot(reading)
-            ticket = transitions.with_rights(keeper.machine, job.ticket, snapshot)
+            ticket = transitions.with_reservations_and_limits(keeper.machine, job.ticket, snapshot)
             remaining = (ticket.started or 0) + limit - snapshot.now
             allowed, reason = min(_bounds(ticket, limit, remaining, snapshot), default=(seconds, ""))
             if seconds > allowed:

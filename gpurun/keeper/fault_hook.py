@@ -31,7 +31,7 @@ def run_if_new(machine: Machine, reading: Reading, mutex: Callable[[], AbstractC
         if faulty == reported:
             return
         with mutex() as held:
-            new = faults.exchange(held, machine.folder, faulty)
+            new = faults.update(held, machine.folder, faulty)
         for label in sorted(new):
             variables = _variables(cards[label])
             hook = Hook(GPU_FAULT, hooks.gpu_fault, hooks.timeout, f"GPU {label}", variables, machine.folder.root_only)

@@ -76,9 +76,10 @@ class JobHooks:
 
     def _started_now(self, ticket: Ticket) -> Ticket:
         """The time that the hook took counts against neither the job's time limit nor its owner."""
-        took = system.now() - (ticket.started or 0)
+        now = system.now()
+        took = now - (ticket.started or 0)
         return ticket._replace(
-            started=(ticket.started or 0) + took,
+            started=now,
             ends=None if ticket.ends is None else ticket.ends + took,
             hook=JOB_END if self._job.keeper.machine.config.hooks.job_end else None,
         )

@@ -77,7 +77,7 @@ class Keeper(Receiver):
     def lose(self, client: Client) -> None:
         """The agent that relayed for this client has died. A waiter keeps its ticket, as it will ask another keeper.
 
-        One whose job_start hook runs leaves and asks anew, because its ticket must hold the GPUs for the hooks.
+        During its job_start hook, a job needs a new ticket instead, because this one holds the GPUs for the hooks.
         """
         job = self._by_client.get(client)
         if job and job.life.state in QUEUED:

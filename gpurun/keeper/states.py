@@ -13,7 +13,7 @@ from gpurun.model import ticket as causes
 from gpurun.units import format_duration
 
 _FIRST_ANSWER = 10.0  # However short the wait's timeout, the driver gets this long to say whether a GPU is free.
-WARNING = 300.0  # Before the time limit, or a tenth of the limit if that is less.
+WARN_BEFORE = 300.0  # A job is warned this long before it is ended. For a time limit, at most a tenth of that.
 _STRAGGLERS = 1.0  # Helpers that follow the command within this time do not make the ticket lingering.
 _KILL_INTERVAL = 0.5
 REPORT_WITHIN = 5.0  # For a supervisor to send the exit status.
@@ -122,7 +122,7 @@ def _warning_at(life: Life) -> float | None:
     limit = _limit_at(life)
     if limit is None or life.run is None or life.run.warned:
         return None
-    return limit - min(WARNING, (limit - life.run.started) / 10)
+    return limit - min(WARN_BEFORE, (limit - life.run.started) / 10)
 
 
 def _lingers_at(life: Life) -> float | None:

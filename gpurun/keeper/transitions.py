@@ -63,7 +63,8 @@ def admitted(machine: Machine, ticket: Ticket, asked: LeaseRequest, snapshot: Sn
     if request.drained and parent is None and not machine.is_administrator(ticket.uid):
         raise UsageError("--drained is only for administrators.\nLeave it out.")
     user = _owner(machine, ticket, snapshot)
-    ticket = with_rights(machine, ticket._replace(request=request, parent=parent.id if parent else None), snapshot)
+    ticket = ticket._replace(request=request, parent=parent.id if parent else None)
+    ticket = with_reservations_and_limits(machine, ticket, snapshot)
     begun = [each for each in snapshot.reservations if each.id in ticket.reservations and each.start <= snapshot.now]
     admission = admit(request, snapshot.gpus, snapshot.policy, user, parent, begun, ticket.limits)
     has_no_own_limit = request.time is None or request.time_is_default
@@ -80,7 +81,7 @@ def admitted(machine: Machine, ticket: Ticket, asked: LeaseRequest, snapshot: Sn
     )
 
 
-def with_rights(machine: Machine, ticket: Ticket, snapshot: Snapshot) -> Ticket:
+def with_reservations_and_limits(machine: Machine, ticket: Ticket, snapshot: Snapshot) -> Ticket:
     """`ticket` with the reservations that it may use, and the limits that apply to it, as they are now."""
     user, request = _owner(machine, ticket, snapshot), ticket.request
     own = tuple(each.id for each in snapshot.reservations if request.drained or _is_for(each, user))

@@ -32,6 +32,6 @@ def append(folder: Folder, entry: Entry) -> None:
 
 def read(folders: list[Folder], since: float) -> list[Entry]:
     """The entries from `since` on, the oldest first."""
-    files = [file for folder in folders for file in journal.files(folder, _KIND) if file.written + 1 >= since]
+    files = [file for folder in folders for file in journal.files(folder, _KIND) if file.written_since(since)]
     entries = (entry for file in files for entry in journal.read(file, Entry) if entry.time >= since)
     return sorted(entries, key=lambda entry: entry.time)

@@ -21,7 +21,7 @@ def reported(folder: Folder) -> set[str]:
     return set(_latest(folder).labels)
 
 
-def exchange(mutex: HeldMutex, folder: Folder, labels: set[str]) -> set[str]:
+def update(mutex: HeldMutex, folder: Folder, labels: set[str]) -> set[str]:
     """Store the labels of the GPUs that are faulty now, and return those that were not before."""
     latest = _latest(folder)
     if labels != set(latest.labels):

@@ -63,7 +63,7 @@ def find_all(folder: Folder, job_ids: Container[int], since: float = 0) -> dict[
     """The last record of each of these jobs that has one."""
     found: dict[int, Record] = {}
     for file in files(folder):
-        if job_ids and file.written + 1 >= since:
+        if job_ids and file.written_since(since):
             for record in read(file, job_ids=job_ids):
                 found.setdefault(record.id, record)
     return found
@@ -72,7 +72,7 @@ def find_all(folder: Folder, job_ids: Container[int], since: float = 0) -> dict[
 def find(folder: Folder, job_id: int, uid: int | None = None, since: float = 0) -> Record | None:
     """The last record of a job. Knowing whose it is, and when it arrived, saves reading most files."""
     for file in files(folder):
-        if uid in (None, file.uid) and file.written + 1 >= since:
+        if uid in (None, file.uid) and file.written_since(since):
             for record in read(file, b'"id":%d,' % job_id):
                 if record.id == job_id and record.ended + 1 >= since:
                     return record

@@ -21,6 +21,10 @@ class File(NamedTuple):
     uid: int
     written: float
 
+    def written_since(self, since: float) -> bool:
+        """Whether it may have lines from that time on. A file system may round its time down by up to a second."""
+        return self.written + 1 >= since
+
 
 def append(folder: Folder, kind: str, uid: int, line: bytes, *, keep: int) -> None:
     """Add a line to this user's file, or raise OSError. `keep` is how many rotated files the user may have."""

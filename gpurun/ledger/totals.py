@@ -39,13 +39,13 @@ def load(folder: Folder, names: Iterable[str]) -> dict[int, Totals]:
     """By uid, the totals in the valid files among `names`."""
     found = {}
     for name in sorted(name for name in names if name.startswith(f"{_KIND}.")):
-        if (loaded := folder.load(name, Totals)) and _is_sound(loaded[0]):
+        if (loaded := folder.load(name, Totals)) and _is_valid(loaded[0]):
             totals, status = loaded
             found[folder.owner(status, name.split(".")[1])] = totals
     return found
 
 
-def _is_sound(totals: Totals) -> bool:
+def _is_valid(totals: Totals) -> bool:
     """Any user can write such a file, and it must not make the metrics invalid."""
     numbers = (
         totals.held,

@@ -65,7 +65,7 @@ def spans(folders: Sequence[Folder], since: float) -> list[Span]:
 
 def _stored(folder: Folder, since: float) -> Iterator[Span]:
     for file in journal.files(folder, _PAST):
-        if file.written + 1 >= since:
+        if file.written_since(since):
             yield from journal.read(file, Span)
     for name in folder.names():
         if name.startswith(f"{_CURRENT}.") and (loaded := folder.load(name, _Spans)):

@@ -119,5 +119,5 @@ def _failed_lines(
 def _records(machine: Machine, uid: int, containing: bytes, since: float) -> Iterator[Record]:
     """Some of a user's records, the newest first."""
     for file in history.files(*machine.trusted_ledgers()):
-        if file.uid == uid and file.written + 1 >= since:
+        if file.uid == uid and file.written_since(since):
             yield from (record for record in history.read(file, containing) if record.ended + 1 >= since)

@@ -28,22 +28,24 @@ LeftOut = Counter[tuple[str, str]]  # How many jobs a listing leaves out, by use
 _KEEPER_ERROR = "its keeper hit an internal error: see gpuctl doctor --log"
 
 
-def overview(machine: Machine, observation: Observation) -> Status:
-    """The status of the machine's GPUs, jobs and reservations."""
-    return _status(machine, observation, machine.backlog.all())
+def overview(machine: Machine, observation: Observation, *, limits_of: int | None = None) -> Status:
+    """The status of the machine's GPUs, jobs and reservations, with the limits of this uid, or else the caller's."""
+    return _status(machine, observation, machine.backlog.all(), limits_of)
 
 
-def brief(machine: Machine, observation: Observation, limit: int) -> tuple[Status, LeftOut]:
+def brief(
+    machine: Machine, observation: Observation, limit: int, *, limits_of: int | None = None
+) -> tuple[Status, LeftOut]:
     """The same with only each user's next `limit` background jobs, which is quick however long the queue is."""
     scan = observation.snapshot.scan
     tickets = (*scan.live.values(), *scan.dead, *scan.unrecorded)
     related = {job_id for ticket in tickets for job_id in (ticket.id, ticket.origin)}
     listed, counts = machine.backlog.first(limit, related)
     left_out = {(users.name_of(uid), HELD if is_held else WAITING): count for (uid, is_held), count in counts.items()}
-    return _status(machine, observation, listed), Counter(left_out)
+    return _status(machine, observation, listed, limits_of), Counter(left_out)
 
 
-def _status(machine: Machine, observation: Observation, backlog: Iterable[Listing]) -> Status:
+def _status(machine: Machine, observation: Observation, backlog: Iterable[Listing], limits_of: int | None) -> Status:
     reading, snapshot = observation
     plan = snapshot.plan()
     tickets = list(snapshot.tickets.values())
@@ -68,7 +70,7 @@ def _status(machine: Machine, observation: Observation, backlog: Iterable[Listin
         "gpus": [_gpu(gpu, gpu_states.get(gpu.uuid), snapshot, plan) for gpu in snapshot.gpus],
         "jobs": jobs,
         "double_bookings": double_bookings.confirmed(machine, observation),
-        "limits": limits.status_of(machine.caller.uid, machine, snapshot),
+        "limits": limits.status_of(machine.caller.uid if limits_of is None else limits_of, machine, snapshot),
     }
 
 

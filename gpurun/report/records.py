@@ -51,7 +51,7 @@ def latest(machine: Machine, limit: int | None, since: float, wanted: Filter) ->
     records = [record for record in unrecorded(machine) if wanted.matches(record) and record.ended >= since]
     containing = b"" if wanted.sweep is None else b'"sweep":%d' % wanted.sweep
     for file in history.files(*machine.trusted_ledgers()):
-        if wanted.uid in (None, file.uid) and file.written + 1 >= since:
+        if wanted.uid in (None, file.uid) and file.written_since(since):
             found = filter(wanted.matches, history.read(file, containing))
             records += islice((record for record in found if record.ended >= since), limit)
         if limit is not None and len(records) >= limit:

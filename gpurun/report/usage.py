@@ -109,7 +109,7 @@ def report(machine: Machine, by: str, since: float, until: float) -> Report:
 def _all_records(machine: Machine, since: float) -> Iterator[Record]:
     """The history, the current jobs and reservations as if they ended now, and unmanaged use."""
     for file in history.files(*machine.trusted_ledgers()):
-        if file.written + 1 >= since:
+        if file.written_since(since):
             yield from history.read(file)
     yield from records.unrecorded(machine)
     snapshot = machine.snapshot(None)

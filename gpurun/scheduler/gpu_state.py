@@ -122,8 +122,10 @@ class GpuState:
         return any(each.next_gap(ticket, length) > each.end for each in self._blocking(ticket, now))
 
     def _blocking(self, ticket: Ticket, start: float) -> Iterator[Reservation]:
+        if ticket.request.preemptible:
+            return
         length = max_hold_time(ticket.request, self.policy)
-        for each in () if ticket.request.preemptible else self.reservations:
+        for each in self.reservations:
             if each.keeps_off(ticket, start) and each.start < start + length and start < each.next_gap(ticket, length):
                 yield each
 

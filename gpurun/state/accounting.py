@@ -4,17 +4,16 @@ import time
 
 from gpurun import log
 from gpurun.errors import LedgerError
-from gpurun.host import system, users
+from gpurun.host import system
 from gpurun.ledger import history, recurrence, reservations, tickets
 from gpurun.ledger.locks import HeldMutex
 from gpurun.model.listing import CANCEL, Listing, Outcome, public_options
 from gpurun.model.settings import JOB_START
 from gpurun.model.ticket import CANCELLED, EXPIRED, LOST, RELEASED, Entry, Record, Reservation, Ticket
 from gpurun.scheduler import charges, order
-from gpurun.state import counting
+from gpurun.state import counting, outcomes
 from gpurun.state.machine import Machine, reserved_usage
 from gpurun.state.snapshot import TicketScan
-from gpurun.text import with_reason
 
 RESTORE_WITHIN = 35.0  # A keeper of any version puts a deleted ticket back within this time.
 
@@ -92,8 +91,7 @@ def listing_record(listing: Listing, outcome: Outcome) -> Record:
 def cancelled_by_operator(listing: Listing) -> Outcome | None:
     if listing.order != CANCEL:
         return None
-    detail = with_reason(f"cancelled by {users.name_of(listing.ordered_by)}", listing.order_reason)
-    return Outcome(listing.id, CANCELLED, detail=detail)
+    return Outcome(listing.id, CANCELLED, detail=outcomes.cancelled_by(listing.ordered_by, listing.order_reason))
 
 
 def unlist(mutex: HeldMutex, machine: Machine, ticket: Ticket, record: Record) -> None:

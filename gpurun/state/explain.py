@@ -174,7 +174,7 @@ def _cause(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
             reservation = next(each for each in snapshot.reservations if each.id == wait.behind)
             text = f"the free capacity is {reserved(reservation, snapshot.now)}"
             if reservation.next_gap(ticket, max_hold_time(ticket.request, snapshot.policy)) > reservation.end:
-                return f"{text}, and it is too long to fit between the repeats of that"
+                return f"{text}, and the job is too long to fit between that reservation's occurrences"
             return text
     return _shortage(ticket) + _SHORTAGE_DETAILS.get(wait.cause, "")
 

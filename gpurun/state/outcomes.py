@@ -4,9 +4,10 @@ import signal
 from typing import Protocol
 
 from gpurun.errors import GpurunError, Unavailable
+from gpurun.host import users
 from gpurun.model import ticket as causes
 from gpurun.model.ticket import Record
-from gpurun.text import printable
+from gpurun.text import printable, with_reason
 
 _LABELS = {
     causes.LEFT: "left the queue",
@@ -72,6 +73,11 @@ def failed_dependency(job_id: int, job: Ended) -> str:
 
 def already_ended(job_id: int, job: Ended) -> str:
     return f"job {job_id} has already ended: it {what_happened(job)}."
+
+
+def cancelled_by(uid: int, reason: str) -> str:
+    """The detail in the record of a job that this user has cancelled."""
+    return with_reason(f"cancelled by {users.name_of(uid)}", reason)
 
 
 def exit_status(cause: str, status: int | None) -> int:

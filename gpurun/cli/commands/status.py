@@ -11,7 +11,7 @@ from gpurun.client.mode import open_machine
 from gpurun.errors import GpurunError, UsageError
 from gpurun.host import users
 from gpurun.ledger import totals
-from gpurun.report import limits, metrics, overview
+from gpurun.report import metrics, overview
 from gpurun.report.documents import VERSION, JobStatus, Status
 from gpurun.report.observer import observe
 
@@ -68,25 +68,25 @@ def _show_hosts(words: tuple[str, ...], timeout: float, as_json: bool) -> None:
 def _show_machine(uid: int | None, name: str | None, sweep: int | None, whole: bool, as_json: bool) -> None:
     machine = open_machine()
     observation = observe(machine)
-    user_limits = limits.status_of(machine.caller.uid if uid is None else uid, machine, observation.snapshot)
     if as_json:
-        document = overview.overview(machine, observation)
-        print_json({**document, "jobs": _matching(document, uid, name, sweep), "limits": user_limits})
+        document = overview.overview(machine, observation, limits_of=uid)
+        print_json({**document, "jobs": _matching(document, uid, name, sweep)})
         return
     from gpurun.cli.views import parts, sweeps
     from gpurun.cli.views import status as view
 
     console, left_out = parts.console(), overview.LeftOut()
     if whole or name is not None or sweep is not None:
-        document = overview.overview(machine, observation)
+        document = overview.overview(machine, observation, limits_of=uid)
     else:
-        document, left_out = overview.brief(machine, observation, max(console.height, view.MAX_QUEUE_ROWS))
+        rows = max(console.height, view.MAX_QUEUE_ROWS)
+        document, left_out = overview.brief(machine, observation, rows, limits_of=uid)
     jobs = _matching(document, uid, name, sweep)
     if uid is not None:
         left_out = Counter({key: count for key, count in left_out.items() if key[0] == users.name_of(uid)})
     if sweep is None and not whole:
         jobs = sweeps.folded(jobs, keep_running=False)
-    view.show(console, {**document, "limits": user_limits}, jobs, left_out, whole=whole)
+    view.show(console, document, jobs, left_out, whole=whole)
 
 
 def _matching(document: Status, uid: int | None, name: str | None, sweep: int | None) -> list[JobStatus]:
