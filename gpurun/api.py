@@ -50,6 +50,7 @@ class Options(TypedDict, total=False):
     begin: str | timedelta | datetime | None
     priority: Literal["low", "normal", "high"]
     preemptible: bool
+    signal: str | None
     after: int | Sequence[int] | None
     after_any: int | Sequence[int] | None
     name: str | None

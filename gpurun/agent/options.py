@@ -15,6 +15,7 @@ from gpurun.config.files import Config
 from gpurun.driver.names import has_uuid_prefix
 from gpurun.errors import BadValue, ConfigError, UsageError
 from gpurun.host import system, users
+from gpurun.model import signals
 from gpurun.model.hooks import END, FAIL, START, Hooks
 from gpurun.model.request import EXCLUSIVE, PRIORITIES, SHARED, Request
 from gpurun.text import printable
@@ -89,6 +90,19 @@ def _deadline(text: str) -> float:
 def _moment(text: str) -> float:
     """A moment on the boot clock. One in the past is the same as now."""
     return units.parse_when(text, time.time()) - system.epoch()
+
+
+def _signal(text: str) -> tuple[int, float]:
+    """A signal's number, and how many seconds ahead it is wanted."""
+    name, has_lead, lead = text.partition("@")
+    number = signals.BY_NAME.get(name.upper().removeprefix("SIG"), units.whole(name))
+    if number not in signals.NAMES:
+        raise BadValue(f"does not begin with one of {', '.join(signals.BY_NAME)}", "USR1@2m")
+    try:
+        return number, units.parse_duration(lead) if has_lead else 0.0
+    except BadValue:
+        example = f"{lead}s" if units.whole(lead, 5) else "2m"  # Slurm takes a bare number of seconds.
+        raise BadValue("needs a duration with a unit after the @", f"{name}@{example}") from None
 
 
 def count_from_zero(text: str) -> int:
@@ -197,6 +211,15 @@ SECTIONS = {
         Option("--after-any", "ID,...", _job_ids, "Start only after these jobs have ended, in any way."),
         Option("--begin", "WHEN", _moment, "Do not start before WHEN: 2h, 22:00."),
     ),
+    "Giving a GPU back": (
+        Option(
+            "--signal",
+            "SIG[@DURATION]",
+            _signal,
+            "Send SIG instead of TERM, this long before the time limit or an eviction: USR1@2m.",
+        ),
+        Option("--requeue", None, _switch, "With -d or a sweep, queue the job again when it reaches its time limit."),
+    ),
     "In the background": (
         Option("-d --detach", None, _switch, "Queue the job in the background, and print its id."),
         Option("-o --output", "FILE", str, "With -d or a sweep, append the output to FILE."),
@@ -255,6 +278,7 @@ _NEEDS = {
     "columns": (("each_line",), "the lines of a sweep. Add --each-line FILE, or leave it out"),
     "output": (("detach", *_SWEEPS), "detached jobs and sweeps. Add -d, or redirect the output with >"),
     "hold": (("detach",), "background jobs. Add -d"),
+    "requeue": (("detach", *_SWEEPS), "background jobs and sweeps. Add -d"),
     "retries": (("detach", *_SWEEPS), "background jobs and sweeps. Add -d"),
     "notify_on": (("notify",), "messages. Add --notify URL, or leave it out"),
     "no_store": (("detach", *_SWEEPS), "background jobs and sweeps, as no other job is stored. Leave it out"),
@@ -455,7 +479,13 @@ def value(settings: Layer, name: str, default: Any = None) -> Any:
 def request_from(settings: Layer) -> Request:
     """The request that these settings make. Raises UsageError if they do not go together."""
     _refuse_incomplete(settings)
-    return request_fields(settings)
+    request = request_fields(settings)
+    if request.time and request.signal_lead >= request.time and settings["signal"].rank <= settings["time"].rank:
+        raise UsageError(
+            f"{_origin(settings, 'signal')} would come before the job has started, with a time limit of "
+            f"{units.format_duration(request.time)}.\nGive a shorter time after the @, or a longer -t."
+        )
+    return request._replace(requeue=request.requeue and bool(_enabled(settings, _NEEDS["requeue"][0])))
 
 
 def is_sweep(settings: Layer) -> bool:
@@ -466,6 +496,7 @@ def request_fields(settings: Layer) -> Request:
     """The same, for settings that change a stored job, and so need not be complete."""
     _refuse_contradictions(settings)
     wait, no_gpu = _should_wait(settings), value(settings, "no_gpu", False)
+    signal, signal_lead = value(settings, "signal", (None, 0.0))
     return Request(
         gpus=0 if no_gpu else value(settings, "gpus", None if "devices" in settings else 1),
         no_gpu=no_gpu,
@@ -487,6 +518,9 @@ def request_fields(settings: Layer) -> Request:
         deadline=value(settings, "deadline"),
         priority=PRIORITIES[value(settings, "priority", "normal")],
         preemptible=value(settings, "preemptible", False),
+        signal=signal,
+        signal_lead=signal_lead,
+        requeue=value(settings, "requeue", False),
         after=value(settings, "after", ()),
         after_any=value(settings, "after_any", ()),
         begin=value(settings, "begin"),

@@ -20,7 +20,7 @@ from gpurun.host import daemon, limits, oom, system
 from gpurun.host.system import ready
 from gpurun.ledger.backlog import Backlog
 from gpurun.model import failure as failures
-from gpurun.model.ticket import EXITED, PREEMPTED
+from gpurun.model.ticket import EXITED, PREEMPTED, queues_again
 from gpurun.protocol.channel import Channel
 from gpurun.protocol.messages import Ending, Exited, Granted, LeaseRequest, Notice, Queued, Refused
 from gpurun.spool import transitions
@@ -153,7 +153,8 @@ class Supervisor:
         again = self._record(result)
         if again and self._cause == PREEMPTED and self._dispatcher and not self._refused and self._requeue(result):
             return True
-        is_expected_again = self._cause == PREEMPTED or (result.may_be_retried and self._task.asked.request.will_retry)
+        request = self._task.asked.request
+        is_expected_again = queues_again(request, self._cause) or (result.may_be_retried and request.will_retry)
         self._connection.keeper.send(Exited(status, is_expected_again if again is None else again, failure=failure))
         if self._cause == PREEMPTED:  # The keeper would wait for a new request.
             self._connection.keeper.close()

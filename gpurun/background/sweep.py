@@ -134,7 +134,7 @@ class SweepRun:
         result, duration = report.result, system.now() - offer.started_at
         if result.succeeded:
             self._durations = self._durations[0] + 1, self._durations[1] + duration
-        elif offer.granted and result.cause != causes.PREEMPTED and not (self.stop or self.row.cause):
+        elif offer.granted and not (causes.queues_again(self.row.request, result.cause) or self.stop or self.row.cause):
             where = f" on GPU {','.join(offer.granted.labels)}" if offer.granted.labels else ""
             again = " It will run again." if report.again else ""
             self.say(f"line {offer.row.line} failed{where}: {sweep_report.failure(result)}.{again}")

@@ -13,6 +13,7 @@ from typing import NamedTuple, NoReturn
 from gpurun.driver.variables import INDEX_ORDER
 from gpurun.errors import GpurunError, Unavailable, UsageError
 from gpurun.host import daemon, system
+from gpurun.model import signals
 from gpurun.model.request import Request
 from gpurun.text import printable
 
@@ -34,6 +35,8 @@ HONOURED = (
     "output",
     "priority",
     "quiet",
+    "requeue",
+    "signal",
     "slurm",
     "time",
     "verbose",
@@ -41,6 +44,7 @@ HONOURED = (
     "wait_timeout",
 )
 _MIN_WAIT = 3  # Seconds. Slurm may take a moment to find even an idle node.
+_MAX_SIGNAL_LEAD = 65535  # Seconds.
 
 # The shell scripts that start the command on each node. The second one is for --nodes.
 _TASK_VARIABLES = " ".join(f"{name}={value}" for name, value in INDEX_ORDER.items())
@@ -84,7 +88,11 @@ class Job(NamedTuple):
         if log is not None:
             if "\\" in log:
                 raise UsageError("Slurm cannot write to a file with a backslash in its name. Choose another --output.")
-            words += [f"--output={os.path.abspath(log).replace('%', '%%')}", "--open-mode=append"]
+            words.append(f"--output={os.path.abspath(log).replace('%', '%%')}")
+        if request.requeue:
+            words.append("--requeue")
+        if log is not None or request.requeue:
+            words.append("--open-mode=append")
         if array:
             limit = f"%{max_parallel}" if max_parallel else ""
             words.append(f"--array=0-{len(commands) - 1}{limit}")
@@ -110,6 +118,8 @@ class Job(NamedTuple):
         ]
         if request.time is not None:
             options.append(f"--time={math.ceil(request.time / 60)}")
+        if request.signal:
+            options.append(f"--signal={signals.NAMES[request.signal]}@{math.ceil(request.signal_lead)}")
         if request.deadline is not None:
             deadline = time.localtime(request.deadline + system.epoch())
             options.append(time.strftime("--deadline=%Y-%m-%dT%H:%M:%S", deadline))
@@ -130,6 +140,8 @@ def _refuse_unsupported(request: Request) -> None:
         raise UsageError("Slurm needs a number of GPUs for each node, so -g all cannot go with --slurm.")
     if request.priority > 0:
         raise UsageError("Slurm lets nobody raise their own priority, so --priority high cannot go with --slurm.")
+    if request.signal_lead > _MAX_SIGNAL_LEAD:
+        raise UsageError("Slurm sends a --signal at most 18 hours ahead. Give a shorter time after the @.")
     if request.model is not None and not re.fullmatch(r"[\w.+-]+", request.model):
         raise UsageError(
             f"with --slurm, --gpu-model must be one of Slurm's GRES types, and {printable(request.model)} is not one.\n"

@@ -139,6 +139,7 @@ POLICY_KEYS: dict[str, _Parser] = {
     "drain_patience": period,
     "max_reservation": duration,
     "grace": duration,
+    "max_grace": duration,
     "linger": duration,
     "idle_warn": period,
     "driver_timeout": period,
@@ -180,7 +181,10 @@ _KEYS_BY_NAMED_TABLE = {"pools": POOL_KEYS, "limits": LIMITS_KEYS}
 _CAN_BE_OFF = ("idle_reclaim", "max_gpus_per_user", "max_jobs_per_user", *LIMITS_KEYS)
 _TABLES = ("defaults", *_KEYS_BY_NAMED_TABLE, *_KEYS_BY_TABLE)
 # Version 0.1.0 refuses to run if config.toml has one of these. It does not read config.d.
-NEWER_KEYS = ("policy.ignore_health", "policy.max_time", "policy.deadlines", "defaults.prefer", "defaults.no_port")
+NEWER_KEYS = (
+    *(f"policy.{key}" for key in ("ignore_health", "max_time", "deadlines", "max_grace", "over_booking", "time_slice")),
+    *(f"defaults.{key}" for key in ("prefer", "no_port", "signal", "requeue", "suspendable")),
+)
 NEWER_TABLES = ("limits", "hooks")
 
 

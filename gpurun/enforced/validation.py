@@ -5,6 +5,7 @@ from gpurun.errors import UsageError
 from gpurun.host import processes, system
 from gpurun.host.processes import ProcessHandle
 from gpurun.host.users import Caller
+from gpurun.model import signals
 from gpurun.model import ticket as causes
 from gpurun.model.listing import Listing, Outcome
 from gpurun.model.request import EXCLUSIVE, PRIORITIES, SHARED, Request, ReservationOptions
@@ -94,6 +95,7 @@ def _check_timing(request: Request) -> None:
     _require(0 <= (request.wait_timeout or 0) <= _MAX_DURATION, "timeout")
     _require(request.deadline is None or (request.time is not None and abs(request.deadline) < 1e12), "deadline")
     _require(request.priority in PRIORITIES.values(), "priority")
+    _require(request.signal in (None, *signals.NAMES) and 0 <= request.signal_lead <= _MAX_DURATION, "signal")
     _require(abs(request.begin or 0) < 1e12 and abs(request.submitted or 0) < 1e12, "time")
     for job_ids in (request.after, request.after_any):
         _require(len(job_ids) <= 1000 and all(0 <= job_id < 10**9 for job_id in job_ids), "list of jobs")

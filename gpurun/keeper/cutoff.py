@@ -61,7 +61,8 @@ class CutoffWatch:
             return
         cutoff = self._cutoff(snapshot)
         if cutoff and cutoff.at <= snapshot.now:
-            job.handle(on.Evicted(cutoff.cause, cutoff.detail))
+            kill_at = max(cutoff.at + cutoff.lead, snapshot.now) + snapshot.policy.grace
+            job.handle(on.Evicted(cutoff.cause, cutoff.detail, kill_at))
         else:
             self.note(snapshot)
 

@@ -54,7 +54,7 @@ class Extended(NamedTuple):
 
 
 class Evicted(NamedTuple):
-    """The job must end. `kill_at` is set if an earlier keeper had begun to end it."""
+    """The job must end. Without a `kill_at`, it is killed after the grace period."""
 
     cause: str
     detail: str
@@ -174,7 +174,9 @@ class SayEnding(NamedTuple):
 
 
 class Terminate(NamedTuple):
-    """Send TERM to the job's processes."""
+    """Send TERM to the job's processes, or the signal that it has asked for instead."""
+
+    signal: int | None = None
 
 
 class Kill(NamedTuple):

@@ -65,6 +65,7 @@ class KeptJob:
         self.hooks = JobHooks(self)
         request = asked.request
         self.life = Life(draft.arrived, 0.0, request.wait_timeout, asked.supervised, request.kill_leftovers)
+        self.life = self.life._replace(signal=request.signal, signal_lead=request.signal_lead)
         self._draft = draft
         self._events: deque[Event] = deque()
         self._next_run: tuple[LeaseRequest, ProcessHandle, Ticket] | None = None  # After a preemption.
@@ -266,8 +267,8 @@ class KeptJob:
                 self.client.send(Ending(cause), droppable=True)
             case on.SayEnding(detail):
                 self.notices.say(f"ending job {job_id}: {detail}.")
-            case on.Terminate() if self.running:
-                self.running.terminate()
+            case on.Terminate(signal) if self.running:
+                self.running.terminate(signal)
             case on.Kill() if self.running:
                 self.running.kill()
             case on.Publish():

@@ -1,5 +1,6 @@
 """Following a job's processes, from the grant until the last has ended."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
@@ -20,6 +21,7 @@ from gpurun.model import ticket as causes
 from gpurun.model.gpu import Reading
 from gpurun.model.plan import Eviction
 from gpurun.protocol.messages import Reply
+from gpurun.scheduler.gpu_state import eviction_grace
 from gpurun.scheduler.job_use import family
 from gpurun.scheduler.pools import longest_time
 from gpurun.state import counting, explain
@@ -187,8 +189,9 @@ class RunningJob:
 
     # Signals.
 
-    def terminate(self) -> None:
+    def terminate(self, signal: int | None) -> None:
         ticket = self._job.ticket
+        self._signaller.terminate_with(signal)
         with log.on_failure(f"cannot find the jobs nested in job {ticket.id}", GpurunError):
             self._signaller.follow(family(ticket, self._machine.scan().live.values()))
         if ticket.request.is_old_sweep:  # It ends its own jobs, through their keepers, and then reports.
@@ -317,13 +320,14 @@ class RunningJob:
             eviction = snapshot.plan().evictions.get(ticket.id)
             if eviction is None:
                 return
-            self._registration.update(ticket._replace(ending=eviction.cause, ends=snapshot.now + snapshot.policy.grace))
+            kill_at = min(snapshot.now + eviction_grace(ticket.request, snapshot.policy), ticket.ends or math.inf)
+            self._registration.update(ticket._replace(ending=eviction.cause, ends=kill_at))
         detail = "another job needs its GPU"
         try:
             detail = self._why_evicted(eviction, snapshot)
         finally:
             if eviction.cause != causes.LINGER:
-                self._job.handle(on.Evicted(eviction.cause, detail))
+                self._job.handle(on.Evicted(eviction.cause, detail, kill_at))
             elif self.confined.release():  # The command is long over, so this is no failure, and nobody is signalled.
                 self._finish(detail)
             else:

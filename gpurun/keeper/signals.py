@@ -19,7 +19,13 @@ class Signaller:
         self._confinement = confinement
         self._ticket = ticket
         self._followed = {ticket.id: self.members}
-        self._terminated: set[Target] = set()
+        self._signal: int = signal.SIGTERM
+        self._terminated: set[Target] = set()  # Those that have had that signal.
+
+    def terminate_with(self, number: int | None) -> None:
+        """Choose the signal that `terminate` sends. None is TERM."""
+        if (number := number or signal.SIGTERM) != self._signal:
+            self._signal, self._terminated = number, set()
 
     def follow(self, nested: Iterable[Ticket]) -> None:
         """Follow these jobs too. A mark can be inherited by chance, so each must share our session or be a target."""
@@ -41,10 +47,10 @@ class Signaller:
         return {(member.process.pid, member.process.start) for member in found if member.certain}
 
     def terminate(self, only: Collection[int] | None = None) -> None:
-        """Send TERM once to each process. CONT follows, because a stopped process cannot act on TERM."""
+        """Send the signal once to each process. CONT follows, because a stopped process cannot act on it."""
         targets = {(pid, start) for pid, start in self.targets() - self._terminated if only is None or pid in only}
         self._terminated |= targets
-        _send(targets, signal.SIGTERM, signal.SIGCONT)
+        _send(targets, self._signal, signal.SIGCONT)
 
     def kill(self) -> None:
         try:

@@ -29,7 +29,7 @@ class State(Enum):
     PREPARING = auto()  # It has its GPUs, and the administrator's job_start hook runs.
     RUNNING = auto()
     LINGERING = auto()  # The command has ended. Other processes may be left.
-    ENDING = auto()  # The processes have been sent TERM.
+    ENDING = auto()  # The processes have been sent TERM, or the signal of --signal.
     ENDED = auto()  # No process is left, and the supervisor has yet to report or to ask again.
     CLEANING = auto()  # It still has its GPUs, and the administrator's job_end hook runs.
     RECORDING = auto()  # The ticket stays until the history has the job.
@@ -78,6 +78,8 @@ class Life(NamedTuple):
     wait_timeout: float | None = None
     supervised: bool = False  # A supervisor is connected.
     kill_leftovers: bool = False
+    signal: int | None = None  # These two are from --signal.
+    signal_lead: float = 0.0
     state: State = State.NEW
     run: Run | None = None
     cleans_up: bool = False  # It goes through CLEANING before it is recorded.
@@ -113,9 +115,16 @@ def _gives_up_at(life: Life) -> float | None:
 
 
 def _limit_at(life: Life) -> float | None:
+    """When the job is signalled for its time limit."""
     if life.state not in HOLDING or life.cause or life.run is None or life.run.time_limit is None:
         return None
-    return life.run.started + life.run.time_limit
+    return life.run.started + life.run.time_limit - _lead(life)
+
+
+def _lead(life: Life) -> float:
+    """A limit that the policy has set may be shorter than the lead that the job asks for."""
+    limit = _run(life).time_limit or 0.0
+    return life.signal_lead if life.signal_lead < limit else limit / 2
 
 
 def _warning_at(life: Life) -> float | None:
@@ -185,9 +194,14 @@ def _end(life: Life, cause: str, detail: str, now: float, kill_at: float | None 
     """The supervisor is told first, so that it knows the cause by the time that its child has ended."""
     life = life._replace(cause=cause, detail=detail)
     actions: list[Action] = [on.TellSupervisor(cause)] if life.supervised else []
+    kill_at = now + life.grace if kill_at is None else kill_at
+    signal = None if cause == causes.CANCELLED else life.signal
     if life.state is not State.ENDING:
-        life = _ending(life, now + life.grace if kill_at is None else kill_at)
-        actions += [on.SayEnding(detail), on.Terminate()]
+        life = _ending(life, kill_at)
+        actions += [on.SayEnding(detail), on.Terminate(signal)]
+    elif signal != life.signal:  # It has had its own signal, and may have long to go. A cancel does not wait for that.
+        life = _ending(life, min(kill_at, _run(life).kill_at or kill_at))
+        actions.append(on.Terminate())
     return life, [*actions, on.Publish()]
 
 
@@ -305,9 +319,8 @@ def _tick(life: Life, event: on.Tick, now: float) -> Step:
     if is_due(gives_up := _gives_up_at(life)):
         return _leave_queue(life, causes.WAIT_TIMEOUT, "", [on.RefuseLate((gives_up or now) - life.arrived)], now)
     if is_due(_limit_at(life)):
-        return _end(
-            life, causes.TIME_LIMIT, f"time limit of {format_duration((_run(life).time_limit or 0) + 1e-3)}", now
-        )
+        detail = f"time limit of {format_duration((_run(life).time_limit or 0) + 1e-3)}"
+        return _end(life, causes.TIME_LIMIT, detail, now, now + _lead(life) + life.grace)
     if is_due(_warning_at(life)):
         return _with_run(life, warned=True), [on.WarnOfLimit((_limit_at(life) or now) - now)]
     if is_due(_lingers_at(life)):

@@ -12,7 +12,7 @@ from gpurun.keeper.wakeups import TAKE_WITHIN
 from gpurun.model import plan as why
 from gpurun.model import ticket as causes
 from gpurun.model.plan import Wait
-from gpurun.model.ticket import Record
+from gpurun.model.ticket import Claim, Record
 from gpurun.protocol import wire
 from gpurun.protocol.messages import Notice, Queued, Refused
 from gpurun.state import accounting, explain, outcomes
@@ -97,7 +97,7 @@ class Waiter:
         if unsettled:
             patience = settle
         if wait.cause == why.EVICTING:
-            patience = settle + job.keeper.machine.policy.grace
+            patience = settle + job.keeper.machine.policy.grace + (job.ticket.claim or Claim()).delay
         self._refusable_since = self._refusable_since or now
         if now - self._refusable_since >= patience and paused != causes.STOPPED:
             job.handle(on.Rejected(causes.WAIT_TIMEOUT, "", self.refusal("", news)))

@@ -56,6 +56,9 @@ class Request(NamedTuple):
     deadline: float | None = None
     priority: int = 0
     preemptible: bool = False
+    signal: int | None = None  # What it gets in place of TERM, unless it is cancelled.
+    signal_lead: float = 0.0  # How long before its time limit or its eviction it wants that.
+    requeue: bool = False
     after: tuple[int, ...] = ()
     after_any: tuple[int, ...] = ()
     begin: float | None = None

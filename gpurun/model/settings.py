@@ -106,6 +106,7 @@ class Policy(NamedTuple):
     drain_patience: float = 3600.0
     max_reservation: float = 12 * 3600.0
     grace: float = 30.0
+    max_grace: float = 5 * 60.0
     linger: float = 10 * 60.0
     idle_warn: float = 30 * 60.0
     driver_timeout: float = 20.0

@@ -30,11 +30,19 @@ LOST = "lost"  # No keeper saw the end: it was killed, or the machine went down.
 EXPIRED = "expired"  # A reservation reached its end.
 RELEASED = "released"  # A reservation was ended early.
 
+# A job with --requeue runs again after these. An idle job would only be idle again.
+REQUEUED_AFTER = (TIME_LIMIT, BUDGET, RESERVATION)
+
 # Why a waiter is passed over, keeping its place.
 STOPPED = "stopped"
 AFTER = "after"
 BEGIN = "begin"
 TROUBLE = "trouble"
+
+
+def queues_again(request: Request, cause: str | None) -> bool:
+    """Whether a background job that gpurun has ended for this cause goes back into the queue."""
+    return cause == PREEMPTED or (request.requeue and cause in REQUEUED_AFTER)
 
 
 class Job(NamedTuple):
@@ -71,6 +79,7 @@ class Claim(NamedTuple):
     jumped: bool = False  # It went ahead of others for its deadline when it claimed `gpus`.
     evicted: tuple[int, ...] = ()  # The `Ticket.origin` of each job that was evicted for it.
     evicted_at: float | None = None  # When the last of those jobs was evicted.
+    delay: float = 0.0  # How much longer than `grace` those jobs may take to leave.
 
 
 class JobEnd(NamedTuple):

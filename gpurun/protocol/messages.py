@@ -48,6 +48,7 @@ class LeaseRequest(NamedTuple):
             "--begin": request.begin is not None,
             "--no-gpu": request.no_gpu,
             "--drained": request.drained,
+            "--signal": request.signal,
         }
         return [flag for flag, value in used.items() if value]
 

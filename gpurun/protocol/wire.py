@@ -13,7 +13,7 @@ from gpurun.text import printable, shorten
 
 T = TypeVar("T")
 
-VERSION = 6
+VERSION = 7
 AUDIT_VERSION = 6  # From this version on, keepers know reasons, and reservations that repeat or end jobs.
 SPOOL_VERSION = 5  # From this version on, root knows all that dispatchers and supervisors send.
 AGENT_VERSION = 3  # From this version on, keepers take over each other's tickets, and clients take a Notice.

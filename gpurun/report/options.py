@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 
 from gpurun.host import system
+from gpurun.model import signals
 from gpurun.model.handling import Handling
 from gpurun.model.hooks import Hooks
 from gpurun.model.request import PRIORITIES, Request
@@ -32,6 +33,8 @@ def of_request(request: Request) -> list[str]:
         "--deadline": None if request.deadline is None else _date(request.deadline),
         "--priority": PRIORITY_NAMES.get(request.priority) if request.priority else None,
         "--preemptible": request.preemptible,
+        "--signal": _signal(request),
+        "--requeue": request.requeue,
         "--after": ",".join(map(str, request.after)),
         "--after-any": ",".join(map(str, request.after_any)),
         "--kill-leftovers": request.kill_leftovers,
@@ -65,6 +68,11 @@ def _words(values: Mapping[str, object]) -> list[str]:
         elif value:
             words += [flag, str(value)]
     return words
+
+
+def _signal(request: Request) -> str | None:
+    name = signals.NAMES.get(request.signal or 0)
+    return f"{name}@{format_duration(request.signal_lead)}" if name and request.signal_lead else name
 
 
 def _date(boot_time: float) -> str | None:

@@ -11,7 +11,7 @@ from gpurun.model.listing import CANCEL, HELD, Listing
 from gpurun.model.plan import Plan, Wait
 from gpurun.model.request import EXCLUSIVE
 from gpurun.model.settings import JOB_START
-from gpurun.model.ticket import LINGERING, ORPHANED, PREEMPTED, RUNNING, WAITING, Job, Reservation, Ticket
+from gpurun.model.ticket import LINGERING, ORPHANED, RUNNING, WAITING, Job, Reservation, Ticket, queues_again
 from gpurun.report import double_bookings, limits, records
 from gpurun.report.documents import VERSION, GpuStatus, JobAhead, JobStatus, Status, UnmanagedProcess, Why
 from gpurun.report.observer import Observation
@@ -77,7 +77,7 @@ def _status(machine: Machine, observation: Observation, backlog: Iterable[Listin
 def why(machine: Machine, snapshot: Snapshot, job_id: int) -> Why | None:
     """A job's status, with who holds the GPUs that it could use and who is ahead of it. None if it has ended."""
     # A background job stays in the backlog until its end is recorded, and would seem to wait there.
-    if any(each.id == job_id and _is_last_run(each) and each.ending != PREEMPTED for each in snapshot.scan.unrecorded):
+    if any(each.id == job_id and _is_last_run(each) for each in snapshot.scan.unrecorded):
         return None
     now = _unix_time(snapshot.now)
     ticket = snapshot.tickets.get(job_id)
@@ -204,8 +204,9 @@ def _job(ticket: Ticket, snapshot: Snapshot, plan: Plan) -> JobStatus:
 
 
 def _is_last_run(ticket: Ticket) -> bool:
-    """Whether the job has started, and has no retry left."""
-    return ticket.started is not None and not ticket.request.will_retry
+    """Whether the job has started, and will be neither retried nor requeued."""
+    request = ticket.request
+    return ticket.started is not None and not request.will_retry and not queues_again(request, ticket.ending)
 
 
 def _is_held(listing: Listing | None) -> bool:

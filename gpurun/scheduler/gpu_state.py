@@ -27,6 +27,7 @@ class Occupant(NamedTuple):
     started: float = 0.0
     width: int = 1  # How many GPUs the job holds.
     origin: int = 0  # Its `Ticket.origin`.
+    delay: float = 0.0  # How much longer than `grace` it may take to leave once it is evicted.
 
     def gives_way_to(self, request: Request) -> bool:
         """Whether this job is ending anyway, or can be evicted for `request`."""
@@ -146,6 +147,11 @@ class GpuState:
 def max_hold_time(request: Request, policy: Policy) -> float:
     """How long a job can hold its GPUs. Grace counts, because a job that ignores TERM stays until the KILL."""
     return UNKNOWN if request.time is None else request.time + policy.grace
+
+
+def eviction_grace(request: Request, policy: Policy) -> float:
+    """How long an evicted job has until the KILL. With --signal it may ask for more than `grace`."""
+    return max(policy.grace, min(request.signal_lead, policy.max_grace))
 
 
 def outermost_jobs(tickets: Iterable[Ticket]) -> dict[int, int]:
@@ -275,4 +281,5 @@ def _occupant(ticket: Ticket, state: GpuState, used: int, now: float) -> Occupan
     if not yields:
         yields = PREEMPTED if ticket.request.preemptible else None
     end = UNKNOWN if ticket.ends is None else ticket.ends
-    return occupant._replace(end=end, yields=yields, leaving=ticket.ending is not None)
+    delay = eviction_grace(ticket.request, state.policy) - state.policy.grace
+    return occupant._replace(end=end, yields=yields, leaving=ticket.ending is not None, delay=delay)

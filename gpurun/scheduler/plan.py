@@ -265,7 +265,7 @@ class _Pass:
             self.result.evictions[victim.id] = Eviction(victim.yields or PREEMPTED, waiter.id)
         for state in self.states.values():
             state.occupants = [
-                occupant._replace(leaving=True, end=freed_at) if occupant.id in victims else occupant
+                occupant._replace(leaving=True, end=freed_at + occupant.delay) if occupant.id in victims else occupant
                 for occupant in state.occupants
             ]
 

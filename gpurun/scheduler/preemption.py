@@ -48,7 +48,7 @@ def _still_clearing(waiter: Ticket, count: int, states: Sequence[GpuState], now:
         for state in states
         if state.gpu.uuid in claim.gpus
         and not state.gpu.fault
-        and now < claim.evicted_at + state.policy.grace + _SETTLE
+        and now < claim.evicted_at + state.policy.grace + claim.delay + _SETTLE
     ]
     if len(kept) < count or not all(_is_clearing(state, waiter) for state in kept):
         return None
@@ -69,7 +69,8 @@ def recorded(waiter: Ticket, room: Preemption, now: float) -> Claim | None:
     gpus = tuple(sorted(state.gpu.uuid for state in room.states))
     since = now if claim.since is None else claim.since
     moved = claim.moved if gpus == claim.gpus else now
-    return claim._replace(gpus=gpus, since=since, moved=moved, idle_since=None)
+    delay = max([claim.delay, *(occupant.delay for occupant in (*room.victims.values(), *leaving))])
+    return claim._replace(gpus=gpus, since=since, moved=moved, idle_since=None, delay=delay)
 
 
 def evictors(waiting: Iterable[Ticket]) -> dict[int, list[Ticket]]:

@@ -86,13 +86,13 @@ def _may_start(spool: Spool, row: Row, top: Row) -> bool:
 
 
 def finish(spool: Spool, key: int, run: int, result: Result) -> bool:
-    """Record how a run has ended. Returns whether the job waits again, after a preemption or for a retry."""
+    """Record how a run has ended. Returns whether the job waits again: it is requeued, or has a retry left."""
     with spool.transaction():
         row = spool.row(key)
         if row is None or row.run != run:  # It has been recorded already.
             return row is not None and row.state == WAITING
         top = (spool.row(row.sweep) if row.sweep else None) or row
-        if result.cause == causes.PREEMPTED and not top.cause:
+        if causes.queues_again(top.request, result.cause) and not top.cause:
             spool.update(key, state=WAITING, run=None)
             return True
         if result.may_be_retried and row.failures < top.handling.retries and not top.cause:

@@ -16,6 +16,7 @@ class Cutoff(NamedTuple):
     cause: str
     event: str  # Worded to follow "when".
     detail: str  # For the job's record.
+    lead: float = 0.0  # How long before the event it is signalled, for --signal. `at` is that much earlier.
 
     def notice(self, now: float) -> str:
         """Worded to follow "job 41"."""
@@ -27,9 +28,11 @@ def first(ticket: Ticket, snapshot: Snapshot) -> Cutoff | None:
     if not ticket.is_budgeted or ticket.started is None or ticket.ending or ticket.ended:
         return None
     found = min(_all(ticket, snapshot), default=None)
-    if found and ticket.request.time is not None and ticket.started + ticket.request.time <= found.at:
+    if found is None or (ticket.request.time is not None and ticket.started + ticket.request.time <= found.at):
         return None
-    return found
+    # A job that is requeued close to the event would otherwise be signalled at once, again and again.
+    lead = min(ticket.request.signal_lead, max(found.at - ticket.started, 0) / 2)
+    return found._replace(at=found.at - lead, lead=lead)
 
 
 def _all(ticket: Ticket, snapshot: Snapshot) -> Iterator[Cutoff]:
