@@ -13,7 +13,7 @@ _gpurun() {
     while ((at < COMP_CWORD)); do
         case ${COMP_WORDS[at]} in
         --) ((at++)); break ;;
-        --gpus|-g|--fraction|-f|--gpu-memory|-m|--devices|--among|--prefer|--pool|--gpu-model|--min-gpu-memory|--wait-timeout|--time|-t|--deadline|--priority|--after|--after-any|--begin|--output|-o|--retries|--each-line|--grid|--max-parallel|--max-failures|--on-end|--notify|--notify-on|--name|-n|--nodes|--ids|=|:) [[ ${COMP_WORDS[at + 1]} == = ]] && ((at++)); ((at += 2)) ;;
+        --gpus|-g|--fraction|-f|--gpu-memory|-m|--devices|--among|--prefer|--pool|--gpu-model|--min-gpu-memory|--wait-timeout|--time|-t|--deadline|--priority|--after|--after-any|--begin|--signal|--output|-o|--retries|--each-line|--grid|--max-parallel|--max-failures|--on-end|--notify|--notify-on|--name|-n|--nodes|--ids|=|:) [[ ${COMP_WORDS[at + 1]} == = ]] && ((at++)); ((at += 2)) ;;
         -*) ((at++)) ;;
         *) [[ ${COMP_WORDS[at + 1]} == = ]] || break; ((at++)) ;;
         esac
@@ -37,6 +37,7 @@ _gpurun() {
         --after) kind='jobs' ;;
         --after-any) kind='jobs' ;;
         --begin) kind='' ;;
+        --signal) kind='' ;;
         --output|-o) kind='files' ;;
         --retries) kind='' ;;
         --each-line) kind='files' ;;
@@ -52,7 +53,7 @@ _gpurun() {
         esac
         _gpurun_offer "$kind" "${typed#=}"
     elif ((at == COMP_CWORD)) && [[ $typed == -* ]]; then
-        _gpurun_offer '--gpus -g --exclusive -x --shared -s --fraction -f --gpu-memory -m --devices --among --prefer --pool --gpu-model --min-gpu-memory --drained --no-gpu --no-wait --wait -w --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --detach -d --output -o --hold --retries --no-store --each-line --grid --columns --max-parallel --max-failures --on-end --notify --notify-on --name -n --kill-leftovers --bind-cpus --slurm --nodes --ids --no-port --dry-run --quiet -q --verbose -v --version --help -h' "$typed"
+        _gpurun_offer '--gpus -g --exclusive -x --shared -s --fraction -f --gpu-memory -m --devices --among --prefer --pool --gpu-model --min-gpu-memory --drained --no-gpu --no-wait --wait -w --wait-timeout --time -t --deadline --priority --preemptible --after --after-any --begin --signal --requeue --suspendable --detach -d --output -o --hold --retries --no-store --each-line --grid --columns --max-parallel --max-failures --on-end --notify --notify-on --name -n --kill-leftovers --bind-cpus --slurm --nodes --ids --no-port --dry-run --quiet -q --verbose -v --version --help -h' "$typed"
     elif declare -F _comp_command_offset >/dev/null; then
         _comp_command_offset "$at"
     elif declare -F _command_offset >/dev/null; then
@@ -64,7 +65,7 @@ _gpurun() {
     fi
 }
 _gpuctl() {
-    local flags='--version --help -h' kind='status top metrics show why cancel wait logs extend adopt hold release promote edit retry reserve drain resume history report audit config doctor sandbox install uninstall fence shell-init'
+    local flags='--version --help -h' kind='status top metrics show why cancel wait logs extend suspend adopt hold release promote edit retry reserve drain resume history report audit config doctor sandbox install uninstall fence shell-init'
     ((COMP_CWORD > 1)) && case ${COMP_WORDS[1]} in
     status)
         flags='--user -u --name --sweep --all -a --hosts --timeout --json --help' kind=''
@@ -115,6 +116,13 @@ _gpuctl() {
         case $3 in
         --reason) kind='' ;;
         esac ;;
+    suspend)
+        flags='--all --name --user -u --reason --help' kind=''
+        case $3 in
+        --name) kind='' ;;
+        --user|-u) kind='' ;;
+        --reason) kind='' ;;
+        esac ;;
     adopt)
         flags='--name -n --help' kind=''
         case $3 in
@@ -140,7 +148,7 @@ _gpuctl() {
         --name) kind='' ;;
         esac ;;
     edit)
-        flags='--all --name --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --time -t --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --retries --max-parallel --max-failures --on-end --notify --notify-on --hold --help' kind='jobs'
+        flags='--all --name --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --time -t --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --requeue --suspendable --signal --retries --max-parallel --max-failures --on-end --notify --notify-on --hold --help' kind='jobs'
         case $3 in
         --name) kind='' ;;
         --gpus|-g) kind='' ;;
@@ -161,6 +169,7 @@ _gpuctl() {
         --begin) kind='' ;;
         --rename|-n) kind='' ;;
         --ids) kind='index uuid' ;;
+        --signal) kind='' ;;
         --retries) kind='' ;;
         --max-parallel) kind='' ;;
         --max-failures) kind='' ;;
@@ -169,7 +178,7 @@ _gpuctl() {
         --notify-on) kind='start end fail' ;;
         esac ;;
     retry)
-        flags='--all --name --dependents --no-dependents --dry-run --here --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --time -t --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --retries --max-parallel --max-failures --on-end --notify --notify-on --hold --help' kind='jobs'
+        flags='--all --name --dependents --no-dependents --dry-run --here --gpus -g --devices --no-gpu --exclusive -x --shared -s --fraction -f --gpu-memory -m --time -t --gpu-model --min-gpu-memory --among --prefer --pool --wait-timeout --deadline --priority --preemptible --after --after-any --begin --rename -n --ids --no-port --bind-cpus --kill-leftovers --requeue --suspendable --signal --retries --max-parallel --max-failures --on-end --notify --notify-on --hold --help' kind='jobs'
         case $3 in
         --name) kind='' ;;
         --gpus|-g) kind='' ;;
@@ -190,6 +199,7 @@ _gpuctl() {
         --begin) kind='' ;;
         --rename|-n) kind='' ;;
         --ids) kind='index uuid' ;;
+        --signal) kind='' ;;
         --retries) kind='' ;;
         --max-parallel) kind='' ;;
         --max-failures) kind='' ;;

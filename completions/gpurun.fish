@@ -2,7 +2,7 @@
 function __gpurun_command
     set -l words (commandline -opc)[2..-1]
     while set -q words[1]
-        if contains -- $words[1] --gpus -g --fraction -f --gpu-memory -m --devices --among --prefer --pool --gpu-model --min-gpu-memory --wait-timeout --time -t --deadline --priority --after --after-any --begin --output -o --retries --each-line --grid --max-parallel --max-failures --on-end --notify --notify-on --name -n --nodes --ids
+        if contains -- $words[1] --gpus -g --fraction -f --gpu-memory -m --devices --among --prefer --pool --gpu-model --min-gpu-memory --wait-timeout --time -t --deadline --priority --after --after-any --begin --signal --output -o --retries --each-line --grid --max-parallel --max-failures --on-end --notify --notify-on --name -n --nodes --ids
             set words $words[3..-1]
         else if string match -qr -- '^(-|\w+=)' $words[1]
             set -e words[1]
@@ -38,6 +38,9 @@ complete -c gpurun -n 'not __gpurun_command >/dev/null' -l preemptible -d 'Use i
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l after -d 'Start only after these jobs have succeeded' -xa '(command gpuctl _words jobs 2>/dev/null)'
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l after-any -d 'Start only after these jobs have ended, in any way' -xa '(command gpuctl _words jobs 2>/dev/null)'
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l begin -d 'Do not start before WHEN' -xa ''
+complete -c gpurun -n 'not __gpurun_command >/dev/null' -l signal -d 'Send SIG instead of TERM, this long before the time limit or an eviction' -xa ''
+complete -c gpurun -n 'not __gpurun_command >/dev/null' -l requeue -d 'With -d or a sweep, queue the job again when it reaches its time limit'
+complete -c gpurun -n 'not __gpurun_command >/dev/null' -l suspendable -d 'Experimental'
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l detach -s d -d 'Queue the job in the background, and print its id'
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l output -s o -d 'With -d or a sweep, append the output to FILE' -rF
 complete -c gpurun -n 'not __gpurun_command >/dev/null' -l hold -d 'With -d, do not start the job until gpuctl release'
@@ -110,6 +113,13 @@ complete -c gpuctl -n __fish_use_subcommand -xa extend -d 'Add time to a running
 complete -c gpuctl -n '__fish_seen_subcommand_from extend' -xa '(command gpuctl _words jobs 2>/dev/null)'
 complete -c gpuctl -n '__fish_seen_subcommand_from extend' -l reason -d 'Why you do this, for gpuctl audit' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from extend' -l help -d 'Show this message and exit'
+complete -c gpuctl -n __fish_use_subcommand -xa suspend -d 'Move running jobs to host memory, and free their GPUs'
+complete -c gpuctl -n '__fish_seen_subcommand_from suspend' -xa ''
+complete -c gpuctl -n '__fish_seen_subcommand_from suspend' -l all -d 'Select all your jobs'
+complete -c gpuctl -n '__fish_seen_subcommand_from suspend' -l name -d 'Select your jobs whose name, or else command, matches this pattern' -xa ''
+complete -c gpuctl -n '__fish_seen_subcommand_from suspend' -l user -s u -d 'Select this users jobs instead of yours' -xa ''
+complete -c gpuctl -n '__fish_seen_subcommand_from suspend' -l reason -d 'Why you do this, for gpuctl audit' -xa ''
+complete -c gpuctl -n '__fish_seen_subcommand_from suspend' -l help -d 'Show this message and exit'
 complete -c gpuctl -n __fish_use_subcommand -xa adopt -d 'Turn a process that is already running into a job'
 complete -c gpuctl -n '__fish_seen_subcommand_from adopt' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from adopt' -l name -s n -d 'A name for the job, shown in the status and the history' -xa ''
@@ -121,7 +131,7 @@ complete -c gpuctl -n '__fish_seen_subcommand_from hold' -l name -d 'Select your
 complete -c gpuctl -n '__fish_seen_subcommand_from hold' -l user -s u -d 'Select this users jobs instead of yours' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from hold' -l reason -d 'Why you do this, for gpuctl audit' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from hold' -l help -d 'Show this message and exit'
-complete -c gpuctl -n __fish_use_subcommand -xa release -d 'Let held jobs start, or end reservations'
+complete -c gpuctl -n __fish_use_subcommand -xa release -d 'Let held jobs start and suspended jobs resume, or end reservations'
 complete -c gpuctl -n '__fish_seen_subcommand_from release' -xa '(command gpuctl _words jobs 2>/dev/null)'
 complete -c gpuctl -n '__fish_seen_subcommand_from release' -l all -d 'Select all your jobs'
 complete -c gpuctl -n '__fish_seen_subcommand_from release' -l name -d 'Select your jobs whose name, or else command, matches this pattern' -xa ''
@@ -164,6 +174,9 @@ complete -c gpuctl -n '__fish_seen_subcommand_from edit' -l ids -d 'Name the GPU
 complete -c gpuctl -n '__fish_seen_subcommand_from edit' -l no-port -d 'Do not choose a port for launchers such as torchrun'
 complete -c gpuctl -n '__fish_seen_subcommand_from edit' -l bind-cpus -d 'Pin the job to its share of the CPU cores near its GPUs'
 complete -c gpuctl -n '__fish_seen_subcommand_from edit' -l kill-leftovers -d 'When COMMAND exits, end any processes that it left'
+complete -c gpuctl -n '__fish_seen_subcommand_from edit' -l requeue -d 'With -d or a sweep, queue the job again when it reaches its time limit'
+complete -c gpuctl -n '__fish_seen_subcommand_from edit' -l suspendable -d 'Experimental'
+complete -c gpuctl -n '__fish_seen_subcommand_from edit' -l signal -d 'Send SIG instead of TERM, this long before the time limit or an eviction' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from edit' -l retries -d 'Run a job or a line that fails again, up to N times' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from edit' -l max-parallel -d 'Run at most N jobs of the sweep at once' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from edit' -l max-failures -d 'Hold the rest of the sweep once N lines have failed' -xa ''
@@ -204,6 +217,9 @@ complete -c gpuctl -n '__fish_seen_subcommand_from retry' -l ids -d 'Name the GP
 complete -c gpuctl -n '__fish_seen_subcommand_from retry' -l no-port -d 'Do not choose a port for launchers such as torchrun'
 complete -c gpuctl -n '__fish_seen_subcommand_from retry' -l bind-cpus -d 'Pin the job to its share of the CPU cores near its GPUs'
 complete -c gpuctl -n '__fish_seen_subcommand_from retry' -l kill-leftovers -d 'When COMMAND exits, end any processes that it left'
+complete -c gpuctl -n '__fish_seen_subcommand_from retry' -l requeue -d 'With -d or a sweep, queue the job again when it reaches its time limit'
+complete -c gpuctl -n '__fish_seen_subcommand_from retry' -l suspendable -d 'Experimental'
+complete -c gpuctl -n '__fish_seen_subcommand_from retry' -l signal -d 'Send SIG instead of TERM, this long before the time limit or an eviction' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from retry' -l retries -d 'Run a job or a line that fails again, up to N times' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from retry' -l max-parallel -d 'Run at most N jobs of the sweep at once' -xa ''
 complete -c gpuctl -n '__fish_seen_subcommand_from retry' -l max-failures -d 'Hold the rest of the sweep once N lines have failed' -xa ''

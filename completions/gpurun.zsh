@@ -38,6 +38,9 @@ _gpurun() {
         '--after=[Start only after these jobs have succeeded]:value:_gpurun_words jobs' \
         '--after-any=[Start only after these jobs have ended, in any way]:value:_gpurun_words jobs' \
         '--begin=[Do not start before WHEN]:value: ' \
+        '--signal=[Send SIG instead of TERM, this long before the time limit or an eviction]:value: ' \
+        '--requeue[With -d or a sweep, queue the job again when it reaches its time limit]' \
+        '--suspendable[Experimental]' \
         '--detach[Queue the job in the background, and print its id]' \
         '-d[Queue the job in the background, and print its id]' \
         '--output=[With -d or a sweep, append the output to FILE]:value:_files' \
@@ -72,7 +75,7 @@ _gpurun() {
         '*::command:_gpurun_command'
 }
 _gpuctl() {
-    local -a subcommands=('status:Show the GPUs, the jobs that hold them, and the queue' 'top:Show the status live, with graphs of load and memory' 'metrics:Print the status, and counters of past use, in Prometheus text format' 'show:Show everything about one job or sweep' 'why:Explain why a job is waiting, or why it has failed' 'cancel:Remove waiting jobs from the queue, and kill running ones' 'wait:Wait until jobs have ended' 'logs:Print the output of a background job' 'extend:Add time to a running jobs time limit' 'adopt:Turn a process that is already running into a job' 'hold:Keep waiting background jobs from starting' 'release:Let held jobs start, or end reservations' 'promote:Move waiting background jobs to the front of your own' 'edit:Change the options of waiting background jobs' 'retry:Run background jobs again that did not succeed' 'reserve:Set GPUs aside for a period of time' 'drain:Take GPUs out of service, for example before a repair' 'resume:Put drained GPUs back in service' 'history:List past jobs, and why each one ended' 'report:Show GPU-hours, waiting times and peak memory, by user, group, pool, GPU or day' 'audit:List who changed what, when and why' 'config:Show the current settings, and where each one comes from' 'doctor:Check this machine, and say how to fix what is wrong' 'sandbox:Run a command, or a shell, on stand-in GPUs' 'install:Install gpurun for all users, and enforce leases' 'uninstall:Undo gpuctl install, and return to cooperative mode' 'fence:Set up the fence again after a reboot' 'shell-init:Print code for your shells startup file')
+    local -a subcommands=('status:Show the GPUs, the jobs that hold them, and the queue' 'top:Show the status live, with graphs of load and memory' 'metrics:Print the status, and counters of past use, in Prometheus text format' 'show:Show everything about one job or sweep' 'why:Explain why a job is waiting, or why it has failed' 'cancel:Remove waiting jobs from the queue, and kill running ones' 'wait:Wait until jobs have ended' 'logs:Print the output of a background job' 'extend:Add time to a running jobs time limit' 'suspend:Move running jobs to host memory, and free their GPUs' 'adopt:Turn a process that is already running into a job' 'hold:Keep waiting background jobs from starting' 'release:Let held jobs start and suspended jobs resume, or end reservations' 'promote:Move waiting background jobs to the front of your own' 'edit:Change the options of waiting background jobs' 'retry:Run background jobs again that did not succeed' 'reserve:Set GPUs aside for a period of time' 'drain:Take GPUs out of service, for example before a repair' 'resume:Put drained GPUs back in service' 'history:List past jobs, and why each one ended' 'report:Show GPU-hours, waiting times and peak memory, by user, group, pool, GPU or day' 'audit:List who changed what, when and why' 'config:Show the current settings, and where each one comes from' 'doctor:Check this machine, and say how to fix what is wrong' 'sandbox:Run a command, or a shell, on stand-in GPUs' 'install:Install gpurun for all users, and enforce leases' 'uninstall:Undo gpuctl install, and return to cooperative mode' 'fence:Set up the fence again after a reboot' 'shell-init:Print code for your shells startup file')
     ((CURRENT == 2)) && { _describe command subcommands; return }
     shift words; ((CURRENT--))
     case $words[1] in
@@ -112,6 +115,12 @@ _gpuctl() {
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
     extend) _arguments '--reason=[Why you do this, for gpuctl audit]:value: ' \
         '--help[Show this message and exit]' '*:value:_gpurun_words jobs' ;;
+    suspend) _arguments '--all[Select all your jobs]' \
+        '--name=[Select your jobs whose name, or else command, matches this pattern]:value: ' \
+        '--user=[Select this users jobs instead of yours]:value: ' \
+        '-u+[Select this users jobs instead of yours]:value: ' \
+        '--reason=[Why you do this, for gpuctl audit]:value: ' \
+        '--help[Show this message and exit]' ;;
     adopt) _arguments '--name=[A name for the job, shown in the status and the history]:value: ' \
         '-n+[A name for the job, shown in the status and the history]:value: ' \
         '--help[Show this message and exit]' ;;
@@ -166,6 +175,9 @@ _gpuctl() {
         '--no-port[Do not choose a port for launchers such as torchrun]' \
         '--bind-cpus[Pin the job to its share of the CPU cores near its GPUs]' \
         '--kill-leftovers[When COMMAND exits, end any processes that it left]' \
+        '--requeue[With -d or a sweep, queue the job again when it reaches its time limit]' \
+        '--suspendable[Experimental]' \
+        '--signal=[Send SIG instead of TERM, this long before the time limit or an eviction]:value: ' \
         '--retries=[Run a job or a line that fails again, up to N times]:value: ' \
         '--max-parallel=[Run at most N jobs of the sweep at once]:value: ' \
         '--max-failures=[Hold the rest of the sweep once N lines have failed]:value: ' \
@@ -212,6 +224,9 @@ _gpuctl() {
         '--no-port[Do not choose a port for launchers such as torchrun]' \
         '--bind-cpus[Pin the job to its share of the CPU cores near its GPUs]' \
         '--kill-leftovers[When COMMAND exits, end any processes that it left]' \
+        '--requeue[With -d or a sweep, queue the job again when it reaches its time limit]' \
+        '--suspendable[Experimental]' \
+        '--signal=[Send SIG instead of TERM, this long before the time limit or an eviction]:value: ' \
         '--retries=[Run a job or a line that fails again, up to N times]:value: ' \
         '--max-parallel=[Run at most N jobs of the sweep at once]:value: ' \
         '--max-failures=[Hold the rest of the sweep once N lines have failed]:value: ' \

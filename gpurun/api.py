@@ -51,6 +51,7 @@ class Options(TypedDict, total=False):
     priority: Literal["low", "normal", "high"]
     preemptible: bool
     signal: str | None
+    suspendable: bool
     after: int | Sequence[int] | None
     after_any: int | Sequence[int] | None
     name: str | None

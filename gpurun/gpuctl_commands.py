@@ -3,7 +3,7 @@
 _NAMES_BY_MODULE = {
     "status": ("status", "top", "metrics"),
     "details": ("show", "why"),
-    "jobs": ("cancel", "wait", "logs", "extend", "adopt"),
+    "jobs": ("cancel", "wait", "logs", "extend", "suspend", "adopt"),
     "queue": ("hold", "release", "promote", "edit", "retry"),
     "reservations": ("reserve", "drain", "resume"),
     "history": ("history", "report"),

@@ -219,6 +219,12 @@ SECTIONS = {
             "Send SIG instead of TERM, this long before the time limit or an eviction: USR1@2m.",
         ),
         Option("--requeue", None, _switch, "With -d or a sweep, queue the job again when it reaches its time limit."),
+        Option(
+            "--suspendable",
+            None,
+            _switch,
+            "Experimental: move the job to host memory while another needs its GPU, and resume it afterwards.",
+        ),
     ),
     "In the background": (
         Option("-d --detach", None, _switch, "Queue the job in the background, and print its id."),
@@ -521,6 +527,7 @@ def request_fields(settings: Layer) -> Request:
         signal=signal,
         signal_lead=signal_lead,
         requeue=value(settings, "requeue", False),
+        suspendable=value(settings, "suspendable", False),
         after=value(settings, "after", ()),
         after_any=value(settings, "after_any", ()),
         begin=value(settings, "begin"),

@@ -29,7 +29,7 @@ _REQUEST_FIELDS = {
     "min_gpu_memory": ("min_memory",),
     **{name: (name,) for name in ("among", "prefer", "pool", "wait_timeout", "deadline", "priority")},
     **{name: (name,) for name in ("preemptible", "after", "after_any", "begin", "name", "ids", "no_port")},
-    **{name: (name,) for name in ("bind_cpus", "kill_leftovers", "requeue")},
+    **{name: (name,) for name in ("bind_cpus", "kill_leftovers", "requeue", "suspendable")},
     "signal": ("signal", "signal_lead"),
 }
 _HANDLING_FIELDS = ("retries", "max_parallel", "max_failures")

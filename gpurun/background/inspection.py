@@ -43,7 +43,7 @@ def _add_from_process(details: Details, ticket: Ticket) -> None:
         return
     with suppress(OSError):  # It has just ended, or has changed its user.
         details["directory"] = os.readlink(f"/proc/{pid}/cwd")
-    if ticket.started is not None and (words := processes.command_line(pid)):  # Until then, it is gpurun itself.
+    if ticket.has_started and (words := processes.command_line(pid)):  # Until then, it is gpurun itself.
         details["command"] = shlex.join(words)
 
 

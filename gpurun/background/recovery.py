@@ -7,7 +7,7 @@ from gpurun.control.queue import Queue
 from gpurun.host import system
 from gpurun.ledger import history
 from gpurun.model import listing as holds
-from gpurun.model.ticket import EXITED, LOST, Entry
+from gpurun.model.ticket import EXITED, LOST, SUSPENDED, Entry
 from gpurun.spool import queries, transitions
 from gpurun.spool.context import Context
 from gpurun.spool.database import Spool
@@ -123,7 +123,7 @@ def _result_of(machine: Machine, row: Row) -> Result | None:
     if _is_alive(machine, row.id, entry):
         return None
     record = history.find(machine.folder, row.id, os.geteuid(), since=row.started or 0)
-    if record is None or record.started is None or record.ended + 0.01 < (row.started or 0):
+    if not record or record.started is None or record.cause == SUSPENDED or record.ended + 0.01 < (row.started or 0):
         record = accounting.lost_record(machine, entry.ticket) if entry and _is_own(entry) else None
     if record is None:
         return Result(LOST, detail="its supervisor was killed, or the machine went down")

@@ -47,7 +47,7 @@ def others_listings(machine: Machine, selection: Selection) -> list[int]:
 def foreground_waiters(machine: Machine, selection: Selection) -> list[int]:
     """The ids of the matching jobs that wait in somebody's terminal, and are in no spool."""
     found = selecting.live(machine, selection._replace(ids=()))
-    return [job.id for job in found if isinstance(job, Ticket) and job.started is None and not job.request.spooled]
+    return [job.id for job in found if isinstance(job, Ticket) and not job.has_started and not job.request.spooled]
 
 
 def rows_to_retry(

@@ -17,6 +17,8 @@ _OTHER_NAMES = {
     "undrain": "resume",
     "unreserve": "release",
     "unhold": "release",
+    "unsuspend": "release",
+    "pause": "suspend",
     "requeue": "retry",
     "kill": "cancel",
     "queue": "status",

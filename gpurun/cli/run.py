@@ -206,7 +206,9 @@ def _dry_run(job: Command, asked: LeaseRequest, retype: display.Retype) -> int:
         _show_start(job, asked, answer)
         return 0
     if answer.evicts:
-        click.echo("\n  ".join(["Would start after ending the jobs that give way to it.", *answer.holders]))
+        click.echo(
+            "\n  ".join(["Would start after ending or suspending the jobs that give way to it.", *answer.holders])
+        )
         return 0
     if asked.request.wait:
         status = display.queue_status(answer._replace(summary=""))  # The holders are listed in full instead.

@@ -40,6 +40,9 @@ class RootQueue(Queue):
         jobs.require_extendable(self.machine, job_id)  # Root checks this too, but cannot see the cooperative ledger.
         return self._root.call(root_calls.Extend(job_id, seconds, reason), Reply).text
 
+    def set_suspended(self, job_id: int, suspended: bool, reason: str) -> str:
+        return self._root.call(root_calls.Suspend(job_id, suspended, reason), Reply).text
+
     def add_listing(self, listing: Listing, /) -> int:
         return self._root.call(root_calls.AddListing(listing), root_calls.Ids).ids[0]
 

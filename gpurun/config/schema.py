@@ -7,7 +7,7 @@ from gpurun import units
 from gpurun.driver import devices
 from gpurun.errors import BadValue, ConfigError
 from gpurun.model.request import EXCLUSIVE, SHARED
-from gpurun.model.settings import GPU_FAULT, JOB_END, JOB_START, LimitsTable, Pool
+from gpurun.model.settings import END, GPU_FAULT, JOB_END, JOB_START, WARN, LimitsTable, Pool
 from gpurun.text import did_you_mean, printable
 
 # A parser takes a value as TOML gave it. It returns the value as gpurun uses it, or raises BadValue.
@@ -73,6 +73,12 @@ def _mode(value: Any) -> str:
 def _action(value: Any) -> str:
     if value not in ("lease", "refuse", "warn"):
         raise BadValue("is not one of lease, refuse, warn", "lease")
+    return str(value)
+
+
+def _over_booking(value: Any) -> str:
+    if value not in (WARN, END):
+        raise BadValue(f"is neither {WARN} nor {END}", END)
     return str(value)
 
 
@@ -144,6 +150,8 @@ POLICY_KEYS: dict[str, _Parser] = {
     "idle_warn": period,
     "driver_timeout": period,
     "idle_reclaim": period,
+    "over_booking": _over_booking,
+    "time_slice": period,
     "max_gpus_per_user": _count,
     "max_jobs_per_user": _count,
     "max_time": period,
@@ -178,7 +186,7 @@ _KEYS_BY_TABLE: dict[str, Mapping[str, _Parser]] = {
     "batch": {"cpu_slots": _boolean},
 }
 _KEYS_BY_NAMED_TABLE = {"pools": POOL_KEYS, "limits": LIMITS_KEYS}
-_CAN_BE_OFF = ("idle_reclaim", "max_gpus_per_user", "max_jobs_per_user", *LIMITS_KEYS)
+_CAN_BE_OFF = ("idle_reclaim", "time_slice", "max_gpus_per_user", "max_jobs_per_user", *LIMITS_KEYS)
 _TABLES = ("defaults", *_KEYS_BY_NAMED_TABLE, *_KEYS_BY_TABLE)
 # Version 0.1.0 refuses to run if config.toml has one of these. It does not read config.d.
 NEWER_KEYS = (

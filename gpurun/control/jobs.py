@@ -16,13 +16,14 @@ from gpurun.model.listing import Listing
 from gpurun.model.ticket import CANCELLED, Record, Reservation, Ticket
 from gpurun.protocol import wire
 from gpurun.protocol.channel import Channel
-from gpurun.protocol.messages import CANCEL, EXTEND, Command, Refused, Reply
+from gpurun.protocol.messages import CANCEL, EXTEND, RELEASE, SUSPEND, Command, Refused, Reply
 from gpurun.state import accounting, outcomes
 from gpurun.state.machine import Machine
 from gpurun.units import format_duration
 
 _POLL = 0.2
 _ANSWER_TIMEOUT = 15.0
+_SUSPEND_TIMEOUT = 3600.0  # The keeper has a deadline for each step, and answers when one passes.
 _KILL_TIMEOUT = 5.0
 
 
@@ -121,6 +122,32 @@ def extend(machine: Machine, job_id: int, seconds: float, reason: str) -> str:
         raise UsageError(f"job {job_id} has no keeper, so nothing will end it at its time limit.")
     subject = f"job {job_id} of {users.name_of(owner)} by {format_duration(seconds)}"
     auditing.record(machine, "extend", subject, reason, owner=owner, ids=[job_id])
+    return reply
+
+
+def require_suspendable(machine: Machine, job: AnyJob) -> Ticket:
+    require_owner_or_operator(machine, job, "suspend or release")
+    if isinstance(job, Record):
+        raise UsageError(outcomes.already_ended(job.id, job))
+    if isinstance(job, Reservation):
+        raise UsageError(f"{job.id} is a reservation, and only jobs can be suspended.")
+    if isinstance(job, Listing) or not job.has_started:
+        raise UsageError(f"job {job.id} has not started. To keep a background job from starting: gpuctl hold {job.id}")
+    if not job.request.suspendable:
+        raise UsageError(
+            f"job {job.id} was started without --suspendable, so it cannot be suspended.\n"
+            f"To end it instead: gpuctl cancel {job.id}"
+        )
+    return job
+
+
+def set_suspended(machine: Machine, job_id: int, suspended: bool, reason: str) -> str:
+    job = require_suspendable(machine, find(machine, job_id))
+    command = Command(SUSPEND if suspended else RELEASE, reason=reason)
+    reply = _tell_keeper(machine, job_id, command, _SUSPEND_TIMEOUT if suspended else _ANSWER_TIMEOUT)
+    if reply is None:
+        raise UsageError(f"job {job_id} has no keeper.\nIts owner's next gpurun gives it one: gpurun --dry-run true")
+    auditing.record_jobs(machine, command.verb, [job], reason)
     return reply
 
 

@@ -25,6 +25,9 @@ class LocalQueue(Queue):
     def extend(self, job_id: int, seconds: float, reason: str) -> str:
         return jobs.extend(self.machine, job_id, seconds, reason)
 
+    def set_suspended(self, job_id: int, suspended: bool, reason: str) -> str:
+        return jobs.set_suspended(self.machine, job_id, suspended, reason)
+
     def add_listing(self, new: Listing, /) -> int:
         return listing.add(self.machine, new)
 

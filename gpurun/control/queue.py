@@ -28,6 +28,9 @@ class Queue(Protocol):
     def extend(self, job_id: int, seconds: float, reason: str) -> str:
         """Add to a job's time limit. Returns what happened, worded to follow "job 41"."""
 
+    def set_suspended(self, job_id: int, suspended: bool, reason: str) -> str:
+        """Suspend a job and hold it, or release it. Returns what happened, worded to follow "job 41"."""
+
     def add_listing(self, listing: Listing, /) -> int:
         """List a new background job or sweep of the caller's. Returns its id."""
 

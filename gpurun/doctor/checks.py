@@ -64,6 +64,7 @@ def _examine_gpus_and_jobs(machine: Machine) -> Generator[Finding, None, Sequenc
         message = "root's copy of gpurun is version 0.1.0, which ignores the GPUs' health, config.d and --prefer"
         yield Finding("install", WARNING, message, f"To upgrade it: {preflight.with_sudo('install')}")
     yield from gpu_checks.examine(snapshot)
+    yield from gpu_checks.booking_rules(snapshot, enforced=machine.folder.root_only)
     guard = os.environ.get(GUARD_VARIABLE, "")
     if guard.endswith(guard_files.LIBRARY):
         yield guard_checks.examine(guard)

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from gpurun.doctor.findings import PROBLEM, WARNING, Finding
+from gpurun.doctor.findings import OK, PROBLEM, WARNING, Finding
 from gpurun.driver import admin_advice, devices
 from gpurun.driver.wording import PROHIBITED
 from gpurun.model.gpu import Gpu
 from gpurun.scheduler.gpu_state import gpu_states_of_machine
-from gpurun.state import explain
+from gpurun.state import bookings, explain
 from gpurun.state.snapshot import Snapshot
 from gpurun.text import printable
 
@@ -27,6 +27,11 @@ def examine(snapshot: Snapshot) -> Iterator[Finding]:
         labels = devices.labels(not_persistent)
         message = f"persistence mode is off for GPU {labels}, which can add seconds to every launch"
         yield Finding("persistence", WARNING, message, admin_advice.ENABLE_PERSISTENCE)
+
+
+def booking_rules(snapshot: Snapshot, *, enforced: bool) -> Iterator[Finding]:
+    rules = {gpu.label: bookings.rule_on(gpu, snapshot.policy, enforced=enforced) for gpu in snapshot.gpus}
+    return (Finding("memory", OK, text) for text in bookings.sentences(rules))
 
 
 def _availability(gpu: Gpu) -> Iterator[Finding]:

@@ -5,15 +5,18 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from gpurun.driver import probe_programs
 from gpurun.driver.probe_programs import TIME_LIMIT
+from gpurun.driver.variables import GUARD_VARIABLE, MASK
 from gpurun.errors import GpurunError, Unavailable
-from gpurun.host import system
+from gpurun.host import interpreter, system
 
 Answer = dict[str, Any]
+PLEASE_REPORT = "Please report it, with the file from: gpuctl doctor --report FILE"
 _NOTICE_INTERVAL = 20.0
 
 
@@ -40,14 +43,26 @@ def running(command: Sequence[str], variables: Mapping[str, str]) -> Iterator[Pr
     """Start a probe with these extra environment variables, and wait for its answer. It exits when the block ends."""
     pipe = subprocess.PIPE
     with subprocess.Popen(command, env={**os.environ, **variables}, stdin=pipe, stdout=pipe, stderr=pipe) as process:
-        line, error_lines = _read_answer(process)
-        if not line.startswith(b"{"):
-            process.communicate()
-            raise _failure(process.returncode, error_lines)
-        answer = json.loads(line)
-        if "error" in answer:
-            raise ProbeFailed(answer["error"])
-        yield Probe(process, answer)
+        yield Probe(process, _next_answer(process))
+
+
+def ask_again(probe: Probe) -> Answer:
+    """The second answer of a probe that has one."""
+    assert probe.process.stdin
+    with suppress(BrokenPipeError):  # It has ended, which is reported next.
+        os.write(probe.process.stdin.fileno(), b"\n")
+    return _next_answer(probe.process)
+
+
+def _next_answer(process: subprocess.Popen[bytes]) -> Answer:
+    line, error_lines = _read_answer(process)
+    if not line.startswith(b"{"):
+        process.communicate()
+        raise _failure(process.returncode, error_lines)
+    answer: Answer = json.loads(line)
+    if "error" in answer:
+        raise ProbeFailed(answer["error"])
+    return answer
 
 
 def _read_answer(process: subprocess.Popen[bytes]) -> tuple[bytes, list[str]]:
@@ -96,6 +111,12 @@ def _failure(status: int, error_lines: list[str]) -> ProbeFailed:
     if status == -signal.SIGALRM:
         return ProbeFailed(f"the test job could not start CUDA within {TIME_LIMIT}s.")
     return ProbeFailed(f"the test job ended with status {status}.\n{cause}")
+
+
+def through_gpurun(program: Callable[[], None], *options: str, with_mask: bool = True) -> list[str]:
+    """The command line that runs a probe as a job, with the guard off."""
+    env = ["env", "-u", GUARD_VARIABLE, *([] if with_mask else ["-u", MASK])]
+    return [*interpreter.calling("gpurun.cli.entry", "gpurun"), *options, *env, *probe_programs.command(program)]
 
 
 def _say(text: str) -> None:

@@ -3,13 +3,12 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpurun.doctor import guard_checks, probes
+from gpurun.doctor import guard_checks, probes, switch_checks
 from gpurun.doctor.findings import OK, PROBLEM, WARNING, Finding, failure
-from gpurun.doctor.probes import Answer, ProbeFailed
+from gpurun.doctor.probes import PLEASE_REPORT, Answer, ProbeFailed
 from gpurun.driver import admin_advice, devices, probe_programs
 from gpurun.driver.variables import GUARD_VARIABLE, MASK
 from gpurun.errors import GpurunError
-from gpurun.host import interpreter
 from gpurun.install import guard_files
 from gpurun.model.ticket import Ticket
 from gpurun.state.machine import Machine
@@ -17,7 +16,6 @@ from gpurun.state.poller import read_once
 from gpurun.state.snapshot import Snapshot
 
 _RELEASE_TIMEOUT = 30.0
-_PLEASE_REPORT = "Please report it, with the file from: gpuctl doctor --report FILE"
 # Whatever the user's defaults are, the test jobs run in the foreground on this machine, and say when they wait.
 _JOB_VARIABLES = {
     "GPURUN_NAME": "self-test",
@@ -61,6 +59,10 @@ def _run_jobs(machine: Machine, wait: bool) -> Iterator[Finding]:
         yield _check_mask("mask by UUID", probe.answer, _snapshot(machine))
     yield _check_order(machine, ["-g", "2"] if _should_try_two_gpus(ticket, snapshot) else same_gpu, variables)
     yield from _check_guard(machine, variables | {"GPURUN_DEVICES": ticket.gpus[0]})
+    reading = read_once(machine)
+    for gpu in (gpu for gpu in reading.gpus if gpu.uuid == ticket.gpus[0]):
+        yield switch_checks.suspend(gpu, reading.driver, variables)
+        yield switch_checks.memory_limit(machine, gpu, variables)
 
 
 def _should_try_two_gpus(first_job: Ticket, snapshot: Snapshot) -> bool:
@@ -74,12 +76,7 @@ def _should_try_two_gpus(first_job: Ticket, snapshot: Snapshot) -> bool:
 
 
 def _job_command(*options: str, with_mask: bool = True) -> list[str]:
-    """The command line that runs the CUDA probe through gpurun, with the guard off."""
-    gpurun = interpreter.calling("gpurun.cli.entry", "gpurun")
-    env = ["env", "-u", GUARD_VARIABLE]
-    if not with_mask:
-        env += ["-u", MASK]
-    return [*gpurun, *options, *env, *probe_programs.command(probe_programs.use_cuda)]
+    return probes.through_gpurun(probe_programs.use_cuda, *options, with_mask=with_mask)
 
 
 def _snapshot(machine: Machine) -> Snapshot:
@@ -102,7 +99,7 @@ def _check_mask(check: str, answer: Answer, snapshot: Snapshot) -> Finding:
     seen = _labels_seen(answer, snapshot)
     if seen == leased:
         return Finding(check, OK, f"with {MASK}={answer['mask']}, CUDA shows just the leased GPU {leased}")
-    return Finding(check, PROBLEM, f"the job has GPU {leased}, but CUDA shows it GPU {seen}", _PLEASE_REPORT)
+    return Finding(check, PROBLEM, f"the job has GPU {leased}, but CUDA shows it GPU {seen}", PLEASE_REPORT)
 
 
 def _check_process_list(machine: Machine, job_id: int) -> Finding:
@@ -118,7 +115,7 @@ def _check_release(machine: Machine, job_id: int) -> Finding:
     while job_id in _snapshot(machine).tickets:
         if time.monotonic() - began > _RELEASE_TIMEOUT:
             message = f"job {job_id} still has its GPU {_RELEASE_TIMEOUT:.0f}s after SIGKILL"
-            return Finding("release", PROBLEM, message, _PLEASE_REPORT)
+            return Finding("release", PROBLEM, message, PLEASE_REPORT)
         time.sleep(0.05)
     return Finding("release", OK, f"the GPU was free within {time.monotonic() - began:.2f}s of SIGKILL")
 
@@ -137,7 +134,7 @@ def _check_order(machine: Machine, options: Sequence[str], variables: Mapping[st
         return Finding("order", OK, f"{message}: {seen}")
     if ticket.by_uuid:
         return Finding("order", OK, f"CUDA orders the GPUs as {seen}, which is harmless because jobs get UUIDs here")
-    fix = f'Set ids = "uuid" under [defaults]. {_PLEASE_REPORT}'
+    fix = f'Set ids = "uuid" under [defaults]. {PLEASE_REPORT}'
     return Finding("order", PROBLEM, f"CUDA orders the GPUs as {seen}, but gpurun expects {expected}", fix)
 
 
@@ -159,7 +156,7 @@ def _check_guard(machine: Machine, variables: Mapping[str, str]) -> Iterator[Fin
             yield _check_mask("guard", probe.answer, _snapshot(machine))
         else:
             message = "CUDA did not call the guard, so a program that is started without gpurun takes no lease"
-            yield Finding("guard", PROBLEM, message, _PLEASE_REPORT)
+            yield Finding("guard", PROBLEM, message, PLEASE_REPORT)
 
     monitor_finding = guard_checks.examine(library)
     yield monitor_finding

@@ -4,9 +4,10 @@ import ctypes
 import os
 import uuid
 
+from gpurun.driver.variables import CUDA_LIBRARY
 from gpurun.errors import DriverError
 
-_LIBRARY = "libcuda.so.1"
+_OUT_OF_MEMORY = 2
 
 
 def visible_uuids() -> list[str] | None:
@@ -15,7 +16,7 @@ def visible_uuids() -> list[str] | None:
     This never loads or starts CUDA.
     """
     try:
-        cuda = ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD)
+        cuda = ctypes.CDLL(CUDA_LIBRARY, os.RTLD_NOLOAD)
     except OSError:  # The library is not loaded.
         return None
     count = ctypes.c_int()
@@ -38,13 +39,32 @@ def start() -> None:
 
 def occupy() -> None:
     """Open a context on the first GPU, so that the driver lists this process."""
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(ctypes.c_void_p()), 0)
+    context = ctypes.c_void_p()
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+    _call("cuCtxSetCurrent", context)
 
 
-def _call(name: str, *arguments: object) -> None:
+def allocate(size: int, value: int) -> ctypes.c_uint64 | None:
+    """The address of new memory on that GPU, with this value in every byte. None if there is too little."""
+    pointer = ctypes.c_uint64()
+    if _call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(size), expected=_OUT_OF_MEMORY):
+        return None
+    _call("cuMemsetD8_v2", pointer, value, ctypes.c_size_t(size))
+    return pointer
+
+
+def read(pointer: ctypes.c_uint64, size: int) -> bytes:
+    buffer = ctypes.create_string_buffer(size)
+    _call("cuMemcpyDtoH_v2", buffer, pointer, ctypes.c_size_t(size))
+    return buffer.raw
+
+
+def _call(name: str, *arguments: object, expected: int = 0) -> bool:
+    """Returns whether the call has failed with the `expected` error. Any other is raised."""
     try:
-        error = getattr(ctypes.CDLL(_LIBRARY), name)(*arguments)
+        error = getattr(ctypes.CDLL(CUDA_LIBRARY), name)(*arguments)
     except OSError:
-        raise DriverError(f"{_LIBRARY} was not found, so CUDA programs cannot run here.") from None
-    if error:
+        raise DriverError(f"{CUDA_LIBRARY} was not found, so CUDA programs cannot run here.") from None
+    if error not in (0, expected):
         raise DriverError(f"CUDA's {name} failed with error {error}.")
+    return bool(error)

@@ -13,6 +13,7 @@ from gpurun.driver.variables import GUARD_VARIABLE
 Error = pynvml.NVMLError  # Its `value` is one of the codes below, from nvml.h.
 NOT_SUPPORTED = 3
 NO_PERMISSION = 4
+NOT_FOUND = 6
 INSUFFICIENT_SIZE = 7
 DRIVER_NOT_LOADED = 9
 LIBRARY_NOT_FOUND = 12
@@ -63,6 +64,10 @@ def init() -> None:
 
 def device(index: int) -> Device:
     return Device(str(index), call("nvmlDeviceGetHandleByIndex", index))
+
+
+def device_with(uuid: str) -> Device:
+    return Device(uuid, call("nvmlDeviceGetHandleByUUID", uuid))
 
 
 def call(name: str, *arguments: Any) -> Any:
@@ -150,6 +155,28 @@ def _memory_info_v2(handle: Any) -> Any:
     return pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
 
 
+class _MemoryLimits(ctypes.Structure):
+    """nvmlGetMemoryLimits_v1_t. The structure for setting them is the same without the last field."""
+
+    _fields_ = (
+        ("nameSpace", ctypes.c_char_p),
+        ("softLimit", ctypes.c_ulonglong),
+        ("hardLimit", ctypes.c_ulonglong),
+        ("currentUsed", ctypes.c_ulonglong),
+    )
+
+
+def _memory_limits(name: str, handle: Any, cgroup_folder: str, hard_limit: int = 0) -> int:
+    """Get or set a cgroup's hard limit. Only the newest pynvml has these calls.
+
+    The soft limit is 0, because any other stays on the cgroup's ancestors when the cgroup is removed.
+    """
+    limits = _MemoryLimits(os.fsencode(cgroup_folder), 0, hard_limit)
+    if result := pynvml._nvmlGetFunctionPointer(name)(handle, ctypes.byref(limits)):
+        raise Error(result)
+    return int(limits.hardLimit)
+
+
 # The calls for which pynvml's function of the same name is missing, or does not do what gpurun needs.
 _OUR_BINDINGS: dict[str, Callable[..., Any]] = {
     "nvmlDeviceGetComputeRunningProcesses": partial(_process_list_v1, "nvmlDeviceGetComputeRunningProcesses"),
@@ -158,4 +185,6 @@ _OUR_BINDINGS: dict[str, Callable[..., Any]] = {
     "nvmlDeviceGetMemoryInfo_v2": _memory_info_v2,
     "nvmlDeviceGetGpuFabricInfo": _fabric_info,
     "nvmlDeviceGetFieldValues": _field_value,
+    "nvmlDeviceGetMemoryLimits_v1": partial(_memory_limits, "nvmlDeviceGetMemoryLimits_v1"),
+    "nvmlDeviceSetMemoryLimits_v1": partial(_memory_limits, "nvmlDeviceSetMemoryLimits_v1"),
 }

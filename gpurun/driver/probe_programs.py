@@ -15,6 +15,9 @@ from gpurun.errors import DriverError
 from gpurun.host import interpreter
 
 TIME_LIMIT = 180  # A program that has no answer after this many seconds is killed by SIGALRM.
+BOOKING = 3 << 29  # This leaves room for CUDA's own context.
+_DATA_SIZE = 64 << 20
+_DATA_VALUE = 0xA5
 
 
 def command(program: Callable[[], None]) -> list[str]:
@@ -33,6 +36,32 @@ def use_cuda() -> None:
         _answer({"error": str(error)})
         return
     _answer({"seen": cuda.visible_uuids(), "job": _job_id(), "mask": os.environ.get(MASK)})
+
+
+def keep_data() -> None:
+    """Put data on the GPU, and answer. After a line on stdin, answer again with whether the data are intact."""
+    signal.alarm(TIME_LIMIT)
+    try:
+        cuda.start()
+        cuda.occupy()
+        pointer = cuda.allocate(_DATA_SIZE, _DATA_VALUE)
+        if _answer({"job": _job_id()} if pointer else {"error": "CUDA has no memory for the test job."}) and pointer:
+            _answer({"intact": cuda.read(pointer, _DATA_SIZE) == bytes([_DATA_VALUE]) * _DATA_SIZE})
+    except DriverError as error:
+        _answer({"error": str(error)})
+
+
+def exceed_booking() -> None:
+    """Report whether a little memory can be had, and whether as much as the whole BOOKING can be had beside that."""
+    signal.alarm(TIME_LIMIT)
+    try:
+        cuda.start()
+        cuda.occupy()
+        within, beyond = (cuda.allocate(size, 0) is not None for size in (_DATA_SIZE, BOOKING))
+    except DriverError as error:
+        _answer({"error": str(error)})
+        return
+    _answer({"job": _job_id(), "within": within, "beyond": beyond})
 
 
 def monitor() -> None:
@@ -63,8 +92,8 @@ def _job_id() -> int:
     return int(os.environ.get("GPURUN_JOB", 0))
 
 
-def _answer(answer: dict[str, Any]) -> None:
-    """Print the answer, and stay alive until stdin is closed, so that the caller can inspect this process."""
+def _answer(answer: dict[str, Any]) -> bool:
+    """Print the answer, and wait for stdin, so that the caller can inspect this process. Returns False at its end."""
     signal.alarm(0)
     print(json.dumps(answer), flush=True)
-    os.read(0, 1)
+    return bool(os.read(0, 1))

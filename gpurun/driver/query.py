@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from gpurun import log
-from gpurun.driver import nodes, nvml
+from gpurun.driver import memory_limits, nodes, nvml
 from gpurun.driver.deadlines import run_within
 from gpurun.driver.health import with_health
 from gpurun.driver.nvml import Device
@@ -181,13 +181,14 @@ def _read_card(identified: dict[int, _Identified], known: Mapping[str, Gpu], det
 def _read_identity(index: int, device: Device, known: Mapping[str, Gpu]) -> Gpu:
     """The GPU with only the facts that cannot change. They are asked for unless an earlier reading has them all."""
     uuid = device.get("UUID")
+    gpu = Gpu(index, uuid, can_limit=memory_limits.are_supported(device))  # A reading of 0.1.0 would lack this.
     earlier = known.get(uuid)
     if earlier and earlier.name and earlier.near_cpus and earlier.minor is not None:
-        return Gpu(index, uuid, earlier.name, near_cpus=earlier.near_cpus, minor=earlier.minor)
+        return gpu._replace(name=earlier.name, near_cpus=earlier.near_cpus, minor=earlier.minor)
     words = device.try_get("CpuAffinity", _CPU_MASK_WORDS) or ()
     near_cpus = sum(word << (64 * position) for position, word in enumerate(words))
     name = device.try_get("Name") or ""
-    return Gpu(index, uuid, name, near_cpus=f"{near_cpus:x}", minor=device.try_get("MinorNumber"))
+    return gpu._replace(name=name, near_cpus=f"{near_cpus:x}", minor=device.try_get("MinorNumber"))
 
 
 def _is_in_mig_mode(device: Device) -> bool:
@@ -217,7 +218,7 @@ def _read_instances(parent: Gpu, parent_device: Device) -> list[Gpu]:
         uuid = device.try_get("UUID")
         if not uuid:
             continue
-        gpu = parent._replace(uuid=uuid, name=device.try_get("Name") or "", instance=slot)
+        gpu = parent._replace(uuid=uuid, name=device.try_get("Name") or "", instance=slot, can_limit=False)
         try:
             instances.append(_with_use(gpu, device, False, _has_kernel_memory(device)))
         except nvml.Error as error:

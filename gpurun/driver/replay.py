@@ -104,6 +104,8 @@ def _set_answer(device: Device, name: str, answer: Any) -> None:
         setattr(device, _NUMBER_FIELDS[name], int(answer))
     elif name == "GetCpuAffinity":
         device.near_cpus = sum(int(word) << (64 * position) for position, word in enumerate(answer[:32]))
+    elif name == "GetMemoryLimits_v1":
+        device.memory_limits = True
     elif name == "GetMigMode":
         device.mig = bool(answer[0])
         device.mig_slots = standin.MIG_SLOTS

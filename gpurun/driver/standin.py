@@ -39,6 +39,7 @@ class Device:
     minor: int = 0
     unsupported: str = ""  # Any of: name memory utilization processes compute_mode temperature power fan topology.
     errors: dict[str, int] = field(default_factory=dict)  # NVML's error code for a call, such as {"GetName": 3}.
+    memory_limits: bool = False  # It can limit a cgroup's memory, as from driver 615 on.
     lost: bool = False
     hang: bool = False
     nvlink: int = 0  # Devices with the same positive number are joined.
@@ -99,6 +100,10 @@ class Hardware:
     cuda_reversed: bool = False  # CUDA numbers the GPUs in reverse order, as no real driver should.
     nvml_starts_cuda: bool = False  # nvmlInit calls cuInit, which calls the guard.
     nodes: bool = False  # A process sees only the GPUs whose /dev/nvidiaN it may open, and counts them from 0.
+    # CUDA's error code for a cuCheckpointProcess call, such as {"Lock": 600}. With -1, the call hangs.
+    checkpoint_errors: dict[str, int] = field(default_factory=dict)
+    copy_delay_ms: int = 0  # For each Checkpoint and Restore.
+    lists_saved: bool = False  # A checkpointed process keeps its memory on the GPU, as with no real driver it should.
     old_driver: bool = False  # Before 510: no version 2 memory call, and no version 3 process lists.
 
     @classmethod
@@ -137,9 +142,10 @@ def ordinary_gpus(count: int) -> list[Device]:
 
 def build(folder: Path) -> None:
     """Compile the stand-in NVML and CUDA libraries into `folder`."""
+    common = ["standin/machine.c", "standin/limits.c"]
     libraries = {
-        folder / "libnvidia-ml.so.1": ["standin/nvml.c", "standin/machine.c"],
-        folder / "libcuda.so.1": ["standin/cuda.c", "standin/machine.c"],
+        folder / "libnvidia-ml.so.1": ["standin/nvml.c", *common],
+        folder / "libcuda.so.1": ["standin/cuda.c", "standin/checkpoint.c", *common],
     }
     build_libraries(libraries, "the stand-in driver")
     for path in libraries:

@@ -43,6 +43,11 @@ def _extend(machine: Machine, call: root_calls.Extend) -> Reply:
     return Reply(LocalQueue(machine).extend(call.id, call.seconds, call.reason))
 
 
+def _suspend(machine: Machine, call: root_calls.Suspend) -> Reply:
+    validation.check_reason(call.reason)
+    return Reply(LocalQueue(machine).set_suspended(call.id, call.suspended, call.reason))
+
+
 def _add_listing(machine: Machine, call: root_calls.AddListing) -> root_calls.Ids:
     validation.check_listing(call.listing)
     return root_calls.Ids((LocalQueue(machine).add_listing(call.listing),))
@@ -111,6 +116,8 @@ def _leave(machine: Machine, call: root_calls.Leave) -> Reply:
     for ticket in enclosing:
         if ticket.job.pid == call.pid:
             raise UsageError(f"process {call.pid} is the command of job {ticket.id}, so it cannot leave that job.")
+        if ticket.suspension:
+            raise UsageError(f"process {call.pid} cannot leave job {ticket.id} while that is suspended.")
         if ticket.uid != machine.caller.uid:
             raise UsageError(f"--detach would leave job {ticket.id}, which is not yours.\nRun it outside that job.")
         if nodes.has_open(call.pid, ticket.minors):
@@ -128,6 +135,7 @@ HANDLERS: dict[type, Callable[[Machine, Any], Any]] = {
     root_calls.Inspect: _inspect,
     root_calls.Cancel: _cancel,
     root_calls.Extend: _extend,
+    root_calls.Suspend: _suspend,
     root_calls.AddListing: _add_listing,
     root_calls.UpdateListings: _update_listings,
     root_calls.Order: _order,

@@ -49,6 +49,10 @@ class CgroupConfinement(Confinement):
         enclosing = self.enclosing_lease(asked, [other for other in snapshot.scan.holders if other.id != ticket.id])
         if enclosing and enclosing != parent:
             raise UsageError(f"process {asked.pid} has become a part of job {enclosing.id} while it waited.")
+        # A new lease would move the process out of the frozen cgroup, perhaps with the GPU still open.
+        suspended = [other for other in snapshot.tickets.values() if other.suspension and other.id != ticket.id]
+        if suspended and (frozen := job_cgroups.jobs_containing(cgroups.of(asked.pid), suspended)):
+            raise UsageError(f"process {asked.pid} is a part of job {frozen[0].id}, which is suspended.")
         sweep = snapshot.tickets.get(asked.request.sweep or 0)
         if sweep and sweep.uid != ticket.uid:
             raise UsageError(f"job {sweep.id} is not yours.")
@@ -74,7 +78,9 @@ class CgroupConfinement(Confinement):
         origin = cgroups.of(ticket.job.pid) or "/"
         cgroup = job_cgroups.path_for(ticket.id, origin, snapshot.tickets.get(ticket.parent or 0))
         minors = tuple(gpu.minor for gpu in snapshot.gpus if gpu.uuid in ticket.gpus and gpu.minor is not None)
-        return ticket._replace(job=ticket.job._replace(cgroup=cgroup, origin=origin), minors=minors)
+        limits = _memory_limits(ticket, snapshot.gpus)
+        job = ticket.job._replace(cgroup=cgroup, origin=origin)
+        return ticket._replace(job=job, minors=minors, memory_limits=limits, limits_pending=bool(limits))
 
     def confine(self, machine: Machine, ticket: Ticket, process: ProcessHandle | None) -> ConfinedJob:
         return FencedJob(machine, ticket, process)
@@ -103,6 +109,12 @@ class CgroupConfinement(Confinement):
     def kill_all(self, ticket: Ticket) -> None:
         if ticket.job.cgroup:
             cgroups.kill(ticket.job.cgroup)
+
+    def set_frozen(self, ticket: Ticket, frozen: bool) -> bool:
+        if not ticket.job.cgroup:
+            return False
+        cgroups.set_frozen(ticket.job.cgroup, frozen)
+        return cgroups.is_frozen(ticket.job.cgroup)
 
     def reap(self, mutex: HeldMutex, machine: Machine, dead: Sequence[Ticket], live: Iterable[Ticket]) -> None:
         """Until this runs, the rules are harmless: their cgroups are empty, and only root can enter them."""
@@ -135,6 +147,14 @@ class CgroupConfinement(Confinement):
             if (job.mark, job.pid) == (asked.outer_mark, asked.pid) and processes.process(job.pid, job.start):
                 return ticket
         return None
+
+
+def _memory_limits(ticket: Ticket, gpus: Sequence[Gpu]) -> tuple[int, ...]:
+    """A nested job gets none. Its limit would replace its parent's, and let the two together use more."""
+    by_uuid = {gpu.uuid: gpu for gpu in gpus if gpu.can_limit}
+    if not ticket.request.booked or ticket.parent is not None or not by_uuid.keys() >= set(ticket.gpus):
+        return ()
+    return tuple(ticket.request.booking(by_uuid[uuid].capacity) or 0 for uuid in ticket.gpus)
 
 
 def _existing_cgroup(ticket: Ticket) -> str | None:

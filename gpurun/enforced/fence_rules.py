@@ -74,7 +74,7 @@ def rules_of(ticket: Ticket) -> set[DeviceRule]:
 
 
 def _rules_of(tickets: Iterable[Ticket]) -> set[DeviceRule]:
-    return {rule for ticket in tickets for rule in rules_of(ticket)}
+    return {rule for ticket in tickets if not ticket.limits_pending for rule in rules_of(ticket)}
 
 
 def _exemptions(installed: Manifest) -> set[DeviceRule]:

@@ -34,7 +34,7 @@ class FencedJob(ConfinedJob):
                 if process:
                     job_cgroups.move_in(process, self._cgroup)
                 self._rules = fence_rules.rules_of(ticket)
-                fence_rules.attached_fence(machine).allow(self._rules)
+                fence_rules.attached_fence(machine).allow(set() if ticket.limits_pending else self._rules)
         except GpurunError:
             if process:
                 self.release()

@@ -82,6 +82,7 @@ def _check_resources(request: Request) -> None:
     fraction, allocation = request.fraction, request.allocation
     _require(request.gpus is None or 0 <= request.gpus < 10**6, "number of GPUs")
     _require(request.gpus == 0 or not request.no_gpu, "number of GPUs")
+    _require(request.saved_memory is None, "memory")
     # An exclusive job with a booking would be charged for only a part of a GPU that it has alone.
     _require(request.mode == SHARED or (request.mode == EXCLUSIVE and not request.booked), "mode")
     _require(fraction is None or (0 < fraction[0] <= fraction[1] and request.memory is None), "fraction")

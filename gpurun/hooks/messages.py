@@ -36,7 +36,7 @@ def ended(record: Record, details: Details) -> Message:
     lines = [details["summary"]]
     if record.started is not None:
         where = f" on GPU {gpu_range(list(record.labels))}" if record.labels else ""
-        lines.append(f"It ran for {format_duration(record.ended - record.started)}{where}.")
+        lines.append(f"It ran for {format_duration(record.ran_before + record.ended - record.started)}{where}.")
     for line in details["failed_lines"][:_MAX_FAILED_LINES]:
         lines += [summaries.failed_line(line), *(f"  {sentence}" for sentence in line["advice"])]
     if details["lines"] and (more := details["lines"]["failed"] - _MAX_FAILED_LINES) > 0:

@@ -98,6 +98,24 @@ def move(pid: int, cgroup: str) -> None:
     _write(cgroup, "cgroup.procs", pid)
 
 
+def enable_controller(name: str, cgroup: str) -> None:
+    """Give a cgroup this controller, if the kernel has it. That fails if an ancestor has processes of its own."""
+    if name.encode() not in system.read_small_file(f"{root()}/cgroup.controllers").split():
+        return
+    for ancestor in ("/", *lineage(cgroup)[:-1]):
+        _write(ancestor, "cgroup.subtree_control", f"+{name}")
+
+
+def set_frozen(cgroup: str, frozen: bool) -> None:
+    """Freeze or thaw the processes in and beneath a cgroup. They stop a moment later. This needs Linux 5.2."""
+    _write(cgroup, "cgroup.freeze", int(frozen))
+
+
+def is_frozen(cgroup: str) -> bool:
+    """Whether every process has stopped for `set_frozen`."""
+    return b"frozen 1" in system.read_small_file(f"{folder(cgroup)}/cgroup.events")
+
+
 def kill(cgroup: str) -> None:
     """Kill every process in and beneath a cgroup, however fast they fork. Before Linux 5.14 this does nothing."""
     try:
@@ -145,6 +163,6 @@ def is_populated(cgroup: str) -> bool:
         return True
 
 
-def _write(cgroup: str, name: str, value: int) -> None:
+def _write(cgroup: str, name: str, value: int | str) -> None:
     with open(f"{folder(cgroup)}/{name}", "wb", buffering=0) as file:
-        file.write(b"%d" % value)
+        file.write(str(value).encode())

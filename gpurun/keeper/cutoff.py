@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _RETRY_INTERVAL = 2.0
 _MIN_INTERVAL = 0.05
+_SUSPEND_WITHIN = 900.0  # A job that still has its GPU after this is ended.
 
 
 class CutoffWatch:
@@ -60,7 +61,10 @@ class CutoffWatch:
             self._loop.schedule(self.check, system.now() + _RETRY_INTERVAL)
             return
         cutoff = self._cutoff(snapshot)
-        if cutoff and cutoff.at <= snapshot.now:
+        if cutoff and cutoff.suspends and job.running and 0 <= snapshot.now - cutoff.at < _SUSPEND_WITHIN:
+            job.running.suspender.suspend_soon(f"because {cutoff.detail}")
+            self._loop.schedule(self.check, system.now() + _RETRY_INTERVAL)
+        elif cutoff and cutoff.at <= snapshot.now:
             kill_at = max(cutoff.at + cutoff.lead, snapshot.now) + snapshot.policy.grace
             job.handle(on.Evicted(cutoff.cause, cutoff.detail, kill_at))
         else:

@@ -21,6 +21,7 @@ class Started(NamedTuple):
     at: float
     time_limit: float | None
     cleans_up: bool = False
+    ran_before: float = 0.0  # For a job that is taken over, and has been suspended.
 
 
 class Rejected(NamedTuple):
@@ -59,6 +60,18 @@ class Evicted(NamedTuple):
     cause: str
     detail: str
     kill_at: float | None = None
+
+
+class Suspended(NamedTuple):
+    """The job has given its GPUs back, after running for this long in all."""
+
+    ran: float
+
+
+class Resumed(NamedTuple):
+    """The job has had its GPUs again since the time `at`."""
+
+    at: float
 
 
 class CommandEnded(NamedTuple):
@@ -122,6 +135,8 @@ Event = (
     | Cancel
     | Extended
     | Evicted
+    | Suspended
+    | Resumed
     | CommandEnded
     | LeftoversSeen
     | Emptied

@@ -68,16 +68,17 @@ class Extension:
             keeper.files.restore_if_replaced(mutex)
             snapshot = keeper.machine.snapshot(reading)
             ticket = transitions.with_reservations_and_limits(keeper.machine, job.ticket, snapshot)
-            remaining = (ticket.started or 0) + limit - snapshot.now
+            remaining = limit - ticket.ran_before if ticket.limit_at is None else ticket.limit_at - snapshot.now
             allowed, reason = min(_bounds(ticket, limit, remaining, snapshot), default=(seconds, ""))
             if seconds > allowed:
                 offer = f"\nWhat fits: gpuctl extend {ticket.id} {format_duration(allowed)}" if allowed >= 1 else ""
                 raise Unavailable(f"job {ticket.id} cannot have {format_duration(seconds)} more: {reason}.{offer}")
-            ends = snapshot.now + remaining + seconds + snapshot.policy.grace
+            ends = None if ticket.is_suspended else snapshot.now + remaining + seconds + snapshot.policy.grace
             job.registration.commit(ticket._replace(request=ticket.request._replace(time=limit + seconds), ends=ends))
         job.handle(on.Extended(limit + seconds))
         job.registration.announce_change()
-        return f"now ends in {format_duration(remaining + seconds)}"
+        left = format_duration(remaining + seconds)
+        return f"now has {left} left once it resumes" if ticket.is_suspended else f"now ends in {left}"
 
 
 def is_below_max_time(ticket: Ticket, policy: Policy) -> bool:
@@ -90,7 +91,7 @@ def _max_time_bounds(ticket: Ticket, limit: float, policy: Policy) -> Iterator[t
         if pool.name == ticket.request.pool and pool.max_time is not None:
             yield pool.max_time - limit, f"pool {pool.name} allows {format_duration(pool.max_time)} in all"
     found = max_time(policy, ticket.limits)
-    if found and ticket.gpus and ticket.parent is None and not ticket.request.is_exempt:
+    if found and ticket.request.gpus and ticket.parent is None and not ticket.request.is_exempt:
         longest, rule = found
         yield longest - limit, rule
 
@@ -100,7 +101,7 @@ def _bounds(ticket: Ticket, limit: float, remaining: float, snapshot: Snapshot) 
     policy, now = snapshot.policy, snapshot.now
     yield from _max_time_bounds(ticket, limit, policy)
     if ticket.guest:
-        until = guest_until(ticket.gpus, ticket, snapshot.reservations, now) or now
+        until = guest_until(ticket.gpus or ticket.eligible, ticket, snapshot.reservations, now) or now
         yield until - now - remaining, f"it may use pool {ticket.request.pool} only while that is reserved"
     if ticket.request.preemptible or ticket.parent is not None:
         return

@@ -1,6 +1,5 @@
 """Running the administrator's `gpu_fault` hook when a reading shows that a GPU has become faulty."""
 
-import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 
@@ -35,7 +34,7 @@ def run_if_new(machine: Machine, reading: Reading, mutex: Callable[[], AbstractC
         for label in sorted(new):
             variables = _variables(cards[label])
             hook = Hook(GPU_FAULT, hooks.gpu_fault, hooks.timeout, f"GPU {label}", variables, machine.folder.root_only)
-            os.close(hook_process.start(hook))
+            hook_process.start(hook)
 
 
 def _variables(gpu: Gpu) -> dict[str, str]:

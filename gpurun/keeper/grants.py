@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpurun.errors import DriverError, LedgerError, UsageError
+from gpurun.host import system
 from gpurun.keeper import events as on
 from gpurun.keeper import job_hooks, spooled, transitions
 from gpurun.keeper.job import KeptJob
@@ -17,7 +18,6 @@ from gpurun.model.gpu import Gpu, Reading
 from gpurun.model.plan import Grant, Plan
 from gpurun.model.settings import JOB_START
 from gpurun.model.ticket import BUDGET, Ticket
-from gpurun.protocol.messages import Granted
 from gpurun.state import budgets
 from gpurun.state.snapshot import Snapshot
 
@@ -48,7 +48,8 @@ class Pass:
         self._mutex = mutex
         self._reading = reading
         self._conditions = keeper.passes.intern(_conditions(snapshot))
-        self._grants: list[tuple[KeptJob, Ticket, Granted]] = []  # Each with its ticket as it waited.
+        # Each with its ticket as it waited, and with the step that lets the job run.
+        self._grants: list[tuple[KeptJob, Ticket, Callable[[], None]]] = []
         self.snapshot = snapshot
         self.plan = Plan({}, {}, {}, {}, {})  # The latest.
         self.waiting: dict[int, KeptJob] = {}  # By id, those that have a ticket and still wait.
@@ -132,7 +133,10 @@ class Pass:
         """The job's ticket with its terms as of now."""
         ticket = job.ticket
         try:
-            ticket = transitions.admitted(self._machine, ticket, job.asked, self.snapshot)
+            if ticket.is_suspended:  # It keeps the terms on which it started.
+                ticket = transitions.with_reservations_and_limits(self._machine, ticket, self.snapshot)
+            else:
+                ticket = transitions.admitted(self._machine, ticket, job.asked, self.snapshot)
         except UsageError as error:
             # The GPU that it needs may be one that cannot be read just now. A job that was accepted then waits.
             if not self._reading.has_lost_gpu or (job.registration is None and not ticket.request.spooled):
@@ -207,6 +211,12 @@ class Pass:
         if needed > reading.begun:
             self.needs_reading = max(self.needs_reading or 0, needed)
             return
+        if job.running:
+            resumed = ticket.resumed(snapshot.now, snapshot.policy.grace)._replace(epoch=system.epoch())
+            self._commit(job, resumed._replace(protected=grant.protected))
+            self.waiting.pop(ticket.id)
+            self._grants.append((job, ticket, job.running.suspender.resume))
+            return
         if job.registration is None and not job.asked.dry_run:
             ticket = ticket._replace(id=spooled.id_for(self._mutex, machine, ticket))
         running = transitions.granted(machine, ticket, grant, snapshot)
@@ -220,17 +230,18 @@ class Pass:
             return
         self._commit(job, running)
         self.waiting.pop(ticket.id, None)
-        self._grants.append((job, ticket, granted))
+        self._grants.append((job, ticket, partial(job.hooks.prepare if running.hook else job.try_start, granted)))
 
     def _confirm_grants(self) -> None:
         """If the mutex was deleted during this pass, another keeper may have granted the same GPUs, so we step back."""
         is_valid = not self._grants or self._mutex.in_place
-        for job, waiting_ticket, granted in self._grants:
+        for job, waiting_ticket, start in self._grants:
             if is_valid:
-                self.afterwards.append(partial(job.hooks.prepare if job.ticket.hook else job.try_start, granted))
+                self.afterwards.append(start)
             elif job.registration:
                 job.registration.update(waiting_ticket)
-                job.registration.drop_backup()
+                if not job.running:
+                    job.registration.drop_backup()
                 self.needs_reading = self.snapshot.now
 
 

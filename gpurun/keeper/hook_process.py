@@ -6,14 +6,15 @@ A helper process starts the hook, and kills it at its deadline. So the deadline 
 import os
 import signal
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import NamedTuple
 
 from gpurun import log
-from gpurun.host import daemon, system
+from gpurun.host import system
 from gpurun.host.loop import Loop
 from gpurun.host.ownership import files_named_by, weakness_of
 from gpurun.host.processes import ProcessHandle
+from gpurun.keeper import helpers
+from gpurun.keeper.helpers import Helper, Work
 from gpurun.state import outcomes
 from gpurun.text import printable, shorten
 from gpurun.units import format_duration
@@ -21,7 +22,6 @@ from gpurun.units import format_duration
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # With these, a gpuctl in the hook finds the same ledger and driver, as it must in a sandbox.
 _INHERITED = ("GPURUN_STATE_DIR", "GPURUN_CONFIG", "GPURUN_SANDBOX", "LD_LIBRARY_PATH")
-_SUCCESS = b"\n"
 _HELPER_PATIENCE = 5  # Seconds after the deadline. The helper itself can hang, on a file system that does.
 _POLL = 0.1
 _MAX_OUTPUT = 2000
@@ -39,60 +39,36 @@ class Hook(NamedTuple):
     as_root: bool  # It runs as root for another user, so only root may be able to change its files.
 
 
-def start(hook: Hook) -> int:
-    """Start the hook. Returns a descriptor from which its result can be read. Raises OSError."""
-    ours, theirs = map(daemon.above_stdio, os.pipe())
-    try:
-        daemon.fork_detached(lambda: _supervise(hook, theirs))
-    except OSError:
-        os.close(ours)
-        raise
-    finally:
-        os.close(theirs)
-    return ours
+def start(hook: Hook) -> None:
+    """Start the hook, and do not wait for its result. Raises OSError."""
+    os.close(helpers.start(_work(hook)))
+
+
+def _work(hook: Hook) -> Work:
+    return Work("gpurun-hook", lambda: _supervise(hook))
 
 
 class HookRun:
     """Calls `on_end` once, with None if the hook has succeeded, and otherwise with a sentence about its failure."""
 
     def __init__(self, loop: Loop, hook: Hook, on_end: Callable[[str | None], None]) -> None:
-        self._loop = loop
-        self._hook = hook
+        self._name = hook.name
         self._on_end = on_end
-        self._fd: int | None = None
-        self._problem = "did not finish"  # If the helper says nothing.
-        self._give_up_at = system.now() + hook.timeout + _HELPER_PATIENCE
-        try:
-            self._fd = start(hook)
-            loop.watch(self._check, [self._fd])
-        except OSError as error:
-            log.warning(f"cannot start the {hook.name} hook for {hook.subject}", error)
-            self._problem, self._give_up_at = f"could not be started: {error.strerror}", 0.0
-        loop.schedule(self._check, self._give_up_at)
+        self._helper = Helper(loop, _work(hook), hook.timeout + _HELPER_PATIENCE, self._take_answer)
 
     def close(self) -> None:
         """Stop waiting for the result. The hook goes on."""
-        self._loop.forget(self._check)
-        if self._fd is not None:
-            os.close(self._fd)
-            self._fd = None
+        self._helper.close()
 
-    def _check(self) -> None:
-        answer = os.read(self._fd, 4096) if self._fd is not None and system.ready([self._fd], 0) else None
-        if answer is None and system.now() < self._give_up_at:
-            return
-        self.close()
-        problem = answer.decode(errors="replace") if answer else self._problem
-        self._on_end(None if answer == _SUCCESS else f"the administrator's {self._hook.name} hook {problem}")
+    def _take_answer(self, problem: str | None) -> None:
+        if problem is None:
+            error = self._helper.error
+            problem = f"could not be started: {error.strerror}" if error else "did not finish"
+        self._on_end(f"the administrator's {self._name} hook {problem}" if problem else None)
 
 
-def _supervise(hook: Hook, result_fd: int) -> None:
-    """The whole life of the helper process."""
-    daemon.close_all_except({result_fd})
-    daemon.default_signals()
-    daemon.set_title("gpurun-hook")
-    log.write_through(None)
-    os.chdir("/")
+def _supervise(hook: Hook) -> str:
+    """What went wrong, worded to follow "the hook", or nothing. This runs in the helper process."""
     os.umask(0o022)
     signal.alarm(int(hook.timeout) + _HELPER_PATIENCE)
     try:
@@ -104,8 +80,7 @@ def _supervise(hook: Hook, result_fd: int) -> None:
         log.warning(f"the {hook.name} hook for {hook.subject} {problem}{ending}")
     if problem and output:
         problem += ": " + shorten(printable(output.splitlines()[-1].strip().rstrip(".")), _MAX_LINE)
-    with suppress(BrokenPipeError):  # Nobody waits for the result.
-        os.write(result_fd, problem.encode() or _SUCCESS)
+    return problem
 
 
 def _run(hook: Hook) -> tuple[str, str]:

@@ -9,11 +9,13 @@ from gpurun.errors import Cancelled, GpurunError, LedgerError, UsageError
 from gpurun.host import system, users
 from gpurun.host.processes import ProcessHandle
 from gpurun.keeper import events as on
-from gpurun.keeper import states, transitions
+from gpurun.keeper import memory_limit, states, suspend_commands, transitions
 from gpurun.keeper.clients import Client, ClientMessage
 from gpurun.keeper.events import Action, Event
 from gpurun.keeper.extension import Extension, is_below_max_time
+from gpurun.keeper.helpers import Helper
 from gpurun.keeper.job_hooks import JobHooks
+from gpurun.keeper.late_grant import LateGrant
 from gpurun.keeper.mutex import Busy
 from gpurun.keeper.notices import Notices
 from gpurun.keeper.recorder import Recorder
@@ -21,6 +23,7 @@ from gpurun.keeper.refusals import as_refusal
 from gpurun.keeper.registration import Registration, answer
 from gpurun.keeper.running import RunningJob
 from gpurun.keeper.states import Life, State
+from gpurun.keeper.suspend_commands import SuspendByHand
 from gpurun.keeper.waiter import Waiter
 from gpurun.ledger.locks import HeldMutex
 from gpurun.ledger.sockets import Call
@@ -30,6 +33,8 @@ from gpurun.protocol import wire
 from gpurun.protocol.messages import (
     CANCEL,
     HAND_OVER,
+    RELEASE,
+    SUSPEND,
     Command,
     Ending,
     Exited,
@@ -37,6 +42,7 @@ from gpurun.protocol.messages import (
     LeaseRequest,
     Refused,
     Released,
+    Reply,
 )
 from gpurun.state import accounting, outcomes
 from gpurun.text import with_reason
@@ -63,6 +69,8 @@ class KeptJob:
         self.running: RunningJob | None = None
         self.waiter = Waiter(self)
         self.hooks = JobHooks(self)
+        self.late_grant = LateGrant(self)
+        self._limit_setter: Helper | None = None
         request = asked.request
         self.life = Life(draft.arrived, 0.0, request.wait_timeout, asked.supervised, request.kill_leftovers)
         self.life = self.life._replace(signal=request.signal, signal_lead=request.signal_lead)
@@ -128,9 +136,13 @@ class KeptJob:
         ticket, machine = self.ticket, self.keeper.machine
         confined = machine.confinement.confine(machine, ticket, self.process if granted else None)
         self.running = RunningJob(self, confined, since_grant=granted is not None and not self.asked.adopt)
-        if granted:
+        if ticket.limits_pending:
+            self._limit_setter = memory_limit.start_setting(self)
+        elif granted:
             self.send_grant(granted, confined.descriptor)
-        self.handle(on.Started(ticket.started or system.now(), ticket.request.time, cleans_up=bool(ticket.hook)))
+        self.handle(
+            on.Started(ticket.started or system.now(), ticket.request.time, bool(ticket.hook), ticket.ran_before)
+        )
         self.running.begin()
         log.debug(f"job {ticket.id} was granted GPUs {list(ticket.labels)}")
 
@@ -170,6 +182,8 @@ class KeptJob:
             self.handle(on.Reported(None if message.unused else message.status, message.again))
         elif isinstance(message, LeaseRequest):
             self._prepare_next_run(message)
+        elif self.running and self.asked.in_process and self.ticket.suspension:  # Its other process is still saved.
+            self.client.send(Reply("lingering"), droppable=True)
         elif self.running and self.asked.in_process:
             self.running.release_process()
 
@@ -192,10 +206,10 @@ class KeptJob:
 
     def wake(self) -> None:
         """Another keeper has a plan that concerns this job."""
-        if self.running:
-            self.running.sample_now()
-        elif self.life.state is State.WAITING:
+        if self.life.state in (State.WAITING, State.SUSPENDED):
             self.keeper.passes.note_change()
+        elif self.running:
+            self.running.sample_now()
 
     def obey(self, command: Command, call: Call) -> None:
         is_waiting = self.life.state in states.UNSTARTED
@@ -206,10 +220,15 @@ class KeptJob:
                 call, "cancelled before it started" if is_waiting else "had just ended" if has_ended else "cancelled"
             )
         elif command.verb == HAND_OVER:
-            is_in_hook = self.life.state in states.IN_HOOK  # The other keeper asks again until that has finished.
-            if not is_in_hook:
+            # The other keeper asks again until a hook, or a step of a suspension, has finished.
+            is_busy = self.life.state in states.IN_HOOK or (self.running and self.running.suspender.is_busy)
+            if not is_busy:
                 self.hand_over()
-            answer(call, "waits for a hook" if is_in_hook else "handed over")
+            answer(call, "is busy" if is_busy else "handed over")
+        elif command.verb == SUSPEND:
+            SuspendByHand(self, call, command.reason).begin()
+        elif command.verb == RELEASE:
+            suspend_commands.release(self, call)
         elif is_waiting:
             job_id = self.ticket.request.job_id
             fix = f"Use: gpuctl edit {job_id} -t DURATION" if job_id else "Cancel it, and ask again with a longer -t."
@@ -220,7 +239,7 @@ class KeptJob:
             answer(call, UsageError(f"job {self.ticket.id} has already ended."))
 
     def hand_over(self) -> None:
-        if self.ticket.started is not None:
+        if self.ticket.has_started:
             self.keeper.takeovers.leave_alone(self.ticket.id)
         self.handle(on.HandedOver())
 
@@ -286,7 +305,11 @@ class KeptJob:
             return
         if self.life.cause:
             ticket = ticket._replace(ending=self.life.cause, ends=run.kill_at)
-        self.registration.update(ticket._replace(state=causes.LINGERING) if run.lingers else ticket)
+        if ticket.is_suspended:  # It is being ended, and must not be granted its GPUs.
+            ticket = ticket._replace(paused=causes.HELD, claim=None)
+        elif run.lingers:
+            ticket = ticket._replace(state=causes.LINGERING)
+        self.registration.update(ticket)
 
     def _write_record(self, requeue: bool) -> None:
         """The record is written before the ticket is removed, so a job is always in the ledger or in the history."""
@@ -342,7 +365,9 @@ class KeptJob:
         assert self._next_run is not None
         asked, process, ticket = self._next_run
         old = registration.ticket
-        registration.restart(mutex, ticket._replace(id=old.id, request=old.request, arrived=old.arrived))
+        registration.restart(
+            mutex, ticket._replace(id=old.id, request=old.request._replace(saved_memory=None), arrived=old.arrived)
+        )
         self._stop_following()
         self.asked, self.process = asked, process
         self._next_run = None
@@ -354,6 +379,8 @@ class KeptJob:
     def _stop_following(self) -> None:
         self.waiter.close()
         self.hooks.close()
+        if self._limit_setter:
+            self._limit_setter.close()
         if self.running:
             self.running.close()
             self.running = None

@@ -14,6 +14,7 @@ from gpurun.keeper.mutex import Mutex
 from gpurun.keeper.passes import Passes
 from gpurun.keeper.refusals import as_refusal
 from gpurun.keeper.spooled import Places
+from gpurun.keeper.standby import Standby
 from gpurun.keeper.states import QUEUED
 from gpurun.keeper.takeover import Takeovers
 from gpurun.ledger import sockets
@@ -37,7 +38,14 @@ class Keeper(Receiver):
         self.files = OwnFiles(self)
         self.passes = Passes(self)
         self.places = Places(machine)
+        self.standby = Standby(self)
         self.takeovers = Takeovers(self, repeat=resident)
+
+    def successor(self) -> "Keeper":
+        """A keeper for the same user and ledger that shares no descriptor with this one, for a forked process."""
+        old = self.machine
+        machine = Machine(old.folder.path, old.caller, type(old.confinement)(), lenient=True, create=False)
+        return Keeper(Loop(), machine, GpuPoller(machine), resident=False)
 
     @property
     def is_idle(self) -> bool:
@@ -129,6 +137,8 @@ class Keeper(Receiver):
     def forget(self, job: KeptJob) -> None:
         self.jobs.pop(job, None)
         self._by_client.pop(job.client, None)
+        if job.ticket.suspension:
+            self.standby.update()
 
 
 def refuse(client: Client, error: Exception) -> None:

@@ -14,7 +14,11 @@ class Notices:
 
     def advise(self, topic: str, text: str) -> None:
         """Say something once for each topic, unless the job was started with -q."""
-        if not self.quiet and topic not in self._advised:
+        if not self.quiet:
+            self.warn_once(topic, text)
+
+    def warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._advised:
             self._advised.add(topic)
             self.say(text)
 

@@ -14,7 +14,7 @@ from gpurun.keeper.job import KeptJob
 from gpurun.keeper.mutex import Busy
 from gpurun.keeper.refusals import as_refusal
 from gpurun.keeper.reports import Reports
-from gpurun.keeper.states import QUEUED
+from gpurun.keeper.states import IN_LINE, QUEUED
 from gpurun.keeper.waiter import RETRY_INTERVAL
 from gpurun.keeper.wakeups import FRESH, Wakeups
 from gpurun.ledger.locks import HeldMutex
@@ -58,7 +58,7 @@ class Passes:
         """Make a pass soon. `urgent` is for a launch or a job's end, which another may soon follow."""
         if urgent:
             self._keeper.gpus.keep_open()
-        if any(job.life.state in QUEUED for job in self._keeper.jobs):
+        if any(job.life.state in IN_LINE for job in self._keeper.jobs):
             self._needed = max(self._needed, not_before)
             self._keeper.gpus.want(self._take_reading, self._needed)
         else:
@@ -106,7 +106,7 @@ class Passes:
             self._loop.schedule(self._check_stopped, system.now() + _STOPPED_POLL)
 
     def _queued(self) -> list[KeptJob]:
-        return [job for job in self._keeper.jobs if job.life.state in QUEUED]
+        return [job for job in self._keeper.jobs if job.life.state in IN_LINE]
 
     def _start_first(self, reading: Reading, uuids: Collection[str]) -> None:
         """Make a short pass, for the first waiter only. A full pass follows, and reports any error that persists."""
@@ -229,7 +229,7 @@ class Passes:
 
     def _keep_watch(self, mutex: HeldMutex, scheduling: Pass, began: float) -> None:
         waiting: Sequence[KeptJob] = list(scheduling.waiting.values())
-        impatient = bool(scheduling.unanswered) or not all(job.asked.request.wait for job in waiting)
+        impatient = bool(scheduling.unanswered) or not all(job.asked.request.wait or job.running for job in waiting)
         after = {job_id for job in waiting if job.waiter.after for job_id in job.waiter.after}
         poll = self._wakeups.keep_watch(
             mutex, scheduling.snapshot, scheduling.plan, scheduling.waiting, after, impatient
@@ -238,7 +238,7 @@ class Passes:
         self._poll_age, now = poll.max_age, system.now()
         delays = [poll.interval + (self._back_off(now - began) if poll.may_be_later else 0)]
         delays += [begin - now for job in waiting if (begin := job.asked.request.begin) and begin > began]
-        if scheduling.has_errors:
+        if scheduling.has_errors or any(job.running and job.ticket.paused == causes.TROUBLE for job in waiting):
             delays.append(RETRY_INTERVAL)
         if self._wakeups.is_front:
             times = (time for each in scheduling.snapshot.reservations for time in (each.start, each.end))

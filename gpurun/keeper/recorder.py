@@ -56,9 +56,7 @@ class Recorder:
         if life.run and life.run.reported and life.run.status is None and not life.cause:
             record = record._replace(cause=causes.LEFT, detail="it gave its GPUs back before it started")
         if job.running:
-            sampler = job.running.sampler
-            busy, gpu_busy = sampler.busy_time.overall(digits=3), sampler.busy_time.by_gpu(digits=3)
-            record = record._replace(busy=busy, gpu_busy=gpu_busy, peak_memory=sampler.peak_memory)
-            if failure := job.running.failure.result(sampler.peak_memory):
+            record = job.running.sampler.added_to(record)
+            if failure := job.running.failure.result(record.peak_memory):
                 record = record._replace(failure=failure, detail=WORDS.get(failure.kind, ""))
         return record

@@ -16,7 +16,8 @@ from gpurun.keeper.failures import FailureCheck
 from gpurun.keeper.mutex import Busy
 from gpurun.keeper.sampler import Sampler
 from gpurun.keeper.signals import Signaller
-from gpurun.keeper.states import HOLDING, Run
+from gpurun.keeper.states import HOLDING, Run, State
+from gpurun.keeper.suspender import Suspender
 from gpurun.model import ticket as causes
 from gpurun.model.gpu import Reading
 from gpurun.model.plan import Eviction
@@ -48,13 +49,14 @@ class RunningJob:
         self.confined = confined
         self.sampler = Sampler(job.ticket, job.notices)
         self.failure = FailureCheck(job)
+        self.suspender = Suspender(job, self)
         self._cutoff = CutoffWatch(job)
         self._job = job
         self._registration = job.registration
         self._keeper = job.keeper
         self._loop = job.keeper.loop
         self._machine = job.keeper.machine
-        self._signaller = Signaller(self._machine.confinement, job.ticket, since_grant=since_grant)
+        self.signaller = Signaller(self._machine.confinement, job.ticket, since_grant=since_grant)
         self._leftovers: list[ProcessHandle] = []
         self._next_sample = system.now() + self.sampler.interval(system.now(), self._machine.policy)
         self._needed = 0.0  # The next sample's reading must begin at this time or later.
@@ -67,8 +69,15 @@ class RunningJob:
         self._loop.schedule(self._sample_when_due, self._next_sample)
         self._loop.soon(self.check)
 
+    def begin_again(self) -> None:
+        """The job has been resumed. Its time until then has been recorded, so its samples start afresh."""
+        peak_memory, self.sampler = self.sampler.peak_memory, Sampler(self._job.ticket, self._job.notices)
+        self.sampler.peak_memory = peak_memory
+        self._loop.soon(self._sample_when_due)
+
     def close(self) -> None:
-        self._loop.forget(self.check, self._sample_when_due, self._request_reading)
+        self.suspender.close()
+        self._loop.forget(self.check, self.sample_now, self._sample_when_due, self._request_reading)
         self._cutoff.close()
         self._keeper.gpus.cancel(self._take_reading)
         self._close_leftovers()
@@ -113,13 +122,13 @@ class RunningJob:
         if self._run.exited is None:
             if job.process.alive:
                 if job.life.kill_leftovers:
-                    self._signaller.members.scan()  # We may end a worker that we have seen while its parent lived.
+                    self.signaller.members.scan()  # We may end a worker that we have seen while its parent lived.
                 return True
             self._note_exit()
         self._close_leftovers()
-        if not job.ticket.gpus and not job.life.cause and not job.life.kill_leftovers:
+        if not (job.ticket.gpus or job.ticket.suspension or job.life.cause or job.life.kill_leftovers):
             return False  # Its leftovers keep nothing from others.
-        members = [] if job.ticket.request.is_old_sweep else self._signaller.members.scan()
+        members = [] if job.ticket.request.is_old_sweep else self.signaller.members.scan()
         self._leftovers = [ProcessHandle(found.pid, found.start) for found, *_ in members[:_MAX_HANDLES]]
         if not members and not self._registration.lock.job_locked and not self.confined.is_populated():
             return False
@@ -128,7 +137,7 @@ class RunningJob:
         # What merely carries the mark has until the KILL to show itself on the GPU. After that it keeps no ended lease.
         kill_at = self._run.kill_at
         overdue = job.life.cause and kill_at is not None and self._last_read >= kill_at
-        return not overdue or self._machine.confinement.exact or bool(self._signaller.targets())
+        return not overdue or self._machine.confinement.exact or bool(self.signaller.targets())
 
     def _note_exit(self, status: int | None = None) -> None:
         job, now = self._job, system.now()
@@ -146,6 +155,7 @@ class RunningJob:
         parent = self._job.ticket.parent
         self._loop.forget(self.check, self._sample_when_due, self._request_reading)
         self.confined.close()
+        self.suspender.close()
         self._cutoff.close()
         if self._job.ticket.hook:  # It keeps its GPUs until the administrator's hook has finished.
             self._registration.released = self._registration.released or system.now()
@@ -181,7 +191,7 @@ class RunningJob:
         if self._run.exited is None:
             self.confined.let_out(ticket.job.pid)
             without_process = ticket._replace(job=ticket.job._replace(pid=-1, members=()))
-            self._signaller = Signaller(self._machine.confinement, without_process)
+            self.signaller = Signaller(self._machine.confinement, without_process)
             self._note_exit(0)
         self.check()
         if self._is_holding:
@@ -191,20 +201,22 @@ class RunningJob:
 
     def terminate(self, signal: int | None) -> None:
         ticket = self._job.ticket
-        self._signaller.terminate_with(signal)
+        self.signaller.terminate_with(signal)
         with log.on_failure(f"cannot find the jobs nested in job {ticket.id}", GpurunError):
-            self._signaller.follow(family(ticket, self._machine.scan().live.values()))
+            self.signaller.follow(family(ticket, self._machine.scan().live.values()))
         if ticket.request.is_old_sweep:  # It ends its own jobs, through their keepers, and then reports.
-            self._signaller.terminate(only=[ticket.job.pid])
+            self.signaller.terminate(only=[ticket.job.pid])
         else:
-            self._signaller.terminate()
+            self.signaller.terminate()
             self._want_reading(system.now())  # To find the processes that are known only by their use of the GPU.
 
     def kill(self) -> None:
-        self._signaller.kill()
+        self.signaller.kill()
         self._loop.soon(self.check)
         kill_at = self._run.kill_at or 0
-        if self._last_read < kill_at:
+        if self._job.ticket.is_suspended:  # No reading could show any more of it.
+            self._last_read = kill_at
+        elif self._last_read < kill_at:
             self._want_reading(kill_at)
 
     # Samples.
@@ -231,7 +243,7 @@ class RunningJob:
     def _publish_members(self) -> None:
         """If we are killed, others can find the rest of the job by its mark, but not these."""
         ticket = self._job.ticket
-        unmarked = (found for found, marked, certain in self._signaller.members.scan() if certain and not marked)
+        unmarked = (found for found, marked, certain in self.signaller.members.scan() if certain and not marked)
         members = tuple((found.pid, found.start) for found in unmarked)[:_MAX_PUBLISHED]
         self._registration.update(ticket._replace(job=ticket.job._replace(members=members)))
 
@@ -244,7 +256,7 @@ class RunningJob:
             self._keeper.gpus.want(self._take_reading, self._needed)
 
     def _take_reading(self, reading: Reading | GpurunError) -> None:
-        if not self._is_holding:
+        if not self._is_holding or not self._job.ticket.gpus:
             return
         needed = self._needed
         self._loop.soon(self.check)  # The job may be over by what the reading shows.
@@ -271,21 +283,39 @@ class RunningJob:
         self._registration.update(self.sampler.sample(job.ticket, snapshot, None if goes_on else exited))
         if exited is None:
             self.failure.note_sample(snapshot)
-        self._signaller.confirm(self.sampler.pids)
+        self.signaller.confirm(self.sampler.pids)
         if self._run.kill_at is not None:
-            self._signaller.follow(family(job.ticket, snapshot.tickets.values()))
-            self._signaller.confirm(self.sampler.pids)  # Again, for the nested jobs that the first has let us follow.
-            self._signaller.terminate(only=self.sampler.pids)
+            self.signaller.follow(family(job.ticket, snapshot.tickets.values()))
+            self.signaller.confirm(self.sampler.pids)  # Again, for the nested jobs that the first has let us follow.
+            self.signaller.terminate(only=self.sampler.pids)
         ticket = job.ticket
         if ticket.parent and ticket.parent not in snapshot.tickets:
             self._handle_ended_parent(snapshot)
         self._cutoff.note(snapshot)
+        self._check_booking(snapshot, reading)
         sightings.note(self._machine, reading, snapshot, self._keeper.mutex.held)
         if snapshot.now >= self._next_count and exited is None:
             self._count_progress(snapshot.now)
-        has_waiters = any(other.state == causes.WAITING for other in snapshot.tickets.values())
-        if has_waiters and not job.life.cause and (ticket.yields or ticket.request.preemptible):
+        if exited is None:
+            self.suspender.note_sample(snapshot, reading)
+        if self._may_have_to_give_way(snapshot):
             self._give_way(reading)
+
+    def _may_have_to_give_way(self, snapshot: Snapshot) -> bool:
+        ticket, request = self._job.ticket, self._job.ticket.request
+        if (
+            self._job.life.cause
+            or ticket.suspension
+            or not (ticket.yields or request.preemptible or request.suspendable)
+        ):
+            return False
+        return any(other.state == causes.WAITING for other in snapshot.tickets.values())
+
+    def _check_booking(self, snapshot: Snapshot, reading: Reading) -> None:
+        self.sampler.check_booking(self._job.ticket, snapshot, reading.begun)
+        if self.sampler.excess:
+            self._job.handle(on.Evicted(causes.OVER_BOOKING, self.sampler.excess))
+        self._loop.schedule(self.sample_now, self.sampler.second_look_at)
 
     def _count_progress(self, now: float) -> None:
         """The ticket is written first, so a crash in between loses a minute, and never counts one twice."""
@@ -315,10 +345,18 @@ class RunningJob:
 
     def _give_way(self, reading: Reading) -> None:
         ticket = self._job.ticket
-        with self._keeper.mutex.held():
+        with self._keeper.mutex.held() as mutex:
             snapshot = self._machine.snapshot(reading)
             eviction = snapshot.plan().evictions.get(ticket.id)
             if eviction is None:
+                return
+            if eviction.cause == causes.SUSPENDED:
+                waiter = explain.job(snapshot.tickets[eviction.for_job])
+                can_begin = self._job.life.state is State.RUNNING
+                if can_begin and not self.suspender.suspend(
+                    mutex, snapshot, reading, f"for {waiter}", eviction.for_job
+                ):
+                    self._loop.soon(self.sample_now)  # The next plan knows that, and may evict it instead.
                 return
             kill_at = min(snapshot.now + eviction_grace(ticket.request, snapshot.policy), ticket.ends or math.inf)
             self._registration.update(ticket._replace(ending=eviction.cause, ends=kill_at))

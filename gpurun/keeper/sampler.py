@@ -1,17 +1,21 @@
 """Sampling a running job: how busy it is, how much memory it uses, and whether it keeps to its lease."""
 
+import math
+
 from gpurun.driver import devices
 from gpurun.driver.variables import MASK
 from gpurun.host import system
 from gpurun.keeper.busy_time import MAX_INTERVAL, BusyTime
 from gpurun.keeper.notices import Notices
-from gpurun.model.settings import Policy
-from gpurun.model.ticket import IDLE, LINGER, WAITING, Ticket
+from gpurun.model.settings import END, Policy
+from gpurun.model.ticket import IDLE, LINGER, WAITING, Record, Ticket
 from gpurun.scheduler import charges
 from gpurun.scheduler.job_use import Use, family, loads_of, use_of
 from gpurun.state.snapshot import Snapshot
 from gpurun.text import gpu_range
 from gpurun.units import format_duration, format_size
+
+_SECOND_LOOK = 2.0
 
 
 class Sampler:
@@ -26,6 +30,8 @@ class Sampler:
         self._last_charge = now  # For a job that is taken over, the weight covers the time until now.
         self._extra_seconds = 0.0  # The GPU-seconds that its use of memory has added to the granted weight.
         self._warning = self._warned_of = ""  # The warning about idle GPUs that stands, and its topic.
+        self._outgrown_since: float | None = None  # When the first of the latest readings that show it began.
+        self.excess = ""  # Why the job is to be ended for its use of memory, if it is.
         self.busy_time = BusyTime(ticket, now)
         self.peak_memory: int | None = None
         self.pids: set[int] = set()  # The job's processes on its GPUs, in the last sample.
@@ -33,7 +39,23 @@ class Sampler:
     def interval(self, now: float, policy: Policy) -> float:
         """Short at first, so that short jobs are measured too, and always well within the idle limits."""
         age = max(now - self._started, 1.0)
-        return max(min(age, MAX_INTERVAL, _idle_limit(policy) / 4), 0.1)
+        return max(min(age, MAX_INTERVAL, _idle_limit(policy) / 4, (policy.time_slice or math.inf) / 4), 0.1)
+
+    @property
+    def second_look_at(self) -> float | None:
+        """When a reading can confirm that the job is over its booking, if it would be ended for that."""
+        return None if self._outgrown_since is None or self.excess else self._outgrown_since + _SECOND_LOOK
+
+    def check_booking(self, ticket: Ticket, snapshot: Snapshot, read_at: float) -> None:
+        """Set `excess` if two readings in a row show the job over its booking. A brief peak is not enough."""
+        applies = snapshot.policy.over_booking == END and not ticket.memory_limits
+        use = use_of(ticket, snapshot.gpus, snapshot.tickets.values()) if applies else None
+        if use is None or not use.outgrown:
+            self._outgrown_since = None
+        elif self._outgrown_since is None:
+            self._outgrown_since = read_at
+        elif read_at >= self._outgrown_since + _SECOND_LOOK:
+            self.excess = f"it used {format_size(use.memory or 0)} but booked {format_size(use.booked or 0)}"
 
     def sample(self, ticket: Ticket, snapshot: Snapshot, exited: float | None) -> Ticket:
         """Return `ticket` with its weight, and whether it is idle. `exited` is when its command ended."""
@@ -44,7 +66,7 @@ class Sampler:
         self.pids = use.pids
         if use.memory:
             self.peak_memory = max(self.peak_memory or 0, use.memory)
-        self._warn_of_misuse(ticket, use)
+        self._warn_of_misuse(ticket, use, policy)
 
         last_work = max(self.busy_time.last_work, default=now)
         on_gpu = any(load.present for load in loads)
@@ -64,6 +86,11 @@ class Sampler:
         )
         return ticket._replace(warning=self._warn_of_idling(ticket, now - last_work, snapshot))
 
+    def added_to(self, record: Record) -> Record:
+        """`record` with what the samples have shown."""
+        busy, gpu_busy = self.busy_time.overall(digits=3), self.busy_time.by_gpu(digits=3)
+        return record._replace(busy=busy, gpu_busy=gpu_busy, peak_memory=self.peak_memory)
+
     def _charge(self, use: Use, policy: Policy, now: float) -> float:
         """Charge the time since the last sample, and return the job's mean weight so far."""
         current = sum(charges.part(size, capacity, policy) for size, capacity in use.sizes)
@@ -76,10 +103,13 @@ class Sampler:
         last_work = zip(ticket.labels, self.busy_time.last_work, strict=False)
         return tuple(label for label, moment in last_work if moment <= since)
 
-    def _warn_of_misuse(self, ticket: Ticket, use: Use) -> None:
+    def _warn_of_misuse(self, ticket: Ticket, use: Use, policy: Policy) -> None:
         if use.outgrown:
             sizes = f"uses {format_size(use.memory or 0)} but booked {format_size(use.booked or 0)}"
-            self._notices.advise("outgrown", f"job {ticket.id} {sizes}. Others on its GPU may run out of memory.")
+            effect = "Others on its GPU may run out of memory"
+            if policy.over_booking == END and not ticket.memory_limits:
+                effect = "If that lasts, it will be ended"
+            self._notices.advise("outgrown", f"job {ticket.id} {sizes}. {effect}.")
         if use.strayed:
             where = f"GPU {devices.labels(use.strayed)}, outside its lease (GPU {','.join(ticket.labels)})"
             self._notices.advise("strayed", f"job {ticket.id} is using {where}. {_why_strayed(ticket, use)}")

@@ -16,6 +16,7 @@ _FIRST_ANSWER = 10.0  # However short the wait's timeout, the driver gets this l
 WARN_BEFORE = 300.0  # A job is warned this long before it is ended. For a time limit, at most a tenth of that.
 _STRAGGLERS = 1.0  # Helpers that follow the command within this time do not make the ticket lingering.
 _KILL_INTERVAL = 0.5
+_SUSPENDED_GRACE = 2.0  # A job that has no GPU cannot save its work.
 REPORT_WITHIN = 5.0  # For a supervisor to send the exit status.
 _REQUEUE_WITHIN = 30.0  # For a supervisor to queue a preempted job again.
 _RECORD_INTERVAL = 2.0
@@ -28,6 +29,7 @@ class State(Enum):
     WAITING = auto()
     PREPARING = auto()  # It has its GPUs, and the administrator's job_start hook runs.
     RUNNING = auto()
+    SUSPENDED = auto()  # Its processes are stopped, and it waits for its GPUs. `keeper.suspender` takes it there.
     LINGERING = auto()  # The command has ended. Other processes may be left.
     ENDING = auto()  # The processes have been sent TERM, or the signal of --signal.
     ENDED = auto()  # No process is left, and the supervisor has yet to report or to ask again.
@@ -41,7 +43,8 @@ MOVES = {
     State.NEW: {State.WAITING, State.DONE},
     State.WAITING: {State.PREPARING, State.RUNNING, State.RECORDING, State.DONE},
     State.PREPARING: {State.RUNNING, State.CLEANING, State.DONE},
-    State.RUNNING: {State.LINGERING, State.ENDING, State.DONE},
+    State.RUNNING: {State.SUSPENDED, State.LINGERING, State.ENDING, State.DONE},
+    State.SUSPENDED: {State.RUNNING, State.ENDING, State.DONE},
     State.LINGERING: {State.ENDING, State.ENDED, State.CLEANING, State.RECORDING, State.DONE},
     State.ENDING: {State.ENDED, State.CLEANING, State.RECORDING, State.DONE},
     State.ENDED: {State.CLEANING, State.RECORDING, State.DONE},
@@ -50,16 +53,18 @@ MOVES = {
     State.DONE: set(),
 }
 QUEUED = (State.NEW, State.WAITING)
+IN_LINE = (*QUEUED, State.SUSPENDED)
 UNSTARTED = (*QUEUED, State.PREPARING)
 IN_HOOK = (State.PREPARING, State.CLEANING)
-HOLDING = (State.RUNNING, State.LINGERING, State.ENDING)
+HOLDING = (State.RUNNING, State.SUSPENDED, State.LINGERING, State.ENDING)  # The job may have processes.
 
 
 class Run(NamedTuple):
     """One run of a job, from its grant."""
 
-    started: float
+    started: float  # Or last resumed.
     time_limit: float | None
+    ran_before: float = 0.0
     warned: bool = False  # Of the time limit.
     exited: float | None = None  # When the command ended.
     lingers: bool = False  # It has outlived its command for long enough to show that.
@@ -116,9 +121,10 @@ def _gives_up_at(life: Life) -> float | None:
 
 def _limit_at(life: Life) -> float | None:
     """When the job is signalled for its time limit."""
-    if life.state not in HOLDING or life.cause or life.run is None or life.run.time_limit is None:
+    run = life.run
+    if life.state not in HOLDING or life.state is State.SUSPENDED or life.cause or not run or run.time_limit is None:
         return None
-    return life.run.started + life.run.time_limit - _lead(life)
+    return run.started + run.time_limit - run.ran_before - _lead(life)
 
 
 def _lead(life: Life) -> float:
@@ -131,7 +137,7 @@ def _warning_at(life: Life) -> float | None:
     limit = _limit_at(life)
     if limit is None or life.run is None or life.run.warned:
         return None
-    return limit - min(WARN_BEFORE, (limit - life.run.started) / 10)
+    return limit - min(WARN_BEFORE, (limit - life.run.started + life.run.ran_before) / 10)
 
 
 def _lingers_at(life: Life) -> float | None:
@@ -161,7 +167,9 @@ def _preparing(life: Life, event: on.Preparing, now: float) -> Step:
 
 
 def _started(life: Life, event: on.Started, now: float) -> Step:
-    return life._replace(state=State.RUNNING, run=Run(event.at, event.time_limit), cleans_up=event.cleans_up), []
+    return life._replace(
+        state=State.RUNNING, run=Run(event.at, event.time_limit, event.ran_before), cleans_up=event.cleans_up
+    ), []
 
 
 def _rejected(life: Life, event: on.Rejected, now: float) -> Step:
@@ -184,6 +192,14 @@ def _extended(life: Life, event: on.Extended, now: float) -> Step:
     return _with_run(life, time_limit=event.time_limit, warned=False), []
 
 
+def _suspended(life: Life, event: on.Suspended, now: float) -> Step:
+    return _with_run(life._replace(state=State.SUSPENDED), ran_before=event.ran), []
+
+
+def _resumed(life: Life, event: on.Resumed, now: float) -> Step:
+    return _with_run(life._replace(state=State.RUNNING), started=event.at), []
+
+
 def _evicted(life: Life, event: on.Evicted, now: float) -> Step:
     if life.cause:
         return life, []
@@ -195,7 +211,9 @@ def _end(life: Life, cause: str, detail: str, now: float, kill_at: float | None 
     life = life._replace(cause=cause, detail=detail)
     actions: list[Action] = [on.TellSupervisor(cause)] if life.supervised else []
     kill_at = now + life.grace if kill_at is None else kill_at
-    signal = None if cause == causes.CANCELLED else life.signal
+    if life.state is State.SUSPENDED:
+        kill_at = min(kill_at, now + _SUSPENDED_GRACE)
+    signal = None if cause in (causes.CANCELLED, causes.NOT_RESUMED) else life.signal
     if life.state is not State.ENDING:
         life = _ending(life, kill_at)
         actions += [on.SayEnding(detail), on.Terminate(signal)]
@@ -214,6 +232,8 @@ def _command_ended(life: Life, event: on.CommandEnded, now: float) -> Step:
     if run.exited is not None:
         return life, []
     life = _with_run(life, exited=now, status=run.status if run.reported else event.status)
+    if life.state is State.SUSPENDED:  # Somebody has killed it, and would not expect the rest to come back.
+        return _ending(life, now + min(life.grace, _SUSPENDED_GRACE)), [on.Terminate(), on.Publish()]
     return life._replace(state=State.LINGERING if life.state is State.RUNNING else life.state), []
 
 
@@ -345,6 +365,8 @@ _HANDLERS: dict[type, tuple[tuple[State, ...], Callable[[Life, Any, float], Step
     on.Cancel: ((State.WAITING, *IN_HOOK, *_AFTER_GRANT, State.RECORDING), _cancel),
     on.Extended: (HOLDING, _extended),
     on.Evicted: (HOLDING, _evicted),
+    on.Suspended: ((State.RUNNING,), _suspended),
+    on.Resumed: ((State.SUSPENDED,), _resumed),
     on.CommandEnded: (HOLDING, _command_ended),
     on.LeftoversSeen: ((State.LINGERING,), _leftovers_seen),
     on.Emptied: ((State.LINGERING, State.ENDING), _emptied),

@@ -14,15 +14,12 @@ from gpurun.errors import GpurunError, UsageError
 from gpurun.host import system
 from gpurun.host.processes import ProcessHandle
 from gpurun.keeper import events as on
-from gpurun.keeper import transitions
 from gpurun.keeper.clients import Client, ClientMessage, NoClient
 from gpurun.keeper.job import KeptJob
 from gpurun.keeper.mutex import Busy
-from gpurun.keeper.states import HOLDING
 from gpurun.ledger import sockets, tickets
 from gpurun.ledger.locks import HeldMutex
 from gpurun.model import ticket as causes
-from gpurun.model.gpu import Reading
 from gpurun.model.settings import JOB_START
 from gpurun.model.ticket import Entry, Ticket
 from gpurun.protocol import wire
@@ -133,7 +130,7 @@ class Takeovers:
         if any(returning.owns(ticket) for returning in self.returning.values()):
             return True
         is_left_alone = system.now() < self._left_alone.get(ticket.id, 0)
-        has_started = ticket.started is not None and ticket.hook != JOB_START
+        has_started = ticket.has_started and ticket.hook != JOB_START
         return has_started and ticket.protocol >= wire.AGENT_VERSION and not is_left_alone
 
     def _take_over(self, job_ids: list[int]) -> None:
@@ -149,14 +146,14 @@ class Takeovers:
                         taken.append((self._register(mutex, left), left))
         finally:
             for job, ticket in taken:
-                if ticket.started is not None:
+                if ticket.has_started:
                     _resume(job, ticket)
 
     def _register(self, mutex: HeldMutex, left: Ticket) -> KeptJob:
         log.debug(f"taking over job {left.id}")
         tickets.mark_revived(self._machine.folder, left.id)
         ticket = left._replace(keeper=os.getpid(), protocol=wire.VERSION, ending=None)
-        asked = LeaseRequest(left.request, left.job.pid, left.job.mark, left.arrived, granted=left.started is not None)
+        asked = LeaseRequest(left.request, left.job.pid, left.job.mark, left.arrived, granted=left.has_started)
         job = KeptJob(self._keeper, NoClient(), asked, ProcessHandle(left.job.pid, left.job.start), ticket)
         try:
             job.register(mutex, ticket)
@@ -184,8 +181,7 @@ class Takeovers:
         else:
             process.close()
             self._keeper.reconnect(client, job, asked._replace(arrived=job.ticket.arrived))
-            if job.running and not asked.granted:
-                _LateGrant(job, client).request_reading()
+            job.late_grant.send_soon()
         for message in messages:
             self._keeper.forward(client, message)
 
@@ -198,32 +194,9 @@ def _resume(job: KeptJob, left: Ticket) -> None:
         log.warning(f"cannot take over job {left.id}", error)
         job.hand_over()
         return
+    if job.running:
+        job.running.suspender.recover()
     if left.state == causes.LINGERING and job.running and job.process.alive:  # It has given up its lease.
         job.running.release_process()
     if left.ending and left.ending != causes.LINGER:
         job.handle(on.Evicted(left.ending, left.ending.replace("-", " "), left.ends))
-
-
-class _LateGrant:
-    """Sends a grant that the last keeper had written, but died before sending."""
-
-    def __init__(self, job: KeptJob, client: Client) -> None:
-        self._job = job
-        self._client = client
-
-    def request_reading(self) -> None:
-        self._job.keeper.gpus.want(self._send, self._job.ticket.arrived)
-
-    def _send(self, reading: Reading | GpurunError) -> None:
-        job, machine = self._job, self._job.keeper.machine
-        if job.client is not self._client or job.life.state not in HOLDING:
-            return
-        try:
-            if isinstance(reading, GpurunError):
-                raise reading
-            granted = transitions.announcement(machine, job.ticket, job.asked, machine.snapshot(reading))
-            with closing(machine.confinement.confine(machine, job.ticket, job.process)) as confined:
-                job.send_grant(granted, confined.descriptor)
-        except GpurunError as error:
-            log.warning(f"cannot send job {job.ticket.id} its grant yet", error)
-            job.keeper.loop.schedule(self.request_reading, system.now() + _ERROR_INTERVAL)

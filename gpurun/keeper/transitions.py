@@ -163,6 +163,7 @@ def granted(machine: Machine, ticket: Ticket, grant: Grant, snapshot: Snapshot) 
         weight=grant.weight,
         started=snapshot.now,
         urgent=grant.urgent,
+        protected=grant.protected,
         ends=ends,
     )
 
@@ -206,7 +207,10 @@ def _memory_fraction(ticket: Ticket, gpus: Sequence[Gpu], snapshot: Snapshot) ->
         ticket = snapshot.tickets[ticket.parent]
     largest = max(gpu.capacity for gpu in gpus)
     booking = ticket.request.booking(largest)
-    return None if booking is None else round(booking / largest, 9)
+    while ticket.parent in snapshot.tickets:
+        ticket = snapshot.tickets[ticket.parent]
+    total = max(ticket.memory_limits, default=largest)  # Under a hard limit, CUDA gives that as the GPU's size.
+    return None if booking is None else round(booking / total, 9)
 
 
 def _notes(ticket: Ticket, asked: LeaseRequest, gpus: Sequence[Gpu], snapshot: Snapshot) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from gpurun.driver.timeouts import SLOW, SLOW_NOTICE
 from gpurun.errors import GpurunError, Unavailable, UsageError
 from gpurun.host import processes, system
 from gpurun.keeper import events as on
+from gpurun.keeper.signals import may_be_stopped
 from gpurun.keeper.states import QUEUED
 from gpurun.keeper.wakeups import TAKE_WITHIN
 from gpurun.model import plan as why
@@ -51,6 +52,8 @@ class Waiter:
 
     def paused(self) -> str | None:
         """Why the request must be passed over now, if it must."""
+        if self._job.ticket.suspension:
+            return self._paused_while_suspended()
         if self.after:
             return causes.AFTER
         asked = self._job.asked
@@ -58,6 +61,17 @@ class Waiter:
             return causes.BEGIN
         found = (processes.process(pid) for pid in (asked.pid, asked.dispatcher) if pid)
         return causes.STOPPED if any(process and process.stopped for process in found) else None
+
+    def _paused_while_suspended(self) -> str | None:
+        job, suspension = self._job, self._job.ticket.suspension
+        assert suspension is not None and job.running is not None
+        if suspension.held_by is not None:
+            return causes.HELD
+        if system.now() < job.running.suspender.resume_at:
+            return causes.TROUBLE
+        process = processes.process(suspension.pid, suspension.start)  # Its user may have pressed Ctrl-Z.
+        is_ours = process is not None and may_be_stopped(process) and not job.keeper.machine.confinement.exact
+        return causes.STOPPED if process and process.stopped and not is_ours else None
 
     def check_dependencies(self) -> None:
         """Drop the jobs that have ended from `after`, and reject the request if one that had to succeed has not."""

@@ -16,6 +16,7 @@ from gpurun.ledger.folder import MUTEX, Folder
 # Bytes of a ticket's lock file. These are open file description locks: testing one, unlike flock, does not take it.
 KEEPER = 0
 JOB = 1
+HELPER = 1 << 33  # Beyond those of `gpu_byte`. Held by the process that saves or restores a suspendable job.
 # Bytes of the mutex file. These are process locks, whose holder the kernel can name.
 _PLANNING = 0
 _READING = 1

@@ -1,5 +1,6 @@
 """Tickets on disk: `ID.lock`, whose locks prove that a ticket is alive, and `ID.json`, which is replaced by rename."""
 
+import fcntl
 import os
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -164,6 +165,7 @@ def _is_valid(ticket: Ticket) -> bool:
         and (request.gpus is not None and request.gpus >= 0)
         and (request.fraction is None or 0 < request.fraction[0] <= request.fraction[1])
         and (request.memory is None or request.memory >= 0)
+        and (ticket.suspension is None or 0 < ticket.suspension.pid <= _MAX_PID)
         and (claim is None or 0 <= claim.rests <= _MAX_RESTS)
         and (ticket.parent is None or ticket.parent < ticket.id)
     )
@@ -251,6 +253,16 @@ def job_lock(folder: Folder, job_id: int, gpus: Iterable[str]) -> int:
         for byte in (locks.JOB, *map(locks.gpu_byte, gpus)):
             locks.take(fd, byte)
     return fd
+
+
+def helper_lock(folder: Folder, job_id: int) -> int | None:
+    """A descriptor for the helper that saves or restores the job, or None while an earlier helper has one."""
+    with folder.explained("lock"):
+        fd = folder.open(f"{job_id}.lock", os.O_RDWR)
+    if locks.try_set(fd, locks.HELPER, fcntl.F_WRLCK):
+        return fd
+    os.close(fd)
+    return None
 
 
 def last_seen(folder: Folder, job_id: int) -> float | None:

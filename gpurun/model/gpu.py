@@ -49,6 +49,7 @@ class Gpu(NamedTuple):
     processes: tuple[GpuProcess, ...] = ()
     lists_processes: bool = True  # False where the driver has no call for that.
     display: bool = False  # It drives a display. This is read only where it can matter.
+    can_limit: bool = False  # The driver can put a hard limit on a cgroup's use of its memory.
     one_context: bool = False  # It is in a compute mode that admits one process at a time.
 
     distances: tuple[int, ...] = ()  # To each GPU, by index: CLOSEST, or 5 more than the driver's topology level.

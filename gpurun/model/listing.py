@@ -54,7 +54,7 @@ class Outcome(NamedTuple):
 
 def public_options(request: Request) -> Request:
     """The options of a request that listings and the history show."""
-    fields = ("gpus", "mode", "fraction", "memory", "pool", "time", "priority", "preemptible", "no_gpu")
+    fields = ("gpus", "mode", "fraction", "memory", "pool", "time", "priority", "preemptible", "suspendable", "no_gpu")
     request = request._replace(gpus=request.gpus or len(request.devices) or request.gpus)
     return Request(**{name: getattr(request, name) for name in fields})
 

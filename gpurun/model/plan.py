@@ -8,7 +8,7 @@ from gpurun.model.ticket import Claim
 BUSY = "busy"  # Too few of its GPUs have room.
 CLAIMED = "claimed"  # There is room, but the waiter `behind` has claimed it.
 RESERVED = "reserved"  # There is room, but the reservation `behind` has it, or soon will.
-EVICTING = "evicting"  # Jobs are being ended to make room for it.
+EVICTING = "evicting"  # Jobs are being ended or suspended to make room for it.
 RESTING = "resting"  # It claims nothing for now, because GPUs would stand idle too long behind long-running jobs.
 OUT_OF_REACH = "out-of-reach"  # Too many of its GPUs are unmanaged or unavailable, so it would not fit if jobs ended.
 GPU_QUOTA = "gpu-quota"
@@ -23,10 +23,11 @@ class Grant(NamedTuple):
     gpus: tuple[str, ...]
     weight: float  # How many GPUs the job is accounted as.
     urgent: bool = False  # It went ahead of others for its deadline.
+    protected: bool = False  # See `Ticket.protected`.
 
 
 class Eviction(NamedTuple):
-    """An order to end a running job, so that the waiter `for_job` can start."""
+    """An order to end or suspend a running job, so that the waiter `for_job` can start."""
 
     cause: str
     for_job: int

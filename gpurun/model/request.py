@@ -59,6 +59,8 @@ class Request(NamedTuple):
     signal: int | None = None  # What it gets in place of TERM, unless it is cancelled.
     signal_lead: float = 0.0  # How long before its time limit or its eviction it wants that.
     requeue: bool = False
+    suspendable: bool = False
+    saved_memory: int | None = None  # Set by its keeper while it is suspended: the most that it needs back on a GPU.
     after: tuple[int, ...] = ()
     after_any: tuple[int, ...] = ()
     begin: float | None = None

@@ -92,6 +92,10 @@ class Enforce(NamedTuple):
     max_requests: int = 256
 
 
+# How a booking is kept to. The first two are the values of `over_booking`.
+WARN, END, HARD_LIMIT = "warn", "end", "hard"
+
+
 class Policy(NamedTuple):
     """The [policy] table, the pools and the limits. Durations are seconds, and sizes are bytes."""
 
@@ -111,6 +115,8 @@ class Policy(NamedTuple):
     idle_warn: float = 30 * 60.0
     driver_timeout: float = 20.0
     idle_reclaim: float | None = None
+    over_booking: str = WARN
+    time_slice: float | None = None
     max_gpus_per_user: int | None = None
     max_jobs_per_user: int | None = None
     max_time: float | None = None

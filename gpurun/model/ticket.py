@@ -12,6 +12,14 @@ WAITING = "waiting"
 RUNNING = "running"
 LINGERING = "lingering"
 ORPHANED = "orphaned"
+# A suspended job's ticket is stored as WAITING, so that version 0.1.0 gives it its turn. Observers show this instead.
+# It is also the cause in the record of the time that the job had run until then.
+SUSPENDED = "suspended"
+
+# The steps of a suspension. The job holds its GPUs during the first and the last.
+SAVING = "saving"
+SAVED = "saved"
+RESTORING = "restoring"
 
 # Why a job ended.
 EXITED = "exited"
@@ -24,20 +32,23 @@ PREEMPTED = "preempted"
 BUDGET = "budget"  # Its owner's GPU-hours for the week are used up. A waiter is passed over for that too.
 RESERVATION = "reservation"  # Another's reservation has begun on its GPU.
 IDLE = "idle"
+OVER_BOOKING = "over-booking"  # It has used more memory than it booked.
 LINGER = "linger"
+NOT_RESUMED = "not-resumed"  # The driver could not give a suspended job its memory back.
 HOOK = "hook"  # The administrator's job_start hook has failed.
 LOST = "lost"  # No keeper saw the end: it was killed, or the machine went down.
 EXPIRED = "expired"  # A reservation reached its end.
 RELEASED = "released"  # A reservation was ended early.
 
 # A job with --requeue runs again after these. An idle job would only be idle again.
-REQUEUED_AFTER = (TIME_LIMIT, BUDGET, RESERVATION)
+REQUEUED_AFTER = (TIME_LIMIT, BUDGET, RESERVATION, NOT_RESUMED)
 
 # Why a waiter is passed over, keeping its place.
 STOPPED = "stopped"
 AFTER = "after"
 BEGIN = "begin"
 TROUBLE = "trouble"
+HELD = "held"  # It has been suspended by hand, or is being ended while it is suspended.
 
 
 def queues_again(request: Request, cause: str | None) -> bool:
@@ -80,6 +91,20 @@ class Claim(NamedTuple):
     evicted: tuple[int, ...] = ()  # The `Ticket.origin` of each job that was evicted for it.
     evicted_at: float | None = None  # When the last of those jobs was evicted.
     delay: float = 0.0  # How much longer than `grace` those jobs may take to leave.
+    lends: bool = True  # Suspendable jobs may use its GPUs. That stops once one of them could not be suspended.
+
+
+class Suspension(NamedTuple):
+    """What any keeper needs to know to resume a job. It is in the ticket before the job is touched."""
+
+    step: str
+    since: float
+    pid: int  # The process that uses the GPUs, and its start time.
+    start: int
+    memory: tuple[int, ...]  # The bytes that it has on each of the job's GPUs.
+    for_job: int | None = None  # The waiter that it makes room for.
+    held_by: int | None = None  # The user who has suspended it by hand.
+    problem: str = ""  # Why the last attempt to resume it failed.
 
 
 class JobEnd(NamedTuple):
@@ -122,6 +147,8 @@ class Ticket(NamedTuple):
     cpus: tuple[int, ...] = ()
     by_uuid: bool = False  # Its mask names GPUs by UUID, and not by index.
     minors: tuple[int, ...] = ()  # The device nodes that the fence opens for it.
+    memory_limits: tuple[int, ...] = ()  # The driver's hard limit on each of its GPUs, in bytes, if it has those.
+    limits_pending: bool = False  # They have yet to be set, and until then it may open no GPU.
     renumbered: bool = False  # It can open no other GPU, so CUDA counts its own from 0.
     weight: float = 0.0  # In GPUs, for accounting: three thirds weigh 1. For a running job, the mean so far.
     started: float | None = None
@@ -138,6 +165,12 @@ class Ticket(NamedTuple):
     ended: JobEnd | None = None  # Set while JOB_END runs.
     counted: tuple[float, float] = (0.0, 0.0)  # Its held and busy GPU-seconds that are in its owner's totals already.
 
+    suspension: Suspension | None = None
+    ran_before: float = 0.0  # For how long it ran before it was last suspended. `started` is when it resumed.
+    protected: bool = False  # It has a turn, in which it is not suspended for others.
+    cannot_suspend: str = ""  # Why it cannot be suspended now, worded to follow "because".
+    full_charge: bool = False  # It has had such a reason, so it gets no discount in fair share.
+
     hidden: bool = False  # Set by observers that cannot see its processes.
     opaque: bool = False  # Set by observers that cannot read it.
 
@@ -146,6 +179,68 @@ class Ticket(NamedTuple):
         """When the user asked for it. A background job may have waited without a ticket since then."""
         request = self.request
         return request.submitted if request.job_id and request.submitted is not None else self.arrived
+
+    @property
+    def is_suspended(self) -> bool:
+        """Whether it has given its GPUs back, and waits for them. They are then its `eligible` ones."""
+        return self.suspension is not None and not self.gpus
+
+    @property
+    def has_started(self) -> bool:
+        return self.started is not None or self.is_suspended
+
+    @property
+    def waiting_since(self) -> float:
+        return self.suspension.since if self.suspension else self.arrived
+
+    @property
+    def limit_at(self) -> float | None:
+        """When a running job reaches its time limit."""
+        time = self.request.time
+        return None if time is None or self.started is None else self.started + time - self.ran_before
+
+    @property
+    def is_discounted(self) -> bool:
+        """Whether it counts less in fair share, for being suspendable."""
+        return self.request.suspendable and not self.full_charge
+
+    def suspended(self, now: float) -> "Ticket":
+        """The ticket of a running job as a waiter for its own GPUs."""
+        assert self.suspension is not None and self.started is not None
+        return self._replace(
+            request=self.request._replace(saved_memory=max(self.suspension.memory, default=0)),
+            state=WAITING,
+            suspension=self.suspension._replace(step=SAVED, since=now),
+            ran_before=self.ran_before + now - self.started,
+            eligible=self.gpus,
+            paused=None if self.suspension.held_by is None else HELD,
+            gpus=(),
+            started=None,
+            ends=None,
+            yields=None,
+            idle_since=None,
+            busy=None,
+            gpu_busy=(),
+            unused=(),
+            warning="",
+            counted=(0.0, 0.0),
+            full_charge=False,
+        )
+
+    def resumed(self, now: float, grace: float) -> "Ticket":
+        """The ticket of a suspended job that has its GPUs again, and whose memory has yet to be restored."""
+        assert self.suspension is not None
+        time = self.request.time
+        return self._replace(
+            request=self.request._replace(saved_memory=None),
+            state=RUNNING,
+            suspension=self.suspension._replace(step=RESTORING),
+            eligible=(),
+            claim=None,
+            gpus=self.eligible,
+            started=now,
+            ends=None if time is None else now + time - self.ran_before + grace,
+        )
 
     @property
     def may_use_gpus(self) -> bool:
@@ -162,7 +257,7 @@ class Ticket(NamedTuple):
         """The ticket as a waiter again, for a job that has had its GPUs only for the administrator's hooks."""
         job = self.job._replace(cgroup=self.job.cgroup and "", origin="")
         waiter = self._replace(state=WAITING, job=job, eligible=self.gpus, started=None, ends=None, hook=None)
-        return waiter._replace(gpus=(), labels=(), cpus=(), minors=())
+        return waiter._replace(gpus=(), labels=(), cpus=(), minors=(), memory_limits=(), limits_pending=False)
 
     @property
     def origin(self) -> int:
@@ -196,13 +291,15 @@ class Reservation(NamedTuple):
 
     def keeps_off(self, ticket: Ticket, start: float) -> bool:
         """Whether a job that starts at `start` has to fit in before it. One that the reservation will end need not."""
+        if ticket.is_suspended and start < self.start:  # It would have run on if it had not been suspended.
+            return False
         will_end_it = self.ends_jobs and ticket.open_ended and start < self.start
         return self.id not in ticket.reservations and not will_end_it
 
     def next_gap(self, ticket: Ticket, length: float) -> float:
         """When it next leaves its GPUs free for long enough for a job of this `length`. That may be never."""
         will_end_it = self.ends_jobs and ticket.open_ended
-        if self.every is None or will_end_it or length <= self.every - (self.end - self.start):
+        if self.every is None or will_end_it or ticket.is_suspended or length <= self.every - (self.end - self.start):
             return self.end
         return math.inf if self.occurrences is None else self.end + (self.occurrences - 1) * self.every
 
@@ -255,6 +352,12 @@ class Record(NamedTuple):
     request: Request | None = None  # Only the options that listings show. Version 0.1.0 stored none.
     failure: Failure | None = None
     progress: Progress | None = None  # Only a sweep has this.
+    ran_before: float = 0.0  # Before it was last suspended. Earlier records have that time.
+
+    @property
+    def waited(self) -> float:
+        """For how long it did not run, from its submission until `started`."""
+        return (self.ended if self.started is None else self.started) - self.submitted - self.ran_before
 
     @property
     def succeeded(self) -> bool:
@@ -263,7 +366,7 @@ class Record(NamedTuple):
     @property
     def failed(self) -> bool:
         """Whether this is a job that is known not to have succeeded."""
-        return self.cause not in (EXITED, EXPIRED, RELEASED) or bool(self.status)
+        return self.cause not in (EXITED, EXPIRED, RELEASED, SUSPENDED) or bool(self.status)
 
 
 class Entry(NamedTuple):

@@ -10,9 +10,11 @@ from gpurun.protocol.wire import message
 
 CANCEL = "cancel"
 EXTEND = "extend"
+SUSPEND = "suspend"  # These two are sent only for a suspendable job, whose keeper knows them.
+RELEASE = "release"
 HAND_OVER = "hand-over"  # The keeper is to leave the ticket to another, to which the job's client has connected.
 # A keeper of 0.1.0 takes a new verb for EXTEND, so check `Ticket.protocol` before sending one.
-VERBS = (CANCEL, EXTEND, HAND_OVER)
+VERBS = (CANCEL, EXTEND, SUSPEND, RELEASE, HAND_OVER)
 
 
 @message("Ask")
@@ -49,6 +51,7 @@ class LeaseRequest(NamedTuple):
             "--no-gpu": request.no_gpu,
             "--drained": request.drained,
             "--signal": request.signal,
+            "--suspendable": request.suspendable,
         }
         return [flag for flag, value in used.items() if value]
 

@@ -72,6 +72,15 @@ class Extend(NamedTuple):
     reason: str = ""
 
 
+@message("Suspend")
+class Suspend(NamedTuple):
+    """Suspends a job and holds it, or releases it."""
+
+    id: int
+    suspended: bool
+    reason: str = ""
+
+
 @message("AddListing")
 class AddListing(NamedTuple):
     """Lists a new background job. The answer has its id."""

@@ -8,7 +8,7 @@ from gpurun.host import users
 from gpurun.model.failure import GPU_MEMORY, HOST_MEMORY, Failure
 from gpurun.model.request import Request
 from gpurun.model.settings import Policy
-from gpurun.model.ticket import BUDGET, TIME_LIMIT, Record
+from gpurun.model.ticket import BUDGET, OVER_BOOKING, TIME_LIMIT, Record
 from gpurun.scheduler import limits
 from gpurun.text import printable
 from gpurun.units import GIB, format_duration, format_size
@@ -47,6 +47,8 @@ def for_job(record: Record, policy: Policy) -> Advice:
     failure, request = record.failure or Failure(), record.request or Request()
     if record.cause == TIME_LIMIT and request.time:
         return _more_time(request.time, request.pool, policy, record.uid)
+    if record.cause == OVER_BOOKING:
+        return Advice(change=Change(suggested_booking(record)))
     if record.cause == BUDGET:
         return Advice(("Until next Monday it can run only with --preemptible. To see the budget: gpuctl status",))
     if failure.kind == HOST_MEMORY:

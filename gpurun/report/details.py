@@ -44,7 +44,7 @@ def of_live(machine: Machine, job: Ticket | Listing, status: Why) -> Details:
     details["options"] = options.of_request(job.request)
     if isinstance(job, Listing):
         _add_sweep(details, machine, job, job.progress, submitted)
-    elif job.started is not None and not job.hidden and not job.opaque:
+    elif job.has_started and not job.hidden and not job.opaque:
         details["pids"] = sorted(member.process.pid for member in machine.confinement.members(job).scan())
     details["pids"] = details["pids"] or list(filter(None, [status["pid"]]))
     return details

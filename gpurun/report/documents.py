@@ -40,6 +40,7 @@ class GpuStatus(TypedDict):
     jobs: list[int]  # The jobs that hold it, without those nested in other jobs.
     kept_for: int | None  # The waiting job that has claimed it.
     unmanaged: list[UnmanagedProcess]
+    booking_rule: str  # hard if a booking on it is a hard limit. Otherwise the policy's `over_booking`: warn or end.
 
 
 class Lines(TypedDict):
@@ -60,7 +61,7 @@ class JobStatus(TypedDict):
     uid: int
     name: str  # The name that it was given, or else its command.
     pid: int | None  # None if the job has no process yet, or is in another pid namespace.
-    state: str  # waiting, held, running, lingering, orphaned or reserved.
+    state: str  # waiting, held, running, suspended, lingering, orphaned or reserved.
     gpus: list[int | None]  # Indices. This list and the next two are in the same order.
     labels: list[str]
     uuids: list[str]
@@ -98,6 +99,9 @@ class JobStatus(TypedDict):
     lines: Lines | None  # Only a sweep has this.
     hold: str | None  # Why it is held: owner, operator, reboot, failures, refused, renumbered or stranded.
     every: float | None  # The period of a reservation that repeats. Its times are those of the current or next one.
+    booking_rule: str | None  # As for a GPU, if the job has started with a booking.
+    suspendable: bool | None
+    ran_before: float | None  # For how long it ran before it was last suspended. `started` is when it resumed.
 
 
 class DoubleBookingStatus(TypedDict):
@@ -216,6 +220,7 @@ class HistoryRow(TypedDict):
     failure: str | None  # gpu-memory or host-memory, if it ran out of that.
     memory_needed: int | None  # The least that it needed on one GPU, if it ran out of that.
     neighbour: str | None  # Who had more of its GPU's memory than they were granted when it failed, as text for people.
+    ran_before: float  # For how long it ran before it was last suspended. Earlier rows with the same id have that time.
 
 
 class FailedLine(HistoryRow):

@@ -11,7 +11,7 @@ from gpurun.text import printable
 
 Labels = Mapping[str, object]
 _GPU_STATES = ("idle", "exclusive", "shared", "unmanaged", "reserved", "drained", "unavailable")
-_JOB_STATES = ("waiting", "running", "lingering", "orphaned", "reserved", "held")
+_JOB_STATES = ("waiting", "running", "lingering", "orphaned", "reserved", "held", "suspended")
 
 
 # Each user's counters have these from the start, because Prometheus does not count the step by which a series appears.
@@ -119,7 +119,7 @@ def _job_gauges(jobs: list[JobStatus], now: float) -> Iterator[_Metric]:
     yield _Metric("longest_wait_seconds", "How long the oldest waiter has waited.", [({}, round(longest_wait, 3))])
     idle_count = sum(1 for job in jobs if job["idle"])
     yield _Metric("idle_leases", "Leases that have done no GPU work for idle_warn.", [({}, idle_count)])
-    gpu_counts = [(_job_labels(job), len(job["uuids"])) for job in jobs if job["uuids"]]
+    gpu_counts = [(_job_labels(job), len(job["uuids"])) for job in jobs if job["uuids"] and job["state"] != "suspended"]
     yield _Metric("job_gpus", "GPUs that each job or reservation holds.", gpu_counts)
 
 

@@ -35,6 +35,7 @@ def of_request(request: Request) -> list[str]:
         "--preemptible": request.preemptible,
         "--signal": _signal(request),
         "--requeue": request.requeue,
+        "--suspendable": request.suspendable,
         "--after": ",".join(map(str, request.after)),
         "--after-any": ",".join(map(str, request.after_any)),
         "--kill-leftovers": request.kill_leftovers,

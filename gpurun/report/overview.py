@@ -11,14 +11,25 @@ from gpurun.model.listing import CANCEL, HELD, Listing
 from gpurun.model.plan import Plan, Wait
 from gpurun.model.request import EXCLUSIVE
 from gpurun.model.settings import JOB_START
-from gpurun.model.ticket import LINGERING, ORPHANED, RUNNING, WAITING, Job, Reservation, Ticket, queues_again
+from gpurun.model.ticket import (
+    LINGERING,
+    ORPHANED,
+    RUNNING,
+    SAVING,
+    SUSPENDED,
+    WAITING,
+    Job,
+    Reservation,
+    Ticket,
+    queues_again,
+)
 from gpurun.report import double_bookings, limits, records
 from gpurun.report.documents import VERSION, GpuStatus, JobAhead, JobStatus, Status, UnmanagedProcess, Why
 from gpurun.report.observer import Observation
 from gpurun.report.options import PRIORITY_NAMES
 from gpurun.scheduler.gpu_state import GpuState, gpu_states_of_machine
 from gpurun.scheduler.job_use import Use, loads_of, use_of
-from gpurun.state import cutoffs, explain, listings
+from gpurun.state import bookings, cutoffs, explain, listings
 from gpurun.state.machine import Machine
 from gpurun.state.snapshot import Snapshot
 from gpurun.text import counted, gpu_range
@@ -53,7 +64,7 @@ def _status(machine: Machine, observation: Observation, backlog: Iterable[Listin
 
     def listing_order(ticket: Ticket) -> tuple[bool, int]:
         wait = plan.waits.get(ticket.id)
-        return ticket.state == WAITING, wait.place if wait else 0
+        return not ticket.has_started and ticket.state == WAITING, wait.place if wait else 0
 
     jobs = [_reservation(reservation, snapshot) for reservation in snapshot.reservations]
     listed = {each.id: each for each in backlog}
@@ -67,7 +78,7 @@ def _status(machine: Machine, observation: Observation, backlog: Iterable[Listin
         "driver": reading.driver,
         "cuda": reading.cuda,
         "time": _unix_time(snapshot.now),
-        "gpus": [_gpu(gpu, gpu_states.get(gpu.uuid), snapshot, plan) for gpu in snapshot.gpus],
+        "gpus": [_gpu(gpu, gpu_states.get(gpu.uuid), snapshot, plan, machine) for gpu in snapshot.gpus],
         "jobs": jobs,
         "double_bookings": double_bookings.confirmed(machine, observation),
         "limits": limits.status_of(machine.caller.uid if limits_of is None else limits_of, machine, snapshot),
@@ -119,7 +130,7 @@ def _jobs_ahead(ticket: Ticket, snapshot: Snapshot, plan: Plan) -> list[JobAhead
     return ahead
 
 
-def _gpu(gpu: Gpu, gpu_state: GpuState | None, snapshot: Snapshot, plan: Plan) -> GpuStatus:
+def _gpu(gpu: Gpu, gpu_state: GpuState | None, snapshot: Snapshot, plan: Plan, machine: Machine) -> GpuStatus:
     outer_jobs = (ticket for ticket in snapshot.tickets.values() if ticket.parent not in snapshot.tickets)
     holders = [ticket for ticket in outer_jobs if gpu.uuid in ticket.gpus]
     state, reason = _gpu_state_and_reason(gpu, gpu_state, holders, snapshot.now)
@@ -142,6 +153,7 @@ def _gpu(gpu: Gpu, gpu_state: GpuState | None, snapshot: Snapshot, plan: Plan) -
         "jobs": [ticket.id for ticket in holders],
         "kept_for": plan.claimed[gpu.uuid][0] if gpu.uuid in plan.claimed else None,
         "unmanaged": [_unmanaged_process(process) for process in unmanaged],
+        "booking_rule": bookings.rule_on(gpu, snapshot.policy, enforced=machine.folder.root_only),
     }
 
 
@@ -175,16 +187,18 @@ def _unmanaged_process(process: GpuProcess) -> UnmanagedProcess:
 
 
 def _job(ticket: Ticket, snapshot: Snapshot, plan: Plan) -> JobStatus:
-    state = ticket.state
+    state = SUSPENDED if ticket.is_suspended else ticket.state
     if state == RUNNING and ticket.id in snapshot.scan.closing:
         state = LINGERING
     wait = plan.waits.get(ticket.id)
     use = use_of(ticket, snapshot.gpus, snapshot.tickets.values()) if ticket.gpus else None
 
-    job = _blank_job(ticket.id, ticket.uid, state, ticket.gpus, ticket.labels, snapshot)
+    uuids = ticket.eligible if ticket.is_suspended else ticket.gpus
+    job = _blank_job(ticket.id, ticket.uid, state, uuids, ticket.labels, snapshot)
     _add_request(job, ticket)
     _add_times(job, ticket, wait, snapshot.now)
     _add_use(job, ticket, use)
+    job["booking_rule"] = bookings.rule_for(ticket, snapshot.policy)
     if ticket.gpus:
         loads = loads_of(ticket, snapshot.gpus, snapshot.tickets.values(), snapshot.policy)
         job["utilization"] = [load.utilization for load in loads]
@@ -193,6 +207,8 @@ def _job(ticket: Ticket, snapshot: Snapshot, plan: Plan) -> JobStatus:
         notes = [explain.reason(ticket, wait, snapshot) if wait else explain.why_not_started(ticket)]
         if ticket.keeper_failed:
             notes.append(_KEEPER_ERROR)
+    elif state == SUSPENDED:
+        notes = [explain.suspension(ticket, wait, snapshot)]
     else:
         notes = _state_notes(ticket, state) + _use_notes(ticket, use, snapshot.now)
         if state != ORPHANED and (cutoff := cutoffs.first(ticket, snapshot)):
@@ -206,7 +222,7 @@ def _job(ticket: Ticket, snapshot: Snapshot, plan: Plan) -> JobStatus:
 def _is_last_run(ticket: Ticket) -> bool:
     """Whether the job has started, and will be neither retried nor requeued."""
     request = ticket.request
-    return ticket.started is not None and not request.will_retry and not queues_again(request, ticket.ending)
+    return ticket.has_started and not request.will_retry and not queues_again(request, ticket.ending)
 
 
 def _is_held(listing: Listing | None) -> bool:
@@ -257,7 +273,7 @@ def _add_request(job: JobStatus, ticket: Ticket) -> None:
     job["mode"] = request.mode
     job["pool"] = request.pool
     job["priority"] = PRIORITY_NAMES.get(request.priority)
-    job["preemptible"] = request.preemptible
+    job["preemptible"], job["suspendable"] = request.preemptible, request.suspendable
     job["parent"] = ticket.parent
     job["sweep"], job["line"] = request.sweep, request.line
     job["background"] = request.log is not None
@@ -273,7 +289,7 @@ def _add_times(job: JobStatus, ticket: Ticket, wait: Wait | None, now: float) ->
         job["fits_within"] = wait.fits_within
         if wait.start is not None:
             job["estimated_start"] = _unix_time(wait.start)
-    job["time_limit"] = request.time
+    job["time_limit"], job["ran_before"] = request.time, round(ticket.ran_before, 3)
     if ticket.started is not None:
         job["started"] = _unix_time(ticket.started)
         if request.time is not None and job["state"] != ORPHANED:
@@ -291,7 +307,7 @@ def _expected_end(ticket: Ticket, wait: Wait | None, now: float) -> float:
     """When the job's time limit runs out. A waiter with no estimated start is taken to start now."""
     estimated_start = wait.start if wait else None
     start = ticket.started or estimated_start or now
-    return start + (ticket.request.time or 0)
+    return start + max((ticket.request.time or 0) - ticket.ran_before, 0)
 
 
 def _add_use(job: JobStatus, ticket: Ticket, use: Use | None) -> None:
@@ -323,6 +339,11 @@ def _state_notes(ticket: Ticket, state: str) -> list[str]:
         notes.append(f"its GPUs are held for the administrator's {ticket.hook} hook")
     elif state == LINGERING:
         notes.append("the command has ended, but other processes remain")
+    if ticket.suspension:
+        notes.append("being suspended" if ticket.suspension.step == SAVING else "being resumed")
+        notes += [ticket.suspension.problem] if ticket.suspension.problem else []
+    elif ticket.cannot_suspend:
+        notes.append(f"cannot be suspended, because {ticket.cannot_suspend}")
     if ticket.ending:
         notes.append(f"being ended: {ticket.ending.replace('-', ' ')}")
     return notes
@@ -417,6 +438,9 @@ def _blank_job(
         "lines": None,
         "hold": None,
         "every": None,
+        "booking_rule": None,
+        "suspendable": None,
+        "ran_before": None,
     }
 
 

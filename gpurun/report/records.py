@@ -22,6 +22,8 @@ _ENDED_BY_GPURUN = (
     causes.TIME_LIMIT,
     causes.PREEMPTED,
     causes.IDLE,
+    causes.OVER_BOOKING,
+    causes.NOT_RESUMED,
     causes.DEPENDENCY,
     causes.BUDGET,
     causes.RESERVATION,
@@ -81,7 +83,6 @@ def unrecorded(machine: Machine) -> Iterator[Record]:
 def row(record: Record) -> HistoryRow:
     """A record in the form that gpuctl prints."""
     indices = [label.partition(":")[0] for label in record.labels]
-    left_queue = record.ended if record.started is None else record.started
     failure = record.failure or Failure()
     return {
         "id": record.id,
@@ -95,7 +96,7 @@ def row(record: Record) -> HistoryRow:
         "submitted": record.submitted,
         "started": record.started,
         "ended": record.ended,
-        "waited": round(left_queue - record.submitted, 3),
+        "waited": round(record.waited, 3),
         "ran": None if record.started is None else round(record.ended - record.started, 3),
         "cause": record.cause,
         "ended_by_gpurun": record.cause in _ENDED_BY_GPURUN,
@@ -115,6 +116,7 @@ def row(record: Record) -> HistoryRow:
         "failure": failure.kind or None,
         "memory_needed": failure.needed,
         "neighbour": failure.neighbour or None,
+        "ran_before": record.ran_before,
     }
 
 

@@ -61,9 +61,8 @@ class _Totals:
         self.jobs += 1
         if record.cause != EXITED or record.status not in (0, None):
             self.failed += 1
-        wait = (record.started or 0) - record.submitted
-        self.total_wait += wait
-        self.longest_wait = max(self.longest_wait, wait)
+        self.total_wait += record.waited
+        self.longest_wait = max(self.longest_wait, record.waited)
 
     @property
     def is_empty(self) -> bool:

@@ -2,16 +2,16 @@
 
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import Ticket
-from gpurun.scheduler.gpu_state import UNKNOWN, GpuState
+from gpurun.scheduler.gpu_state import UNKNOWN, GpuState, suspends
 
 
-def may_use(state: GpuState, ticket: Ticket, now: float) -> bool:
+def may_use(state: GpuState, ticket: Ticket, now: float, *, borrowing: bool = True) -> bool:
     """Whether the claims and reservations on this GPU let `ticket` start there now."""
     time_limit = UNKNOWN if ticket.request.time is None else ticket.request.time
-    return time_limit <= longest_run(state, ticket, now)
+    return time_limit <= longest_run(state, ticket, now, borrowing=borrowing)
 
 
-def longest_run(state: GpuState, ticket: Ticket, now: float) -> float:
+def longest_run(state: GpuState, ticket: Ticket, now: float, *, borrowing: bool = True) -> float:
     """The longest time limit with which `ticket` may start on this GPU now. UNKNOWN means that it needs none."""
     if state.incoming:
         return 0.0
@@ -21,9 +21,18 @@ def longest_run(state: GpuState, ticket: Ticket, now: float) -> float:
     for reservation in state.reservations:
         if reservation.keeps_off(ticket, now):
             limit = min(limit, reservation.start - now - state.policy.grace)
-    if state.claimant is not None and not state.reserved_for(ticket, now):
-        limit = min(limit, backfill_limit(state.claimant_start, state.policy, now))
-    return limit
+    claimant = state.claimant
+    if claimant is None or state.reserved_for(ticket, now) or (borrowing and may_borrow(state, ticket, claimant)):
+        return limit
+    return min(limit, backfill_limit(state.claimant_start, state.policy, now))
+
+
+def may_borrow(state: GpuState, ticket: Ticket, claimant: Ticket) -> bool:
+    """Whether `ticket` may use a claimed GPU because it can be suspended when the claimant is ready."""
+    request = ticket.request
+    if not request.suspendable or (claimant.claim and not claimant.claim.lends):
+        return False
+    return suspends(claimant.request, request.priority) and state.has_room_to_suspend(state.size_of(request), ticket.id)
 
 
 def backfill_limit(ready: float, policy: Policy, now: float) -> float:

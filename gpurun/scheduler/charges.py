@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from gpurun.model.request import Request
 from gpurun.model.settings import Policy
+from gpurun.model.ticket import Ticket
 from gpurun.scheduler.gpu_state import GpuState
 
 _JUMP_FACTOR = 2.0
+_SUSPENDABLE_FACTOR = 0.5
 
 
 def floor(policy: Policy) -> float:
@@ -30,6 +32,6 @@ def at_grant(request: Request, states: Sequence[GpuState]) -> float:
     return sum(1 / (len(state.occupants) + 1) for state in states)
 
 
-def for_fair_share(weight: float, *, jumped: bool) -> float:
-    """The weight that adds to a user's usage. It is higher for a job that went ahead of others for its deadline."""
-    return weight * _JUMP_FACTOR if jumped else weight
+def for_fair_share(ticket: Ticket) -> float:
+    """The weight that adds to a user's usage: more for going ahead for a deadline, and less for being suspendable."""
+    return ticket.weight * (_JUMP_FACTOR if ticket.urgent else 1) * (_SUSPENDABLE_FACTOR if ticket.is_discounted else 1)

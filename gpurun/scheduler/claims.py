@@ -37,6 +37,10 @@ def claim_for(
     no_gpus = previous._replace(gpus=(), since=None, moved=None, idle_since=None, jumped=False, resting_on=resting_on)
 
     options = _options(ticket, states, now)
+    if any(
+        each.cannot_suspend for option in options if option.state.gpu.uuid in previous.gpus for each in option.must_end
+    ):
+        no_gpus = no_gpus._replace(lends=False)  # More such jobs could keep it waiting for ever.
     if len(options) < count:
         return why.OUT_OF_REACH, _unless_empty(no_gpus)
     # A claim for one GPU never keeps a whole one idle, so it has no reason to avoid a long-running job.

@@ -7,12 +7,26 @@ from typing import NamedTuple
 from gpurun.model.gpu import Gpu, GpuProcess
 from gpurun.model.request import Request
 from gpurun.model.settings import Policy
-from gpurun.model.ticket import LINGER, ORPHANED, PREEMPTED, Reservation, Ticket
+from gpurun.model.ticket import LINGER, ORPHANED, PREEMPTED, RESTORING, RUNNING, SAVING, Reservation, Ticket
 from gpurun.scheduler.activity import has_unlisted_load, is_small, is_work, unlisted_memory
 
 UNKNOWN = math.inf  # A time or a duration that has no known bound.
 # A job that is still there this many seconds after its KILL was due has a stopped keeper, or is stuck in the kernel.
 _OVERDUE = 60.0
+
+
+_SUSPEND_DELAY = 300.0  # Copying the memory of a large GPU takes longer than `grace`.
+DEFAULT_TURN = 3600.0  # Without a `time_slice`.
+
+
+class Suspendable(NamedTuple):
+    """What decides for whom a job is suspended."""
+
+    uid: int
+    share: float
+    priority: int
+    is_protected: bool
+    has_room: bool  # See `GpuState.has_room_to_suspend`.
 
 
 class Occupant(NamedTuple):
@@ -28,12 +42,23 @@ class Occupant(NamedTuple):
     width: int = 1  # How many GPUs the job holds.
     origin: int = 0  # Its `Ticket.origin`.
     delay: float = 0.0  # How much longer than `grace` it may take to leave once it is evicted.
+    suspendable: Suspendable | None = None
+    cannot_suspend: bool = False  # It has offered to be suspended, but cannot be.
 
     def gives_way_to(self, request: Request) -> bool:
-        """Whether this job is ending anyway, or can be evicted for `request`."""
+        """Whether this job is leaving anyway, or can be evicted or suspended for `request`."""
         if self.leaving or self.yields == LINGER:
             return True
-        return self.yields is not None and not request.preemptible
+        if self.yields is not None:
+            return not request.preemptible
+        terms = self.suspendable
+        return terms is not None and terms.has_room and not terms.is_protected and suspends(request, terms.priority)
+
+
+def suspends(request: Request, priority: int) -> bool:
+    """Whether a suspendable job of this priority is suspended for `request`. Such jobs do not displace their equals."""
+    outranks = request.priority > priority or (request.priority == priority and not request.suspendable)
+    return outranks and not request.preemptible
 
 
 class GpuState:
@@ -51,6 +76,7 @@ class GpuState:
         self.claimant: Ticket | None = None
         self.claimant_start = UNKNOWN  # When the claimant can start.
         self.incoming: list[Occupant] = []  # Waiters for which jobs are being evicted from this GPU.
+        self.suspended: dict[int, int] = {}  # By id, the size of each suspended job that is in line for it.
 
     @property
     def idle(self) -> bool:
@@ -77,13 +103,28 @@ class GpuState:
         if request.exclusive:
             return self.capacity
         booking = request.booking(self.gpu.capacity)
-        return min(self.policy.min_free_memory, self.capacity) if booking is None else booking
+        size = min(self.policy.min_free_memory, self.capacity) if booking is None else booking
+        return max(size, request.saved_memory or 0)
+
+    def has_room_to_suspend(self, size: int, resuming: int | None = None) -> bool:
+        """Whether a job of this size may join the suspended ones, once the job `resuming` has left them.
+
+        They must fit on the GPU together, which for exclusive jobs means one. That bounds the host memory that they
+        take, and how many turns each has to wait for.
+        """
+        return size + sum(other for job_id, other in self.suspended.items() if job_id != resuming) <= self.capacity
+
+    def is_open_to(self, request: Request) -> bool:
+        """A drain lets running jobs finish, and so it lets a suspended one resume."""
+        gpu = self.gpu
+        may_resume = request.saved_memory is not None and not gpu.unfit
+        return not gpu.fault or (gpu.testable and (request.drained or may_resume))
 
     def admits(self, request: Request, occupants: Sequence[Occupant] | None = None) -> bool:
         """Whether `request` fits beside `occupants`, which by default are the present ones."""
         if occupants is None:
             occupants = self.occupants
-        if self.gpu.fault and not (request.drained and self.gpu.testable):
+        if self.gpu.fault and not self.is_open_to(request):
             return False
         if not occupants and not self.unmanaged:
             return self.size_of(request) <= self.capacity
@@ -170,10 +211,13 @@ def gpu_states_of_machine(
     leases = {ticket.id: ticket for ticket in tickets if ticket.gpus and outermost[ticket.id] == ticket.id}
     unexpired = [reservation for reservation in reservations if reservation.end > now]
     unexpired.sort(key=lambda reservation: (reservation.start, reservation.id))
+    suspended = [ticket for ticket in tickets if ticket.suspension and ticket.is_suspended and not ticket.paused]
     states = {}
     for gpu in sorted(gpus, key=lambda gpu: (gpu.index, gpu.instance or 0)):
         if not gpu.partitioned:
-            state = _state_of(gpu, leases, outermost, policy, now)
+            state = GpuState(gpu, policy)
+            state.suspended = {each.id: state.size_of(each.request) for each in suspended if gpu.uuid in each.eligible}
+            _add_use(state, leases, outermost, now)
             state.reservations = [reservation for reservation in unexpired if gpu.uuid in reservation.gpus]
             states[gpu.uuid] = state
     return states
@@ -214,11 +258,9 @@ class _Attribution(NamedTuple):
     desktop_memory: int
 
 
-def _state_of(
-    gpu: Gpu, leases: Mapping[int, Ticket], outermost: Mapping[int, int], policy: Policy, now: float
-) -> GpuState:
-    """One of the machine's GPUs, with its occupants and its unmanaged work."""
-    state = GpuState(gpu, policy)
+def _add_use(state: GpuState, leases: Mapping[int, Ticket], outermost: Mapping[int, int], now: float) -> None:
+    """Give one of the machine's GPUs its occupants and its unmanaged work."""
+    gpu, policy = state.gpu, state.policy
     memory_by_job, unmanaged, desktop_memory = _attribute_processes(gpu, leases, outermost, policy)
     state.occupants = [_occupant(leases[job_id], state, used, now) for job_id, used in sorted(memory_by_job.items())]
 
@@ -239,7 +281,6 @@ def _state_of(
         state.unmanaged = bool(visible)
     else:
         state.unmanaged = bool(unmanaged or unexplained) or has_unlisted_load(gpu)
-    return state
 
 
 def _attribute_processes(
@@ -282,4 +323,17 @@ def _occupant(ticket: Ticket, state: GpuState, used: int, now: float) -> Occupan
         yields = PREEMPTED if ticket.request.preemptible else None
     end = UNKNOWN if ticket.ends is None else ticket.ends
     delay = eviction_grace(ticket.request, state.policy) - state.policy.grace
-    return occupant._replace(end=end, yields=yields, leaving=ticket.ending is not None, delay=delay)
+    occupant = occupant._replace(end=end, yields=yields, leaving=ticket.ending is not None, delay=delay)
+    return _as_suspendable(occupant, ticket, state, now) if ticket.request.suspendable else occupant
+
+
+def _as_suspendable(occupant: Occupant, ticket: Ticket, state: GpuState, now: float) -> Occupant:
+    if ticket.cannot_suspend or ticket.parent is not None:
+        return occupant._replace(cannot_suspend=True)
+    if ticket.state != RUNNING or ticket.ending or not ticket.may_use_gpus:
+        return occupant
+    step = ticket.suspension.step if ticket.suspension else None
+    has_turn = ticket.protected and now < occupant.started + (state.policy.time_slice or DEFAULT_TURN)
+    has_room = state.has_room_to_suspend(occupant.size)
+    terms = Suspendable(ticket.uid, ticket.share, ticket.request.priority, has_turn or step == RESTORING, has_room)
+    return occupant._replace(suspendable=terms, leaving=step == SAVING, delay=max(occupant.delay, _SUSPEND_DELAY))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from gpurun.model.settings import Policy
 from gpurun.model.ticket import Ticket
-from gpurun.scheduler import charges
+from gpurun.scheduler import charges, turns
 
 # Each GPU that a user holds, or is ahead in line for, counts as this many seconds of future use. Without that, the
 # user with the least past use would take every free GPU at once.
@@ -17,7 +17,7 @@ _COMMITMENT = 1800.0
 _WIDTH_AGEING = 1800.0
 
 # The tiers of the queue, from front to back.
-_ALLOCATED, _CLAIMING, _OVERDUE, _NORMAL, _PREEMPTIBLE = range(5)
+_ALLOCATED, _LONG_SUSPENDED, _CLAIMING, _OVERDUE, _NORMAL, _PREEMPTIBLE = range(6)
 
 _Rank = tuple[int, int, float]
 _Ranked = tuple[_Rank, tuple[int, float], int, Ticket]
@@ -36,7 +36,15 @@ def accrued(weight: float, duration: float, policy: Policy) -> float:
 def used_so_far(ticket: Ticket, policy: Policy, now: float) -> float:
     """The usage of a job that has not been charged to its user yet."""
     run_time = 0.0 if ticket.started is None else now - ticket.started
-    return accrued(charges.for_fair_share(ticket.weight, jumped=ticket.urgent), run_time, policy)
+    return accrued(charges.for_fair_share(ticket), run_time, policy)
+
+
+def with_running(usage: Mapping[int, float], running: Iterable[Ticket], policy: Policy, now: float) -> dict[int, float]:
+    """Each user's usage, with that of the running jobs added."""
+    total = defaultdict(float, usage)
+    for ticket in running:
+        total[ticket.uid] += used_so_far(ticket, policy, now)
+    return total
 
 
 class _Commitments:
@@ -66,10 +74,9 @@ def in_order(
 
     `usage` is by uid, and covers the jobs that have ended. `urgent` are the waiters that go ahead for a deadline.
     """
-    usage_by_uid = defaultdict(float, usage)
+    usage_by_uid = with_running(usage, running, policy, now)
     commitments = _Commitments()
     for ticket in running:
-        usage_by_uid[ticket.uid] += used_so_far(ticket, policy, now)
         commitments.add(ticket)
 
     typical_weight = _typical_weight(running)
@@ -79,14 +86,15 @@ def in_order(
     scored = []
     # Each waiter adds to the usage that its user's later waiters are scored by, so they are scored in order of rank.
     for rank, _, job_id, ticket in sorted(ranked):
-        arrived, ageing = ticket.arrived, 1.0
+        arrived, ageing = ticket.waiting_since, 1.0
         if ticket.weight > typical_weight and now > arrived:
             ageing += (ticket.weight / typical_weight - 1) * (now - arrived) / _WIDTH_AGEING
-        score = (usage_by_uid[ticket.uid] + commitments.before(ticket)) / (ticket.share * ageing)
+        score = (usage_by_uid.get(ticket.uid, 0.0) + commitments.before(ticket)) / (ticket.share * ageing)
         scored.append((rank, score, arrived, job_id, ticket))
         if not ticket.paused:
             commitments.add(ticket)
-    return [entry[-1] for entry in sorted(scored)]
+    queue = [entry[-1] for entry in sorted(scored)]
+    return turns.behind_their_waiters(queue, policy, now) if any(each.suspension for each in queue) else queue
 
 
 def _own_order(ticket: Ticket) -> tuple[int, float]:
@@ -114,13 +122,15 @@ def _behind_promoted(ranked: Sequence[_Ranked]) -> list[_Ranked]:
 def _rank(ticket: Ticket, policy: Policy, now: float, urgent: Collection[int]) -> _Rank:
     """The part of the sort key that comes before usage: a tier, the negated priority, and a time. Lower goes first."""
     request = ticket.request
+    if ticket.suspension and turns.is_overdue(ticket, policy, now):
+        return _LONG_SUSPENDED, 0, ticket.waiting_since
     if request.preemptible:  # If it went before a normal request, it would start only to be evicted.
         return _PREEMPTIBLE, -request.priority, 0
     if request.allocation:  # A batch system has given it these GPUs, and it has queued there already.
         return _ALLOCATED, -request.priority, 0
     if ticket.claim and ticket.claim.since is not None:
         return _CLAIMING, 0, ticket.claim.since
-    if now - ticket.arrived >= policy.max_wait:
+    if now - ticket.waiting_since >= policy.max_wait:
         return _OVERDUE, 0, ticket.arrived
     if ticket.id in urgent:
         return _NORMAL, -request.priority, request.deadline or 0.0

@@ -1,15 +1,15 @@
 """The scheduler's entry point. Keepers, `--dry-run`, `gpuctl` and the policy benchmark all call `plan`."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from operator import attrgetter
 
 from gpurun.model import plan as why
 from gpurun.model.gpu import Gpu
 from gpurun.model.plan import Eviction, Grant, Plan, Wait
 from gpurun.model.settings import Policy
-from gpurun.model.ticket import PREEMPTED, WAITING, Claim, Reservation, Ticket
-from gpurun.scheduler import backfill, charges, claims, deadlines, order, placement, preemption, quotas, waits
+from gpurun.model.ticket import WAITING, Claim, Reservation, Ticket
+from gpurun.scheduler import backfill, charges, claims, deadlines, order, placement, preemption, quotas, turns, waits
 from gpurun.scheduler.forecast import forecast
 from gpurun.scheduler.gpu_state import GpuState, Occupant, gpu_states_of_machine, gpu_states_within_job
 from gpurun.scheduler.lookahead import Others
@@ -34,7 +34,7 @@ def plan(
     live = sorted(tickets, key=attrgetter("id"))
     queues = _by_parent(live)
     result = Plan({}, {}, {}, {}, {})
-    states = gpu_states_of_machine(gpus, [ticket for ticket in live if ticket.gpus], policy, now, reservations)
+    states = gpu_states_of_machine(gpus, _started(live), policy, now, reservations)
 
     # Quotas do not apply to nested jobs, because their parent has been charged already.
     nested_policy = policy._replace(max_gpus_per_user=None, max_jobs_per_user=None)
@@ -64,12 +64,16 @@ def grant_to_first(
     No later waiter can affect that grant, so they are not served, and this is much quicker than `plan`.
     """
     live = sorted(tickets, key=attrgetter("id"))
-    states = gpu_states_of_machine(gpus, [ticket for ticket in live if ticket.gpus], policy, now, reservations)
+    states = gpu_states_of_machine(gpus, _started(live), policy, now, reservations)
     scheduling = _Pass(Plan({}, {}, {}, {}, {}), states, _by_parent(live)[None], policy, now, reservations)
     queue = scheduling.queue(usage)
     if not queue or scheduling.serve(queue[0]) is not None:
         return None
     return queue[0], scheduling.result.grants[queue[0].id]
+
+
+def _started(tickets: Sequence[Ticket]) -> list[Ticket]:
+    return [ticket for ticket in tickets if ticket.gpus or ticket.suspension]
 
 
 def _by_parent(tickets: Sequence[Ticket]) -> defaultdict[int | None, list[Ticket]]:
@@ -108,6 +112,7 @@ class _Pass:
         self.quota_kept_for: dict[object, Ticket] = {}  # By uid or group: the overdue waiter that is next.
         self.evictors = preemption.evictors(self.waiting)
         self.decisions: Decisions | None = None
+        self.usage: Mapping[int, float] = {}  # By uid, with that of the running jobs.
 
     def run(self, usage: Mapping[int, float]) -> None:
         """Serve the waiters in order, and add the decisions to `result`."""
@@ -122,6 +127,7 @@ class _Pass:
 
     def queue(self, usage: Mapping[int, float]) -> list[Ticket]:
         """The waiters in the order in which they are served."""
+        self.usage = order.with_running(usage, self.running, self.policy, self.now)
         queue = order.in_order(self.waiting, self.running, usage, self.policy, self.now)
         if any(ticket.request.deadline is not None for ticket in queue):
             starts = forecast(queue, self.states, self.now)
@@ -146,7 +152,8 @@ class _Pass:
         quota = self.quotas.exceeded_by(ticket)
         if quota is None and self.quota_kept_for and (wait := self._behind_overdue(ticket)):
             return wait
-        if quota in _GPU_QUOTAS and self.now - ticket.arrived >= self.policy.max_wait and self._is_within_reach(ticket):
+        is_overdue = quota in _GPU_QUOTAS and self.now - ticket.waiting_since >= self.policy.max_wait
+        if quota and is_overdue and self._is_within_reach(ticket):
             # Hold back the user's or the group's later jobs. Otherwise small jobs could keep the quota full for ever.
             self.quota_kept_for.setdefault(quotas.holder(ticket, quota), ticket)
         if request.preemptible and ticket.origin in self.evictors:
@@ -228,7 +235,8 @@ class _Pass:
 
         uuids = tuple(state.gpu.uuid for state in chosen)
         weight = charges.at_grant(ticket.request, chosen)
-        self.result.grants[ticket.id] = Grant(uuids, weight, urgent=ticket.id in self.jumpers)
+        protected = turns.needs_protection(ticket, chosen, self.others.unserved, self.now)
+        self.result.grants[ticket.id] = Grant(uuids, weight, ticket.id in self.jumpers, protected)
         self.quotas.charge(ticket, uuids)
         for state in chosen:
             state.occupants.append(state.as_occupant(ticket, self.now))
@@ -238,11 +246,12 @@ class _Pass:
         """Evict jobs and keep their GPUs for `ticket`, if that makes enough room for it."""
         freed_at = self.now + self.policy.grace
         options = [state for state in states if _may_take_over(state, ticket, freed_at)]
-        room = preemption.make_room(ticket, count, options, self.now)
+        turns_over = turns.over_for(ticket, options, self.usage, self.now)
+        room = preemption.make_room(ticket, count, options, turns_over, self.now)
         if room is None:
             return False
         self._record_claim(ticket, preemption.recorded(ticket, room, self.now))
-        self._evict(room.victims, ticket, freed_at)
+        self._evict(room.victims, ticket, freed_at, turns_over)
         for state in room.states:
             state.incoming.append(state.as_occupant(ticket, freed_at))
             if state.claimant is None:
@@ -259,10 +268,12 @@ class _Pass:
         self._evict(staying, ticket, self.now + self.policy.grace)
         return True
 
-    def _evict(self, victims: Mapping[int, Occupant], waiter: Ticket, freed_at: float) -> None:
+    def _evict(
+        self, victims: Mapping[int, Occupant], waiter: Ticket, freed_at: float, turns_over: Set[int] = frozenset()
+    ) -> None:
         """Record the evictions, and mark the victims as leaving on every GPU that they occupy."""
         for victim in victims.values():
-            self.result.evictions[victim.id] = Eviction(victim.yields or PREEMPTED, waiter.id)
+            self.result.evictions[victim.id] = Eviction(preemption.cause_for(victim, turns_over), waiter.id)
         for state in self.states.values():
             state.occupants = [
                 occupant._replace(leaving=True, end=freed_at + occupant.delay) if occupant.id in victims else occupant
@@ -302,4 +313,5 @@ def _may_take_over(state: GpuState, ticket: Ticket, start: float) -> bool:
     # Where jobs are being evicted for another waiter, backfill is refused, but `ticket` may fit beside that waiter.
     if state.incoming and not state.blocking_reservation(ticket, start):
         return True
-    return backfill.may_use(state, ticket, start)
+    # A borrower could not be suspended for the claimant once it had itself suspended a job there.
+    return backfill.may_use(state, ticket, start, borrowing=False)

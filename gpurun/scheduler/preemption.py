@@ -1,10 +1,10 @@
 """Making room for a request by evicting as few jobs as possible."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from gpurun.model.request import Request
-from gpurun.model.ticket import PREEMPTED, STOPPED, Claim, Ticket
+from gpurun.model.ticket import LINGER, PREEMPTED, STOPPED, SUSPENDED, Claim, Ticket
 from gpurun.scheduler.gpu_state import GpuState, Occupant
 
 # The driver frees a job's memory some time after the job has ended, and shows it as unmanaged work until then.
@@ -19,18 +19,28 @@ class Preemption(NamedTuple):
     victims: dict[int, Occupant]  # By job id. It is empty if the jobs that are ending anyway make enough room.
 
 
-def make_room(waiter: Ticket, count: int, states: Sequence[GpuState], now: float) -> Preemption | None:
-    """How to free `count` of these GPUs for `waiter`, or None if evictions cannot do that."""
-    room = _least_harmful(waiter.request, count, states)
+def make_room(waiter: Ticket, count: int, states: Sequence[GpuState], turns: Set[int], now: float) -> Preemption | None:
+    """How to free `count` of these GPUs for `waiter`, or None if evictions cannot do that.
+
+    `turns` are the suspendable jobs whose turns are over for it.
+    """
+    room = _least_harmful(waiter.request, count, states, turns)
     if room is not None and not room.victims:
         return room
-    return _still_clearing(waiter, count, states, now) or room
+    return _still_clearing(waiter, count, states, turns, now) or room
 
 
-def _least_harmful(request: Request, count: int, states: Sequence[GpuState]) -> Preemption | None:
+def cause_for(victim: Occupant, turns: Set[int]) -> str:
+    """A job is suspended rather than ended wherever that is possible."""
+    if victim.yields != LINGER and victim.suspendable and (victim.suspendable.has_room or victim.id in turns):
+        return SUSPENDED
+    return victim.yields or PREEMPTED
+
+
+def _least_harmful(request: Request, count: int, states: Sequence[GpuState], turns: Set[int]) -> Preemption | None:
     victims_by_gpu = {}
     for state in states:
-        victims = _victims_on(state, request)
+        victims = _victims_on(state, request, turns)
         if victims is not None:
             victims_by_gpu[state] = victims
     if len(victims_by_gpu) < count:
@@ -38,7 +48,9 @@ def _least_harmful(request: Request, count: int, states: Sequence[GpuState]) -> 
     return min((_grow(first, victims_by_gpu, count) for first in victims_by_gpu), key=_harm)
 
 
-def _still_clearing(waiter: Ticket, count: int, states: Sequence[GpuState], now: float) -> Preemption | None:
+def _still_clearing(
+    waiter: Ticket, count: int, states: Sequence[GpuState], turns: Set[int], now: float
+) -> Preemption | None:
     """The GPUs that jobs have just been evicted from for `waiter`, if only their leftover memory can be in its way."""
     claim = waiter.claim
     if claim is None or claim.evicted_at is None:
@@ -50,9 +62,9 @@ def _still_clearing(waiter: Ticket, count: int, states: Sequence[GpuState], now:
         and not state.gpu.fault
         and now < claim.evicted_at + state.policy.grace + claim.delay + _SETTLE
     ]
-    if len(kept) < count or not all(_is_clearing(state, waiter) for state in kept):
+    if len(kept) < count or not all(_is_clearing(state, waiter, turns) for state in kept):
         return None
-    victims = {victim.id: victim for state in kept for victim in _victims_on(state, waiter.request) or ()}
+    victims = {victim.id: victim for state in kept for victim in _victims_on(state, waiter.request, turns) or ()}
     return Preemption(kept, victims)
 
 
@@ -61,7 +73,7 @@ def recorded(waiter: Ticket, room: Preemption, now: float) -> Claim | None:
     claim = waiter.claim or Claim()
     # A victim's own keeper may have acted on the plan before the waiter's keeper has seen it.
     leaving = [occupant for state in room.states for occupant in state.occupants if occupant.leaving]
-    victims = {occupant.origin for occupant in (*room.victims.values(), *leaving) if occupant.yields}
+    victims = {each.origin for each in (*room.victims.values(), *leaving) if each.yields or each.suspendable}
     if new := sorted(victims.difference(claim.evicted)):
         claim = claim._replace(evicted=(*claim.evicted, *new)[-_MAX_REMEMBERED:], evicted_at=now)
     if not claim.evicted:
@@ -86,9 +98,14 @@ def evictors(waiting: Iterable[Ticket]) -> dict[int, list[Ticket]]:
     return found
 
 
-def _is_clearing(state: GpuState, waiter: Ticket) -> bool:
+def _gives_way(occupant: Occupant, request: Request, turns: Set[int]) -> bool:
+    return occupant.id in turns or occupant.gives_way_to(request)
+
+
+def _is_clearing(state: GpuState, waiter: Ticket, turns: Set[int]) -> bool:
     """Whether the waiter fits on this GPU, or could once the memory that belongs to no job is free."""
-    staying = [occupant for occupant in state.occupants if not occupant.gives_way_to(waiter.request)] + state.incoming
+    staying = [occupant for occupant in state.occupants if not _gives_way(occupant, waiter.request, turns)]
+    staying += state.incoming
     if not staying:
         return True
     if waiter.request.exclusive or any(occupant.exclusive for occupant in staying):
@@ -96,10 +113,10 @@ def _is_clearing(state: GpuState, waiter: Ticket) -> bool:
     return sum(occupant.size for occupant in staying) + state.size_of(waiter.request) <= state.capacity
 
 
-def _victims_on(state: GpuState, request: Request) -> list[Occupant] | None:
+def _victims_on(state: GpuState, request: Request, turns: Set[int]) -> list[Occupant] | None:
     """The jobs to evict so that `request` fits on this GPU, or None if evictions are not enough."""
     staying = [occupant for occupant in state.occupants if not occupant.leaving] + state.incoming
-    evictable = [occupant for occupant in staying if occupant.gives_way_to(request)]
+    evictable = [occupant for occupant in staying if _gives_way(occupant, request, turns)]
     evictable.sort(key=lambda occupant: (-occupant.size, occupant.id))
     victims = []
     while not state.admits(request, staying):
@@ -135,12 +152,16 @@ def _grow(first: GpuState, victims_by_gpu: Mapping[GpuState, list[Occupant]], co
 
 
 def _loss(victim: Occupant) -> tuple[bool, float]:
-    """A sort key that puts the leases that do no work first, and then the youngest job."""
-    return victim.yields == PREEMPTED, -victim.started
+    """A sort key that puts the jobs that lose no work first, and then the youngest job."""
+    return _loses_work(victim), -victim.started
+
+
+def _loses_work(victim: Occupant) -> bool:
+    return victim.yields == PREEMPTED and not (victim.suspendable and victim.suspendable.has_room)
 
 
 def _harm(preemption: Preemption) -> tuple[float, ...]:
-    """A sort key that prefers fewer victims, then fewer that are working, then narrower ones, then younger ones."""
+    """A sort key that prefers fewer victims, then fewer that lose work, then narrower ones, then younger ones."""
     victims = preemption.victims.values()
-    working = sum(victim.yields == PREEMPTED for victim in victims)
+    working = sum(map(_loses_work, victims))
     return len(victims), working, sum(victim.width for victim in victims), -sum(victim.started for victim in victims)

@@ -14,7 +14,8 @@ from gpurun.scheduler.gpu_state import UNKNOWN, GpuState
 def footprint(ticket: Ticket) -> tuple[object, ...]:
     """What decides whether a waiter fits on GPUs that nobody has claimed or reserved."""
     request = ticket.request
-    return request.gpus, request.mode, request.fraction, request.memory, request.drained, ticket.eligible
+    memory = request.fraction, request.memory, request.saved_memory
+    return request.gpus, request.mode, memory, request.drained, ticket.eligible
 
 
 class Decisions:
@@ -22,6 +23,7 @@ class Decisions:
 
     def __init__(self, states: Collection[GpuState], now: float) -> None:
         self.by_key: dict[tuple[object, ...], tuple[Wait, Claim | None]] = {}
+        self._has_turns = any(occupant.suspendable for state in states for occupant in state.occupants)
         self._useful_limit = max((_useful_limit(state, now) for state in states), default=0.0)
 
     def key(self, ticket: Ticket) -> tuple[object, ...]:
@@ -29,12 +31,13 @@ class Decisions:
         request = ticket.request
         time_limit = request.time if request.time is not None and request.time <= self._useful_limit else None
         terms = request.preemptible, request.priority, request.allocation, ticket.reservations, ticket.limits
-        return footprint(ticket), time_limit, ticket.open_ended, terms, ticket.claim
+        turns = request.suspendable, ticket.suspension, (ticket.uid, ticket.share) if self._has_turns else None
+        return footprint(ticket), time_limit, ticket.open_ended, terms, turns, ticket.claim
 
 
 def _useful_limit(state: GpuState, now: float) -> float:
     """The longest time limit that matters on this GPU. A job with a longer one might as well have none."""
     if state.reservations:
         return UNKNOWN
-    is_full = any(occupant.exclusive and not occupant.yields and not occupant.leaving for occupant in state.occupants)
+    is_full = any(each.exclusive and not (each.yields or each.leaving or each.suspendable) for each in state.occupants)
     return 0.0 if is_full or state.claimant is None else backfill_limit(state.claimant_start, state.policy, now)

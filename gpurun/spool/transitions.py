@@ -34,7 +34,7 @@ class Result(NamedTuple):
     @property
     def may_be_retried(self) -> bool:
         """A job that gpurun has ended would only be ended again."""
-        return self.cause in (causes.EXITED, causes.LOST) and not self.succeeded
+        return self.cause in (causes.EXITED, causes.LOST, causes.NOT_RESUMED) and not self.succeeded
 
 
 def shape_of(request: Request) -> str:

@@ -9,7 +9,7 @@ from gpurun.ledger import history, recurrence, reservations, tickets
 from gpurun.ledger.locks import HeldMutex
 from gpurun.model.listing import CANCEL, Listing, Outcome, public_options
 from gpurun.model.settings import JOB_START
-from gpurun.model.ticket import CANCELLED, EXPIRED, LOST, RELEASED, Entry, Record, Reservation, Ticket
+from gpurun.model.ticket import CANCELLED, EXPIRED, LOST, RELEASED, SUSPENDED, Entry, Record, Reservation, Ticket
 from gpurun.scheduler import charges, order
 from gpurun.state import counting, outcomes
 from gpurun.state.machine import Machine, reserved_usage
@@ -23,17 +23,19 @@ _RECENT = 86400  # How far back to look for the record of a reservation that was
 def record_of(ticket: Ticket, cause: str, ended: float, epoch: float) -> Record:
     """A job's line of history. `ended` is a time of day. Adding `epoch` converts a boot-clock time to one."""
     request = ticket.request
+    # The time that a suspended job has run is in its earlier records.
+    started = ended - epoch if ticket.is_suspended else ticket.started
     return Record(
         ticket.id,
         ticket.uid,
         cause,
         submitted=round(ticket.submitted + epoch, 3),
         ended=round(ended, 3),
-        started=None if ticket.started is None else round(ticket.started + epoch, 3),
+        started=None if started is None else round(started + epoch, 3),
         name=request.name,
         command=request.command,
         gpus=ticket.gpus,
-        labels=ticket.labels,
+        labels=ticket.labels if ticket.gpus else (),
         weight=ticket.weight if ticket.gpus else 0.0,
         parent=ticket.parent,
         sweep=request.sweep,
@@ -43,6 +45,7 @@ def record_of(ticket: Ticket, cause: str, ended: float, epoch: float) -> Record:
         gpu_busy=ticket.gpu_busy,
         log=request.log,
         line=request.line,
+        ran_before=round(ticket.ran_before, 3),
         request=public_options(request),
     )
 
@@ -65,7 +68,7 @@ def lost_record(machine: Machine, ticket: Ticket) -> Record:
 
 def stays_in_spool(ticket: Ticket) -> bool:
     """Whether a job whose ticket is given up still waits in its owner's spool, and so gets no record."""
-    return ticket.request.spooled and (ticket.started is None or ticket.hook == JOB_START)
+    return ticket.request.spooled and (not ticket.has_started or ticket.hook == JOB_START)
 
 
 def listing_record(listing: Listing, outcome: Outcome) -> Record:
@@ -177,7 +180,12 @@ def _find_with_dead_ticket(machine: Machine, ticket: Ticket, record: Record | No
     """The job is lost, unless its last `record` says that it has ended, or that this run of it was queued again."""
     if record and not record.requeued:
         return record
-    was_requeued = record and ticket.started is not None and record.ended >= ticket.started + ticket.epoch
+    was_requeued = (
+        record
+        and record.cause != SUSPENDED
+        and ticket.started is not None
+        and record.ended >= ticket.started + ticket.epoch
+    )
     if was_requeued and (listed := _find_in_backlog(machine, ticket.id)):
         return listed
     return lost_record(machine, ticket)
@@ -197,8 +205,7 @@ def charge_job(
     counting.count_end(mutex, machine.folder, record, ticket)
     if record.started is None or not record.gpus:
         return
-    weight = record.weight if record.parent is None else 0.0  # The outer job is charged for a nested one.
-    weight = charges.for_fair_share(weight, jumped=record.urgent)
+    weight = charges.for_fair_share(ticket) if record.parent is None else 0.0  # The outer job pays for a nested one.
     usage = order.accrued(weight, record.ended - record.started, machine.policy)
     usage = order.decayed(usage, time.time() - record.ended, machine.policy)
     _charge(mutex, machine, record.uid, usage, dict.fromkeys(record.gpus, released or system.now()))

@@ -107,6 +107,9 @@ class Confinement(Protocol):
     def kill_all(self, ticket: Ticket) -> None:
         """Kill the whole job in one step, if this mode can. The caller also signals each member."""
 
+    def set_frozen(self, ticket: Ticket, frozen: bool) -> bool:
+        """Freeze or thaw the whole job, if this mode is `exact`. Returns whether all of it is frozen now."""
+
     def reap(self, mutex: HeldMutex, machine: "Machine", dead: Sequence[Ticket], live: Iterable[Ticket]) -> None:
         """Remove what was set up for jobs whose keepers died, including those whose tickets were deleted."""
 

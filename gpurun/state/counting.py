@@ -10,7 +10,7 @@ from gpurun.ledger import totals
 from gpurun.ledger.folder import Folder
 from gpurun.ledger.locks import HeldMutex
 from gpurun.ledger.totals import WAIT_BOUNDS, Totals
-from gpurun.model.ticket import EXITED, Record, Ticket
+from gpurun.model.ticket import EXITED, SUSPENDED, Record, Ticket
 
 
 def outcome_of(record: Record) -> str:
@@ -41,11 +41,11 @@ def count_outcomes(mutex: HeldMutex, folder: Folder, uid: int, records: Sequence
 
 def count_end(mutex: HeldMutex, folder: Folder, record: Record, ticket: Ticket) -> None:
     """Add one run of a job."""
-    own = _with_outcomes(totals.own(folder, record.uid), [record])
+    own = _with_outcomes(totals.own(folder, record.uid), [] if record.cause == SUSPENDED else [record])
     if ticket.gpus and ticket.parent is None and record.started is not None:
         own = _with_progress(own, ticket, progress(ticket, record.ended - record.started, record.busy))
         if not record.requeued:
-            own = _with_wait(own, max(record.started - record.submitted, 0))
+            own = _with_wait(own, max(record.waited, 0))
         if ticket.is_budgeted:
             own = _with_week(own, record.weight, record.started, record.ended)
     totals.save(mutex, folder, record.uid, own)

@@ -17,10 +17,12 @@ class Cutoff(NamedTuple):
     event: str  # Worded to follow "when".
     detail: str  # For the job's record.
     lead: float = 0.0  # How long before the event it is signalled, for --signal. `at` is that much earlier.
+    suspends: bool = False  # The job is suspended instead.
 
     def notice(self, now: float) -> str:
         """Worded to follow "job 41"."""
-        return f"will be ended in {format_duration(max(round(self.at - now), 1))}, when {self.event}"
+        fate = "suspended" if self.suspends else "ended"
+        return f"will be {fate} in {format_duration(max(round(self.at - now), 1))}, when {self.event}"
 
 
 def first(ticket: Ticket, snapshot: Snapshot) -> Cutoff | None:
@@ -28,8 +30,10 @@ def first(ticket: Ticket, snapshot: Snapshot) -> Cutoff | None:
     if not ticket.is_budgeted or ticket.started is None or ticket.ending or ticket.ended:
         return None
     found = min(_all(ticket, snapshot), default=None)
-    if found is None or (ticket.request.time is not None and ticket.started + ticket.request.time <= found.at):
+    if found is None or (ticket.limit_at is not None and ticket.limit_at <= found.at):
         return None
+    if found.cause == RESERVATION and ticket.request.suspendable and not ticket.cannot_suspend:
+        return found._replace(suspends=True)
     # A job that is requeued close to the event would otherwise be signalled at once, again and again.
     lead = min(ticket.request.signal_lead, max(found.at - ticket.started, 0) / 2)
     return found._replace(at=found.at - lead, lead=lead)

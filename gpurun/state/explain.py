@@ -165,7 +165,7 @@ def _cause(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
         case why.JOB_QUOTA | why.GPU_QUOTA | why.GROUP_QUOTA:
             return _over_quota(ticket, wait, snapshot.policy)
         case why.EVICTING:
-            return "jobs that give way to it are being ended"
+            return "jobs that give way to it are being ended or suspended"
         case why.CLAIMED:
             claimant = snapshot.tickets.get(wait.behind or 0)
             holder = job(claimant) if claimant else "another job"
@@ -177,6 +177,23 @@ def _cause(ticket: Ticket, wait: Wait, snapshot: Snapshot) -> str:
                 return f"{text}, and the job is too long to fit between that reservation's occurrences"
             return text
     return _shortage(ticket) + _SHORTAGE_DETAILS.get(wait.cause, "")
+
+
+def suspension(ticket: Ticket, wait: Wait | None, snapshot: Snapshot) -> str:
+    """Why a suspended job does not resume yet."""
+    assert ticket.suspension is not None
+    held_by, problem = ticket.suspension.held_by, ticket.suspension.problem
+    if ticket.id in snapshot.scan.keeperless:
+        return "its keeper was killed: it gets another at its owner's next gpurun, or gpuctl status"
+    if held_by is not None and not ticket.ending:
+        return f"suspended by {users.name_of(held_by)}; to resume it: gpuctl release {ticket.id}"
+    if ticket.paused == causes.HELD:
+        return "being ended"
+    if wait is None:
+        return "about to resume"
+    if ticket.paused == causes.TROUBLE and problem:
+        return f"cannot resume yet, because {printable(problem)}"
+    return f"waits because {_cause(ticket, wait, snapshot)}"
 
 
 def _over_quota(ticket: Ticket, wait: Wait, policy: Policy) -> str:
@@ -233,6 +250,8 @@ def not_before(begin: float) -> str:
 
 def _shortage(ticket: Ticket) -> str:
     request = ticket.request
+    if ticket.is_suspended:
+        return f"GPU {gpu_range(list(ticket.labels))} is in use"
     if request.gpus == 1:
         subject, is_free, has_room = f"no GPU{_scope(ticket)}", "is free", "has room"
     else:

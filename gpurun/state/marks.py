@@ -78,6 +78,9 @@ class MarkConfinement(Confinement):
     def kill_all(self, ticket: Ticket) -> None:
         """There is no such step without a cgroup."""
 
+    def set_frozen(self, ticket: Ticket, frozen: bool) -> bool:
+        return False
+
     def reap(self, mutex: HeldMutex, machine: Machine, dead: Sequence[Ticket], live: Iterable[Ticket]) -> None:
         """Marks and locks disappear with their processes."""
 
@@ -87,7 +90,7 @@ class MarkConfinement(Confinement):
 
     def is_populated(self, entry: Entry) -> bool:
         ticket = entry.ticket
-        if ticket.hidden or not ticket.gpus:
+        if ticket.hidden or not (ticket.gpus or ticket.suspension):
             return False
         if entry.job_locked:
             return True

@@ -41,6 +41,8 @@ class Ended(Protocol):
 
 def label(record: Record) -> str:
     """For a table: `exit 0`, `killed by SIGKILL` or `ended by gpurun: time limit of 30m`."""
+    if record.cause == causes.SUSPENDED:
+        return f"suspended {printable(record.detail)}"
     if record.cause == causes.EXITED:
         text = _status_and_detail(record)
     else:

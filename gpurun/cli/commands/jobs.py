@@ -10,10 +10,10 @@ from gpurun.cli.commands import params
 from gpurun.cli.commands import selection as select
 from gpurun.cli.common import Parsed, say
 from gpurun.client.mode import open_machine, open_queue
-from gpurun.control import logs, selecting, waiting
+from gpurun.control import logs, selecting, suspending, waiting
 from gpurun.control.permissions import require_owner_or_operator
 from gpurun.control.selecting import Selection
-from gpurun.errors import BadValue
+from gpurun.errors import BadValue, GpurunError
 from gpurun.host import processes
 from gpurun.model.listing import Listing
 from gpurun.model.ticket import Record, Reservation, Ticket
@@ -110,6 +110,29 @@ def extend(job_id: int, duration: float, reason: str) -> None:
     or exceed a max_time.
     """
     say(f"job {job_id} {open_queue(lenient=True, create=False).extend(job_id, duration, reason)}.")
+
+
+@click.command(epilog=select.HELP)
+@select.jobs()
+@params.reason
+def suspend(selection: Selection, reason: str) -> int:
+    """Move running jobs to host memory, and free their GPUs. This is experimental.
+
+    The jobs must have been started with --suspendable. They stay suspended until gpuctl release. The job's owner and
+    root may do this. In enforced mode, operators may too.
+    """
+    queue = open_queue(create=False)
+    tickets, status = suspending.to_suspend(queue.machine, selection), 0
+    if not tickets:
+        say("no running job with --suspendable matches.")
+    for ticket in tickets:
+        try:
+            queue.set_suspended(ticket.id, True, reason)
+            say(f"job {ticket.id} suspended. To resume it: gpuctl release {ticket.id}")
+        except GpurunError as error:  # The other jobs may still be suspended.
+            say(str(error))
+            status = error.status
+    return status
 
 
 @click.command()

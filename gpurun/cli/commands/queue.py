@@ -14,8 +14,9 @@ from gpurun.cli import job_options
 from gpurun.cli.commands import params
 from gpurun.cli.commands import selection as select
 from gpurun.cli.common import say
+from gpurun.client import revival
 from gpurun.client.mode import open_queue
-from gpurun.control import reserving
+from gpurun.control import reserving, suspending
 from gpurun.control.queue import Queue
 from gpurun.control.selecting import Selection
 from gpurun.errors import UsageError
@@ -96,7 +97,7 @@ def hold(selection: Selection, reason: str) -> None:
 @_HERE
 @params.reason
 def release(selection: Selection, rebooted: bool, here: bool, reason: str) -> None:
-    """Let held jobs start, or end reservations.
+    """Let held jobs start and suspended jobs resume, or end reservations.
 
     An id may be a reservation's. With no arguments, this ends all the reservations that you have made for yourself.
     """
@@ -112,14 +113,31 @@ def release(selection: Selection, rebooted: bool, here: bool, reason: str) -> No
             )
     else:
         reserved = [job_id for job_id in selection.ids if queue.machine.folder.has(f"{job_id}.{reservations.SUFFIX}")]
-        if len(reserved) < len(selection.ids) or selection.searches:
-            _release_jobs(queue, _without_ids(selection, reserved), rebooted, here, reason)
+        selection = _without_ids(selection, reserved)
+        resumed = [] if rebooted else _release_suspended(queue, selection, reason)
+        selection = _without_ids(selection, resumed)
+        if selection.ids or selection.searches:
+            released = _release_held(queue, selection, rebooted, here, reason)
+            if released or not resumed:
+                say(f"{job_list(released)} released." if released else "no held job matches.")
     if reserved:
         queue.release(reserved, reason)
         say(f"reservation {', '.join(map(str, reserved))} released.")
 
 
-def _release_jobs(queue: Queue, selection: Selection, rebooted: bool, here: bool, reason: str) -> None:
+def _release_suspended(queue: Queue, selection: Selection, reason: str) -> list[int]:
+    """Returns the ids of the selected jobs that are suspended. Of those that are not named, only the held ones."""
+    revival.revive_keeper(queue.machine, queue.machine.scan())
+    job_ids = []
+    for ticket in suspending.suspended(queue.machine, selection):
+        held_by = ticket.suspension.held_by if ticket.suspension else None
+        if ticket.id in selection.ids or held_by is not None:
+            say(f"job {ticket.id} {queue.set_suspended(ticket.id, False, reason)}.")
+            job_ids.append(ticket.id)
+    return job_ids
+
+
+def _release_held(queue: Queue, selection: Selection, rebooted: bool, here: bool, reason: str) -> list[int]:
     own, others = steering.open_own(queue), targets.others_listings(queue.machine, selection)
     rows = targets.live_rows(own, queue.machine, _without_ids(selection, others), "release")
     rows = [row for row in rows if row.held and (row.held == holds.REBOOT or not rebooted)]
@@ -133,8 +151,7 @@ def _release_jobs(queue: Queue, selection: Selection, rebooted: bool, here: bool
         if rows:
             queue.record_own([row.id for row in rows], None, reason)
         own.release(rows, here=here)
-    job_ids = [*(row.id for row in rows), *others, *ordered]
-    say(f"{job_list(job_ids)} released." if job_ids else "no held job matches.")
+    return [*(row.id for row in rows), *others, *ordered]
 
 
 def _runnable_here(own: Steering, selection: Selection, rows: Sequence[Row], here: bool) -> list[Row]:

@@ -68,6 +68,11 @@ def _show_hosts(words: tuple[str, ...], timeout: float, as_json: bool) -> None:
 def _show_machine(uid: int | None, name: str | None, sweep: int | None, whole: bool, as_json: bool) -> None:
     machine = open_machine()
     observation = observe(machine)
+    if observation.snapshot.scan.keeperless:
+        from gpurun.client.revival import revive_keeper
+
+        if revive_keeper(machine, observation.snapshot.scan):
+            observation = observe(machine)
     if as_json:
         document = overview.overview(machine, observation, limits_of=uid)
         print_json({**document, "jobs": _matching(document, uid, name, sweep)})

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from rich.text import Text
 
@@ -39,7 +40,7 @@ def lines(details: Details, width: int) -> list[Text]:
     ]
     blocks = [
         [cell(details["summary"], "bold"), *(_field(label, value) for label, value in fields if value)],
-        list(map(cell, why.live(status))) if status and status["state"] in ("waiting", "held") else [],
+        list(map(cell, why.live(status))) if status and status["state"] in ("waiting", "held", "suspended") else [],
         _failed_lines(details, width) or _log_tail(details),
         list(map(cell, summaries.next_steps(details))),
     ]
@@ -68,9 +69,11 @@ def _live_fields(job: Why, now: float) -> Iterator[_Field]:
         yield "Submitted", local_time(job["submitted"])
     if started is None:
         return
-    yield "Started", f"{local_time(started)}, after waiting {duration(max(seconds_waited(job, started), 0))}"
+    earlier = job["ran_before"] or 0
+    waited = duration(max(seconds_waited(job, started) - earlier, 0))
+    yield "Resumed" if earlier else "Started", f"{local_time(started)}, after waiting {waited}"
     limit = "" if job["ends"] is None else f", and its time limit is at {local_time(job['ends'])}"
-    yield "Running", f"for {duration(max(now - started, 0))}{limit}"
+    yield "Running", f"for {duration(earlier + max(now - started, 0))}{limit}"
     if job["labels"]:
         booked = "" if job["memory_booked"] is None else f", of {size(job['memory_booked'])} booked"
         yield "Memory", size(job["memory_used"]) + booked
@@ -88,8 +91,13 @@ def _ended_fields(job: HistoryRow) -> Iterator[_Field]:
     if job["started"] is None:
         yield "Ended", local_time(job["ended"])
         return
-    yield "Started", f"{local_time(job['started'])}, after waiting {duration(job['waited'])}"
-    yield "Ended", f"{local_time(job['ended'])}, after running {duration(job['ran'])}"
+    earlier = job["ran_before"]
+    if job["labels"] or not earlier:  # Otherwise it has ended while it was suspended.
+        yield (
+            "Resumed" if earlier else "Started",
+            f"{local_time(job['started'])}, after waiting {duration(job['waited'])}",
+        )
+    yield "Ended", f"{local_time(job['ended'])}, after running {duration(earlier + (job['ran'] or 0))}"
     if job["labels"]:
         yield "Memory", f"{size(job['peak_memory'])} at most, in its samples" if job["peak_memory"] else None
         yield "Busy", _busy(job)
@@ -114,7 +122,8 @@ def _attempts(details: Details) -> Iterator[_Field]:
     runs = details["runs"]
     if not any(run["requeued"] for run in runs):
         return
-    for number, run in list(enumerate(runs, 1))[-_MAX_RUNS:]:
+    numbers = accumulate(not run["ran_before"] for run in runs)  # A resumed job goes on with the same attempt.
+    for number, run in list(zip(map(int, numbers), runs, strict=True))[-_MAX_RUNS:]:
         where = f" on GPU {gpu_range(run['labels'])}" if run["labels"] else ""
         yield f"Attempt {number}", f"{local_time(run['started'] or 0)}, {duration(run['ran'])}{where}: {run['outcome']}"
 

@@ -22,6 +22,7 @@ STATE_STYLES = {
     "shared": "cyan",
     "reserved": "magenta",
     "unmanaged": "yellow",
+    "suspended": "magenta",
     "lingering": "yellow",
     "orphaned": "yellow",
     "drained": "red",

@@ -25,8 +25,10 @@ from gpurun.cli.views.parts import (
 )
 from gpurun.driver import wording
 from gpurun.model.listing import BY_OPERATOR
+from gpurun.model.settings import HARD_LIMIT, WARN
 from gpurun.report.documents import GpuStatus, JobStatus, LimitsStatus, Status, UnmanagedProcess, time_to_start
 from gpurun.report.overview import LeftOut
+from gpurun.state import bookings
 from gpurun.text import counted, gpu_range
 
 QUEUED = ("waiting", "held")
@@ -61,7 +63,21 @@ def _notes(status: Status) -> list[Text]:
     lines = health_notes(status["gpus"])
     for found in status["double_bookings"]:
         lines += [cell(f"{found['message']}.", "red"), copyable(found["cure"])]
+    lines += _booking_rules(status)
     return lines + _limits(status["limits"]) if status["limits"] else lines
+
+
+def _booking_rules(status: Status) -> list[Text]:
+    """The default rule is worth a line only while a job has a booking."""
+    rules = {gpu["label"]: gpu["booking_rule"] for gpu in status["gpus"]}
+    booked = [job for job in status["jobs"] if job["booking_rule"]]
+    if not booked and set(rules.values()) <= {WARN}:
+        return []
+    lines = [cell(f"Memory {text}.", "dim") for text in bookings.sentences(rules)]
+    for job in booked:
+        if job["booking_rule"] != HARD_LIMIT and not job["parent"] and HARD_LIMIT in map(rules.get, job["labels"]):
+            lines.append(cell(f"Job {job['id']} has no hard limit. To see why: gpuctl doctor --self-test", "yellow"))
+    return lines
 
 
 def _limits(limits: LimitsStatus) -> list[Text]:
@@ -173,11 +189,14 @@ def health_notes(gpus: Sequence[GpuStatus]) -> list[Text]:
 
 def elapsed(job: JobStatus, now: float) -> str:
     """How long the job has run, followed by its time limit if it has one."""
+    earlier = job["ran_before"] or 0
+    if job["state"] == "suspended":
+        return duration(int(earlier)) + (f"/{duration(round(job['time_limit']))}" if job["time_limit"] else "")
     if job["started"] is None or job["started"] > now:
         return "-"
-    text = duration(int(now - job["started"]))
+    text = duration(int(earlier + now - job["started"]))
     if job["ends"] is not None:
-        text += f"/{duration(round(job['ends'] - job['started']))}"
+        text += f"/{duration(round(earlier + job['ends'] - job['started']))}"
     return text
 
 
@@ -201,7 +220,7 @@ def wait_reason(job: JobStatus, now: float) -> str:
     """Why the job waits, and when it should start if that is known."""
     text = job["reason"] or ""
     if within := time_to_start(job, now):
-        text += f"; should start within {within}"
+        text += f"; should {'resume' if job['state'] == 'suspended' else 'start'} within {within}"
     return text
 
 

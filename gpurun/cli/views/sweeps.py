@@ -33,7 +33,7 @@ def progress(lines: Lines) -> str:
 
 def _merged(sweep: JobStatus, lines: Sequence[JobStatus]) -> JobStatus:
     merged = sweep.copy()
-    running = [line for line in lines if line["state"] != "waiting"]
+    running = [line for line in lines if line["state"] not in ("waiting", "suspended")]
     labels = {label for line in running for label in line["labels"]}
     merged["labels"] = sorted(labels, key=lambda label: (len(label), label))
     counts, notes = progress(sweep["lines"]) if sweep["lines"] else "", []

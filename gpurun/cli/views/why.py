@@ -30,6 +30,8 @@ def live(job: Why) -> list[str]:
         who = "An administrator can" if job["hold"] == BY_OPERATOR else "To"
         release = f"{who} let it start: gpuctl release {job['id']}"
         return [f"{_subject(job)} does not start, because {job['reason']}.", release]
+    if job["state"] == "suspended":
+        return [f"{_subject(job)} is suspended ({job['reason']}).", *(f"  {holder}" for holder in job["holders"])]
     where = f" on GPU {','.join(job['labels'])}" if job["labels"] else ""
     notes = f" ({job['reason']})" if job["reason"] else ""
     return [f"{_subject(job)} does not wait: it is {job['state']}{where}{notes}."]

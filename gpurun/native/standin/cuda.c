@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,7 +15,7 @@
 
 enum {
     OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, DEVICE_UNAVAILABLE = 46, NO_DEVICE = 100,
-    INVALID_DEVICE = 101, INVALID_CONTEXT = 201,
+    INVALID_DEVICE = 101, INVALID_CONTEXT = 201, OPERATING_SYSTEM = 304,
 };
 
 #define CONTEXT_SIZE (64LL << 20)
@@ -162,7 +163,20 @@ EXPORT int cuDeviceTotalMem_v2(size_t *bytes, int ordinal)
 
 static int save(const struct context *context)
 {
-    return pwrite(context->fd, &context->record, sizeof context->record, 0) == sizeof context->record ? OK : OUT_OF_MEMORY;
+    size_t size = offsetof(struct context_record, checkpoint);
+    return pwrite(context->fd, &context->record, size, 0) == (ssize_t)size ? OK : OUT_OF_MEMORY;
+}
+
+/* Every call blocks while another process has locked or checkpointed this one. */
+static int wait_until_running(const struct context *context)
+{
+    struct context_record record;
+    while (pread(context->fd, &record, sizeof record, 0) == sizeof record && state_of(&record) != RUNNING) {
+        if (state_of(&record) == FAILED)
+            return OPERATING_SYSTEM;
+        usleep(10000);
+    }
+    return OK;
 }
 
 static bool admits_context(int at)
@@ -187,8 +201,8 @@ static int open_context(struct context *context)
     memcpy(context->record.uuid, machine.device[context->device].uuid, sizeof context->record.uuid);
     strcpy(path, draft);
     strrchr(path, '/')[1] = 'c';
-    if (fchmod(context->fd, 0644) != 0 || fcntl(context->fd, F_SETLK, &lock) != 0 || save(context) != OK ||
-        rename(draft, path) != 0) {
+    if (fchmod(context->fd, 0644) != 0 || fcntl(context->fd, F_SETLK, &lock) != 0 ||
+        ftruncate(context->fd, sizeof context->record) != 0 || save(context) != OK || rename(draft, path) != 0) {
         close(context->fd);
         return DEVICE_UNAVAILABLE;
     }
@@ -236,29 +250,37 @@ EXPORT int cuCtxDestroy_v2(struct context *context)
         READY(0);                                                                                                      \
         if (!current || !current->users)                                                                               \
             return INVALID_CONTEXT;                                                                                    \
+        if (wait_until_running(current) != OK)                                                                         \
+            return OPERATING_SYSTEM;                                                                                   \
     } while (0)
 
 EXPORT int cuMemGetInfo_v2(size_t *available, size_t *total)
 {
     IN_CONTEXT();
     machine_refresh(&machine, true);
-    const struct device *device = &machine.device[current->device];
-    long long left = device->memory - device->reserved - machine_used(&machine, current->device);
+    long long left = machine_free(&machine, current->device), size = machine.device[current->device].memory;
+    limit_apply(&machine, current->device, &left, &size);
     *available = left > 0 ? (size_t)left : 0;
-    *total = (size_t)device->memory;
+    *total = (size_t)size;
     return OK;
 }
 
-/* A device pointer here is the address of a host variable that holds the allocation's size. */
+/* A device pointer here is the address of one of these. All the bytes of an allocation have one value. */
+struct allocation {
+    size_t size;
+    unsigned char value;
+};
+
 EXPORT int cuMemAlloc_v2(uintptr_t *pointer, size_t size)
 {
-    size_t available, total, *note;
+    size_t available, total;
+    struct allocation *note;
     int result = cuMemGetInfo_v2(&available, &total);
     if (result != OK)
         return result;
     if (size > available || !(note = malloc(sizeof *note)))
         return OUT_OF_MEMORY;
-    *note = size;
+    *note = (struct allocation){size, 0};
     *pointer = (uintptr_t)note;
     current->record.memory += (int64_t)size;
     return save(current);
@@ -269,7 +291,7 @@ EXPORT int cuMemFree_v2(uintptr_t pointer)
     IN_CONTEXT();
     if (!pointer)
         return INVALID_VALUE;
-    current->record.memory -= (int64_t)*(size_t *)pointer;
+    current->record.memory -= (int64_t)((struct allocation *)pointer)->size;
     free((void *)pointer);
     return save(current);
 }
@@ -277,10 +299,19 @@ EXPORT int cuMemFree_v2(uintptr_t pointer)
 /* This is the only call that counts as work. The GPU reports full utilization for a second after it. */
 EXPORT int cuMemsetD8_v2(uintptr_t pointer, unsigned char value, size_t count)
 {
-    (void)pointer, (void)value, (void)count;
+    (void)count;
     IN_CONTEXT();
+    if (pointer)
+        ((struct allocation *)pointer)->value = value;
     current->record.busy_until_ms = now_ms() + BUSY_MS;
     return save(current);
+}
+
+EXPORT int cuMemcpyDtoH_v2(void *host, uintptr_t pointer, size_t count)
+{
+    IN_CONTEXT();
+    memset(host, ((struct allocation *)pointer)->value, count);
+    return OK;
 }
 
 EXPORT int cuCtxSynchronize(void)

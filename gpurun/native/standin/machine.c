@@ -27,7 +27,8 @@ struct field {
 static const struct field driver_fields[] = {
     TEXT(machine, version), NUMBER(machine, cuda_version), NUMBER(machine, init_error), NUMBER(machine, count_error),
     NUMBER(machine, init_delay_ms), NUMBER(machine, hang), NUMBER(machine, crash), NUMBER(machine, old_driver),
-    NUMBER(machine, nodes), NUMBER(machine, cuda_reversed), NUMBER(machine, nvml_starts_cuda), {NULL, 0, 0},
+    NUMBER(machine, nodes), NUMBER(machine, cuda_reversed), NUMBER(machine, nvml_starts_cuda),
+    TEXT(machine, checkpoint_errors), NUMBER(machine, copy_delay_ms), NUMBER(machine, lists_saved), {NULL, 0, 0},
 };
 static const struct field device_fields[] = {
     TEXT(device, uuid), TEXT(device, name), TEXT(device, unsupported), TEXT(device, errors), TEXT(device, near_cpus),
@@ -39,7 +40,7 @@ static const struct field device_fields[] = {
     NUMBER(device, persistence), NUMBER(device, recovery_action), NUMBER(device, rows_corrected),
     NUMBER(device, rows_uncorrected), NUMBER(device, remap_pending), NUMBER(device, remap_failed),
     NUMBER(device, ecc_errors), NUMBER(device, retirement_pending), NUMBER(device, clock_events),
-    NUMBER(device, fabric_state), NUMBER(device, fabric_status), {NULL, 0, 0},
+    NUMBER(device, fabric_state), NUMBER(device, fabric_status), NUMBER(device, memory_limits), {NULL, 0, 0},
 };
 static const struct field process_fields[] = {
     NUMBER(process, pid), NUMBER(process, memory), NUMBER(process, kinds), NUMBER(process, utilization), {NULL, 0, 0},
@@ -60,6 +61,22 @@ int64_t now_ms(void)
     struct timespec now;
     clock_gettime(CLOCK_BOOTTIME, &now);
     return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+int listed(const char *list, const char *key, int otherwise)
+{
+    size_t length = strlen(key);
+    for (const char *at = list; (at = strstr(at, key)); at += length)
+        if ((at == list || at[-1] == ' ') && at[length] == '=')
+            return atoi(at + length + 1);
+    return otherwise;
+}
+
+int state_of(const struct context_record *record)
+{
+    if (now_ms() < record->checkpoint.reached_ms)
+        return record->checkpoint.state == CHECKPOINTED ? CHECKPOINTING : RESTORING;
+    return (int)record->checkpoint.state;
 }
 
 /* Set the fields of `target` from tab-separated key=value pairs. */
@@ -127,7 +144,8 @@ static void read_context(struct machine *machine, int folder, const char *name)
         return;
     if (fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK) {
         unlinkat(folder, name, 0);
-    } else if (pread(fd, &record, sizeof record, 0) == sizeof record) {
+    } else if (pread(fd, &record, sizeof record, 0) == sizeof record &&
+               (machine->lists_saved || (state_of(&record) != CHECKPOINTED && state_of(&record) != FAILED))) {
         for (int at = 0; at < machine->devices && machine->processes < MAX_PROCESSES; at++)
             if (strncmp(record.uuid, machine->device[at].uuid, sizeof record.uuid) == 0)
                 machine->process[machine->processes++] =
@@ -171,4 +189,9 @@ long long machine_used(const struct machine *machine, int device)
         if (machine->process[at].device == device && machine->process[at].memory > 0)
             used += machine->process[at].memory;
     return used;
+}
+
+long long machine_free(const struct machine *machine, int device)
+{
+    return machine->device[device].memory - machine->device[device].reserved - machine_used(machine, device);
 }

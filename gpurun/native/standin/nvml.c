@@ -13,7 +13,7 @@
 enum {
     OK = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6,
     INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, FUNCTION_NOT_FOUND = 13, GPU_IS_LOST = 15, VERSION_MISMATCH = 18,
-    ARGUMENT_VERSION_MISMATCH = 25,
+    OPERATING_SYSTEM = 17, ARGUMENT_VERSION_MISMATCH = 25,
 };
 
 typedef void *handle; /* The device's position, plus 1. */
@@ -23,6 +23,7 @@ struct process_info_v1 { unsigned pid; unsigned long long memory; };
 struct field_value { unsigned id, scope; long long timestamp, latency; unsigned type, result; unsigned long long value; };
 struct fabric_info { unsigned char cluster[16]; unsigned status, clique; unsigned char state; };
 struct process_info { unsigned pid; unsigned long long memory; unsigned gpu_instance, compute_instance; };
+struct limits { const char *folder; unsigned long long soft, hard, used; }; /* Only the getter has `used`. */
 struct utilization { unsigned gpu, memory; };
 struct process_sample { unsigned pid; unsigned long long time; unsigned sm, memory, encoder, decoder; };
 struct pci_info { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; };
@@ -44,16 +45,6 @@ struct view {
 static int position(handle gpu)
 {
     return (int)(intptr_t)gpu - 1;
-}
-
-/* The number after "key=" in a list of such pairs that are separated by spaces, or `otherwise`. */
-static int listed(const char *list, const char *key, int otherwise)
-{
-    size_t length = strlen(key);
-    for (const char *at = list; (at = strstr(at, key)); at += length)
-        if ((at == list || at[-1] == ' ') && at[length] == '=')
-            return atoi(at + length + 1);
-    return otherwise;
 }
 
 static int failure_of(const struct device *device, const char *call, const char *field)
@@ -405,6 +396,41 @@ EXPORT int nvmlDeviceGetMemoryInfo(handle gpu, struct memory_v1 *memory)
     int result = read_memory(__func__, gpu, false, &full);
     *memory = (struct memory_v1){full.total, full.free, full.used + full.reserved}; /* The reserve counts as used. */
     return result;
+}
+
+static int check_limits(const struct device *device, const struct limits *limits)
+{
+    if (!device->memory_limits)
+        return FUNCTION_NOT_FOUND;
+    if (device->mig || device->instance >= 0)
+        return NOT_SUPPORTED;
+    return access(limits->folder, F_OK) == 0 ? OK : OPERATING_SYSTEM;
+}
+
+EXPORT int nvmlDeviceSetMemoryLimits_v1(handle gpu, const struct limits *limits)
+{
+    LOOK(gpu, NULL, false);
+    int result = check_limits(&view.device, limits);
+    if (result != OK || geteuid() != 0)
+        return result != OK ? result : NO_PERMISSION;
+    if (limits->soft > limits->hard || (limits->hard != ~0ULL && limits->hard > (unsigned long long)view.device.memory))
+        return INVALID_ARGUMENT;
+    return limit_set(&view.device, limits->folder, (long long)limits->hard) ? OK : OPERATING_SYSTEM;
+}
+
+EXPORT int nvmlDeviceGetMemoryLimits_v1(handle gpu, struct limits *limits)
+{
+    LOOK(gpu, NULL, false);
+    int result = check_limits(&view.device, limits);
+    long long limit = result == OK ? limit_get(&view.device, limits->folder) : -1;
+    if (limit < 0)
+        return result != OK ? result : NOT_FOUND;
+    pthread_mutex_lock(&mutex);
+    machine_refresh(&machine, true);
+    long long used = limit_used(&machine, position(gpu), limits->folder);
+    pthread_mutex_unlock(&mutex);
+    *limits = (struct limits){limits->folder, 0, (unsigned long long)limit, (unsigned long long)used};
+    return OK;
 }
 
 static int list_processes(const char *call, handle gpu, int kind, int version, unsigned *count, void *list)

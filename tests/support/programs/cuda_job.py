@@ -1,5 +1,6 @@
 """A CUDA program for the real driver or the stand-in. It prints its pid and the UUIDs that it sees, allocates on the
-first, and holds that until stdin closes. Usage: cuda_job.py [MIB] [busy]"""
+first, and holds that until stdin closes. With `answer`, it says for each line of stdin whether its data are intact.
+Usage: cuda_job.py [MIB] [busy] [answer]"""
 
 import ctypes
 import os
@@ -27,9 +28,16 @@ call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
 call("cuCtxSetCurrent", context)
 size = ctypes.c_size_t(int(sys.argv[1] if len(sys.argv) > 1 else 16) << 20)
 call("cuMemAlloc_v2", ctypes.byref(pointer), size)
+if "answer" in sys.argv:
+    call("cuMemsetD8_v2", pointer, 1, size)
 print(os.getpid(), *seen, flush=True)
 while True:
     if "busy" in sys.argv:
         call("cuMemsetD8_v2", pointer, 1, size)
-    if select.select([0], [], [], 0.1)[0] and not os.read(0, 100):
-        break
+    if select.select([0], [], [], 0.1)[0]:
+        if not os.read(0, 100):
+            break
+        if "answer" in sys.argv:
+            data = ctypes.create_string_buffer(4096)
+            call("cuMemcpyDtoH_v2", data, pointer, ctypes.c_size_t(len(data)))
+            print("intact" if set(data.raw) == {1} else "changed", flush=True)

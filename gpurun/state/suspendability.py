@@ -1,0 +1,59 @@
+"""Whether a running job can be suspended. Each reason is worded to follow "because"."""
+
+from gpurun.driver import checkpoints
+from gpurun.host import memory, processes
+from gpurun.model.ticket import SAVING, Suspension, Ticket
+from gpurun.scheduler.job_use import family
+from gpurun.state.snapshot import Snapshot
+from gpurun.units import GIB, format_size
+
+_HOST_RESERVE = GIB  # What a suspension must leave to the other processes.
+
+
+def lasting_obstacle(ticket: Ticket, snapshot: Snapshot, driver: str | None) -> str:
+    """What the job or the machine is like that rules it out, or nothing."""
+    for gpu in snapshot.gpus:
+        if gpu.uuid in ticket.gpus and (problem := checkpoints.obstacle(gpu, driver)):
+            return problem
+    if ticket.parent is not None or len(family(ticket, snapshot.tickets.values())) > 1:
+        return "it runs inside another job" if ticket.parent else "other jobs run inside it"
+    if ticket.request.container:
+        return "it runs in a container"
+    listed = [process for gpu in snapshot.gpus for process in gpu.processes if process.job == ticket.id]
+    if len(pids := {process.pid for process in listed}) > 1:
+        return f"{len(pids)} of its processes use the GPU, and only one can be saved"
+    if any(each.job == ticket.id for gpu in snapshot.gpus if gpu.uuid not in ticket.gpus for each in gpu.processes):
+        return "it uses a GPU outside its lease"
+    if any(process.graphics for process in listed):
+        return "it draws graphics on the GPU"
+    if any(process.uid not in (None, ticket.uid) for process in listed):
+        return "its process on the GPU is another user's"
+    if any(process.memory is None for process in listed):
+        return "the driver does not tell how much memory it uses"
+    return ""
+
+
+def check(ticket: Ticket, snapshot: Snapshot) -> Suspension | str:
+    """The first step of suspending a job that has no lasting obstacle, or else why that must wait."""
+    by_gpu = {gpu.uuid: [each for each in gpu.processes if each.job == ticket.id] for gpu in snapshot.gpus}
+    if any(gpu.is_lost for gpu in snapshot.gpus if gpu.uuid in ticket.gpus) or not by_gpu.keys() >= set(ticket.gpus):
+        return "its GPU cannot be read"
+    process = next((processes.process(each.pid) for listed in by_gpu.values() for each in listed), None)
+    if process is None:
+        return "the driver lists no process of it on the GPU"
+    if process.stopped:
+        return "it is stopped"
+    sizes = tuple(sum(each.memory or 0 for each in by_gpu[uuid]) for uuid in ticket.gpus)
+    # Other jobs that are being saved will take their parts too.
+    others = (other.suspension for other in snapshot.tickets.values() if other.id != ticket.id and other.suspension)
+    promised = sum(sum(each.memory) for each in others if each.step == SAVING)
+    if sum(sizes) + promised + _HOST_RESERVE > memory.available_to(process.pid):
+        return f"the host has too little free memory for its {format_size(sum(sizes))}"
+    return Suspension(SAVING, snapshot.now, process.pid, process.start, sizes)
+
+
+def has_left_gpus(ticket: Ticket, snapshot: Snapshot) -> bool:
+    """Whether the driver can read the job's GPUs, and shows nothing of the job on any."""
+    readable = {gpu.uuid for gpu in snapshot.gpus if gpu.capacity}
+    remains = any(each.job == ticket.id for gpu in snapshot.gpus for each in gpu.processes)
+    return readable >= set(ticket.gpus) and not remains

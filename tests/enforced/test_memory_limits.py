@@ -1,0 +1,67 @@
+"""A booking as a hard limit on the job's cgroup."""
+
+import pytest
+from enforced_site import ANN, MINORS
+from harness import wait_until
+from switching import cuda_job
+
+from gpurun.enforced import fence
+
+pytestmark = pytest.mark.root
+
+
+@pytest.fixture
+def site(site):
+    for gpu in site.gpus:
+        gpu.memory_limits = True
+    site.hardware.save()
+    return site
+
+
+def test_a_job_cannot_allocate_beyond_its_booking_even_with_several_processes(site):
+    shell = site.shell_in_job("-m", "2G", uid=ANN)
+    program = " ".join(cuda_job(site))
+    assert shell.ask(f"{program} 3000 2>&1 </dev/null") == "cuMemAlloc_v2 failed with 2"
+    assert "failed" not in shell.ask(f"sleep 1000 | {program} 1500 &")
+    assert shell.ask(f"gpurun -q -m 1G {program} 900 2>&1 </dev/null") == "cuMemAlloc_v2 failed with 2"
+    assert shell.ask("echo $GPURUN_MEMORY_FRACTION") == "1"  # CUDA gives the limit as the GPU's size.
+    assert site.jobs()[shell.id]["booking_rule"] == "hard"
+    assert "bookings are hard limits" in site.run("gpuctl", uid=ANN).stdout
+    site.run("gpurun", *cuda_job(site), 20_000, uid=ANN)
+
+
+@pytest.mark.slow
+def test_the_self_test_checks_the_limit_and_suspending(site):
+    findings = {each["check"]: each for each in site.json("doctor", "--self-test", uid=ANN, status=None)["findings"]}
+    assert "could not allocate more" in findings["memory limit"]["message"]
+    assert "data intact" in findings["suspend"]["message"]
+    for gpu in site.gpus:
+        gpu.errors["SetMemoryLimits_v1"] = 3
+    site.hardware.save()
+    assert site.finding("memory limit", "problem", "--self-test", uid=ANN)
+
+
+def test_a_limit_that_cannot_be_set_is_not_called_one(site):
+    site.gpus[0].errors["SetMemoryLimits_v1"] = 999
+    site.hardware.save()
+    job = site.hold("-m", "2G", "--devices", "0", uid=ANN)
+    site.until_said(job, "is not a hard limit, because the driver refused it")
+    assert site.jobs()[job.id]["booking_rule"] == "warn"
+    assert f"Job {job.id} has no hard limit" in site.run("gpuctl").stdout
+
+
+@pytest.mark.parametrize("kill_keeper", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_fence_stays_closed_until_the_limit_is_set(site, kill_keeper):
+    site.hardware.init_delay_ms = 1500
+    site.hardware.save()
+    job = site.spawn(
+        "gpurun", "-m", "2G", "--devices", "0", "sh", "-c", f"openable; {' '.join(cuda_job(site))} 3000", uid=ANN
+    )
+    wait_until(lambda: site.helpers("gpurun-limit"), "the limit to be set")
+    site.run("gpuctl", "fence")
+    rules = fence.Fence.find(site.scope).rules()
+    assert not (site.ticket(1).get("limits_pending") and rules)
+    if kill_keeper:
+        site.kill_keeper(1)
+    assert job.line() == str(MINORS[0])
+    assert job.wait(60) == 1 and "cuMemAlloc_v2 failed with 2" in job.said
