@@ -17,7 +17,7 @@ _COMMITMENT = 1800.0
 _WIDTH_AGEING = 1800.0
 
 # The tiers of the queue, from front to back.
-_ALLOCATED, _LONG_SUSPENDED, _CLAIMING, _OVERDUE, _NORMAL, _PREEMPTIBLE = range(6)
+_ALLOCATED, _RESUMING, _CLAIMING, _OVERDUE, _NORMAL, _PREEMPTIBLE = range(6)
 
 _Rank = tuple[int, int, float]
 _Ranked = tuple[_Rank, tuple[int, float], int, Ticket]
@@ -122,8 +122,9 @@ def _behind_promoted(ranked: Sequence[_Ranked]) -> list[_Ranked]:
 def _rank(ticket: Ticket, policy: Policy, now: float, urgent: Collection[int]) -> _Rank:
     """The part of the sort key that comes before usage: a tier, the negated priority, and a time. Lower goes first."""
     request = ticket.request
-    if ticket.suspension and turns.is_overdue(ticket, policy, now):
-        return _LONG_SUSPENDED, 0, ticket.waiting_since
+    # A suspended job that another has made room for goes first too, or both would be left suspended.
+    if ticket.suspension and ((ticket.claim and ticket.claim.evicted) or turns.is_overdue(ticket, policy, now)):
+        return _RESUMING, 0, ticket.waiting_since
     if request.preemptible:  # If it went before a normal request, it would start only to be evicted.
         return _PREEMPTIBLE, -request.priority, 0
     if request.allocation:  # A batch system has given it these GPUs, and it has queued there already.

@@ -21,7 +21,7 @@ def _rank(request: Request, state: GpuState) -> tuple[float, ...]:
     """A sort key that puts the best GPU for `request` first."""
     uuid = state.gpu.uuid
     preference = request.prefer.index(uuid) if uuid in request.prefer else len(request.prefer)
-    rank = (state.gpu.ecc_errors > 0, state.claimant is not None, preference)
+    rank = (state.gpu.ecc_errors > 0, state.claimant is not None, bool(state.suspended), preference)
     if request.exclusive:
         return rank
     if request.booked:

@@ -67,6 +67,7 @@ def grant_to_first(
     states = gpu_states_of_machine(gpus, _started(live), policy, now, reservations)
     scheduling = _Pass(Plan({}, {}, {}, {}, {}), states, _by_parent(live)[None], policy, now, reservations)
     queue = scheduling.queue(usage)
+    scheduling.others.unserved.extend(queue[1:])
     if not queue or scheduling.serve(queue[0]) is not None:
         return None
     return queue[0], scheduling.result.grants[queue[0].id]

@@ -19,6 +19,10 @@ def lasting_obstacle(ticket: Ticket, snapshot: Snapshot, driver: str | None) -> 
         return "it runs inside another job" if ticket.parent else "other jobs run inside it"
     if ticket.request.container:
         return "it runs in a container"
+    return _obstacle_in_processes(ticket, snapshot)
+
+
+def _obstacle_in_processes(ticket: Ticket, snapshot: Snapshot) -> str:
     listed = [process for gpu in snapshot.gpus for process in gpu.processes if process.job == ticket.id]
     if len(pids := {process.pid for process in listed}) > 1:
         return f"{len(pids)} of its processes use the GPU, and only one can be saved"
@@ -44,12 +48,15 @@ def check(ticket: Ticket, snapshot: Snapshot) -> Suspension | str:
     if process.stopped:
         return "it is stopped"
     sizes = tuple(sum(each.memory or 0 for each in by_gpu[uuid]) for uuid in ticket.gpus)
-    # Other jobs that are being saved will take their parts too.
-    others = (other.suspension for other in snapshot.tickets.values() if other.id != ticket.id and other.suspension)
-    promised = sum(sum(each.memory) for each in others if each.step == SAVING)
-    if sum(sizes) + promised + _HOST_RESERVE > memory.available_to(process.pid):
+    if sum(sizes) + _being_saved(snapshot) + _HOST_RESERVE > memory.available_to(process.pid):
         return f"the host has too little free memory for its {format_size(sum(sizes))}"
     return Suspension(SAVING, snapshot.now, process.pid, process.start, sizes)
+
+
+def _being_saved(snapshot: Snapshot) -> int:
+    """The bytes of host memory that other suspensions are about to take."""
+    begun = (ticket.suspension for ticket in snapshot.tickets.values() if ticket.suspension)
+    return sum(sum(suspension.memory) for suspension in begun if suspension.step == SAVING)
 
 
 def has_left_gpus(ticket: Ticket, snapshot: Snapshot) -> bool:

@@ -7,6 +7,7 @@ import pytest
 from copies import FIRST_RELEASE, Copy, public_python
 from enforced_site import ANN, BOB
 from harness import CUDA_JOB, UNTIL_GO
+from switching import ask, set_driver, step, suspendable
 
 # Fails if another job is on the same GPU, and otherwise leaves a line that says which GPU it had.
 ALONE = (
@@ -208,3 +209,19 @@ def test_an_upgrade_of_an_enforced_machine_loses_no_job_and_no_history(bare_site
     for job_id in (running.id, waiting.id, newer.id):
         assert site.record(job_id)["cause"] == "exited"
     assert site.history()[1]["name"] == "cooperative" and lab in site.jobs()
+
+
+def test_the_release_may_use_a_suspended_jobs_gpu_but_never_beside_it(one, old):
+    job = suspendable(one, size=512)
+    other = one.spawn("gpurun", "-w", *CUDA_JOB, 24_000, **old)
+    other.line()
+    assert [each["state"] for each in one.jobs(**old).values()] == ["running", "waiting"]
+    one.kill_agents()
+    ask(job)
+    set_driver(one, copy_delay_ms=1500)
+    assert not job.has_output and other.finish() == 0
+    one.until(lambda: step(one, job) == "restoring", "the job to get its GPU back")
+    one.refusal(status=75, **old)
+    assert job.line() == "intact"
+    one.refusal(status=75, **old)
+    assert one.json("history", **old)["jobs"][0]["cause"] == "suspended"

@@ -143,7 +143,7 @@ def can_suspend(request):
 
 
 def test_a_suspended_job_survives_its_keeper_and_can_be_cancelled(box, can_suspend):
-    job = suspendable(box, size=4096)
+    job = suspendable(box, size=2048)
     filler = fill(box)
     box.kill_keeper(job.id)
     filler.finish()

@@ -5,14 +5,13 @@ TEST_RECIPES is the bin folder of an environment that has those libraries and gp
 
 import ast
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from api_programs import source
-from harness import ROOT
+from harness import docs_block
 
 pytestmark = pytest.mark.slow
 
@@ -35,9 +34,7 @@ def require(*modules):
 
 
 def block(heading, language, page="recipes.md"):
-    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    (code,) = re.findall(rf"```{language}\n(.*?)```", section, re.DOTALL)
-    return code
+    return docs_block(page, heading, language)
 
 
 def runs(box):

@@ -81,6 +81,22 @@ def test_the_time_limit_also_ends_leftovers():
     assert (10, on.Terminate()) in job.until(10)
 
 
+def test_a_jobs_own_signal_comes_ahead_of_the_limit_and_the_kill_does_not():
+    job = running(1000, signal=10, signal_lead=120)
+    signals = [(time, action) for time, action in job.until(1030) if isinstance(action, on.Terminate | on.Kill)]
+    assert signals == [(880, on.Terminate(10)), (1030, on.Kill())]
+    assert (30, on.Terminate(10)) in running(60, signal=10, signal_lead=120).until(30)
+
+
+def test_the_time_limit_stands_still_while_a_job_is_suspended():
+    job = running(1000)
+    job.until(400)
+    job.on(on.Suspended(400))
+    assert job.until(5000) == []
+    job.on(on.Resumed(5000))
+    assert (5600, on.Terminate()) in job.until(5600)
+
+
 def test_killing_leftovers_is_no_failure_of_the_job():
     job = running(kill_leftovers=True)
     assert job.on(on.CommandEnded(0), on.LeftoversSeen(), on.LeftoversSeen()) == [on.Terminate()]
@@ -154,7 +170,7 @@ EVENTS = st.one_of(
     st.builds(on.Evicted, st.sampled_from(["preempted", "idle"]), st.just("for job 2"), st.none()),
     st.builds(on.CommandEnded, st.sampled_from([None, 0, 1])),
     st.builds(on.Reported, st.sampled_from([0, 9])),
-    st.sampled_from([on.Preparing(), on.CleanedUp()]),
+    st.sampled_from([on.Preparing(), on.CleanedUp(), on.Suspended(0.5)]),
     st.sampled_from([on.Entered(), on.LeftoversSeen(), on.Emptied(), on.AskedAgain(), on.Tick(), on.Cancel("ann")]),
 )
 FINAL_EVENTS = st.sampled_from([on.Disconnected(), on.HandedOver(), on.Rejected("left", "", REFUSAL)])
@@ -192,11 +208,15 @@ class AnyOrder(RuleBasedStateMachine):
         self.give(on.Entered())
         self.give(on.Started(self.job.now, time_limit, cleans_up))
 
+    @rule()
+    def resume(self):
+        self.give(on.Resumed(self.job.now))
+
     @rule(seconds=SECONDS)
     def wait(self, seconds):
         self.job.until(self.job.now + seconds)
         life, now = self.job.life, self.job.now
-        if life.state in HOLDING and life.run.time_limit is not None and not life.cause:
+        if life.state in set(HOLDING) - {State.SUSPENDED} and life.run.time_limit is not None and not life.cause:
             assert now < life.run.started + life.run.time_limit, "a time limit was missed"
         if life.state is State.ENDING and now >= life.run.kill_at:
             assert self.times(on.Kill) and now - self.times(on.Kill)[-1] <= 0.5
@@ -220,7 +240,7 @@ class AnyOrder(RuleBasedStateMachine):
     def term_comes_once_and_kill_a_whole_grace_later(self):
         terms, kills = self.times(on.Terminate), self.times(on.Kill)
         assert len(terms) <= 1
-        assert not kills or kills[0] >= terms[0] + 30
+        assert not kills or kills[0] >= terms[0] + (2 if self.job.life.run.ran_before else 30)
 
     @invariant()
     def nothing_is_recorded_or_signalled_out_of_turn(self):

@@ -17,8 +17,8 @@ IN_SHELL = ("sh", "-c", '"$@"; echo over', "sh")
 
 
 def test_a_job_is_suspended_for_another_and_then_goes_on(one):
-    job = suspendable(one, size=20_000, wrapper=WITH_WORKER)
-    other = one.spawn("gpurun", *CUDA_JOB, 23_000)  # It needs no -w, and could not allocate this beside the first.
+    job = suspendable(one, size=512, wrapper=WITH_WORKER)
+    other = one.spawn("gpurun", *CUDA_JOB, 24_000)  # It needs no -w, and could not allocate this beside the first.
     other.line()
     (worker,) = psutil.Process(job.pid).children()
     assert is_stopped(job.pid) and is_stopped(worker.pid)
@@ -157,12 +157,12 @@ def test_a_job_that_is_also_preemptible_is_ended_only_if_it_cannot_be_suspended(
 
 
 def test_no_restore_is_tried_until_the_memory_is_free(one):
-    job = suspendable(one, size=2000)
+    job = suspendable(one, size=448)
     one.run("gpuctl", "suspend", job.id)
-    one.gpus[0].reserved = 23 * GIB  # The scheduler cannot see this, and a Restore would fail for good.
+    one.gpus[0].reserved = 24 * GIB - (100 << 20)  # The scheduler cannot see this, and a Restore would fail for good.
     one.hardware.save()
     one.run("gpuctl", "release", job.id)
-    one.until_said(job, "cannot resume yet, because it needs 2G")
+    one.until_said(job, "cannot resume yet, because it needs 512M")
     one.until_state(job.id, "suspended")
     one.gpus[0].reserved = 0
     one.hardware.save()

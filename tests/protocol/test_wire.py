@@ -23,9 +23,9 @@ def test_every_released_tag_still_names_one_message():
 
 
 def test_a_message_carries_its_tag_and_the_version_and_no_default():
-    assert json.loads(wire.encode(root_calls.Leave(7))) == {"type": "StepOut", "version": 6, "pid": 7}
+    assert json.loads(wire.encode(root_calls.Leave(7))) == {"type": "StepOut", "version": 7, "pid": 7}
     sent = json.loads(wire.encode(messages.LeaseRequest(Request(gpus=2), 1, 2, 3.0)))
-    assert sent == {"type": "Ask", "version": 6, "request": {"gpus": 2}, "pid": 1, "mark": 2, "arrived": 3.0}
+    assert sent == {"type": "Ask", "version": 7, "request": {"gpus": 2}, "pid": 1, "mark": 2, "arrived": 3.0}
 
 
 def test_an_answer_may_have_fields_from_a_later_version():
@@ -45,7 +45,7 @@ def test_a_keeper_refuses_a_command_that_it_does_not_know(one):
     running, waiting = one.hold("-t", "1h"), one.queue()
     for job in (running, waiting):
         for fields, named in (
-            ({"verb": "suspend", "seconds": 60}, "the verb suspend"),
+            ({"verb": "freeze", "seconds": 60}, "the verb freeze"),
             ({"verb": "cancel", "signal": 10}, "the field signal"),
             ({"type": "Hold\x1b"}, "the type Hold\\x1b"),
         ):

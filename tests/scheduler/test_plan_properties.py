@@ -41,9 +41,8 @@ def scenarios(draw):
     limits = st.none() | MOMENTS.map(lambda moment: moment + 60)
     tickets = []
     for job_id in range(1, draw(st.integers(2, 16))):
-        request = draw(
-            requests(len(gpus), time=limits, deadline=limits, preemptible=st.sampled_from([False] * 3 + [True]))
-        )
+        seldom = st.sampled_from([False] * 3 + [True])
+        request = draw(requests(len(gpus), time=limits, deadline=limits, preemptible=seldom, suspendable=seldom))
         eligible = draw(st.sampled_from([gpus, gpus, gpus[: request.gpus], gpus[-request.gpus :]]))
         uuids = tuple(gpu.uuid for gpu in eligible)
         tickets.append(Ticket(job_id, draw(st.integers(1, 3)), request, -draw(MOMENTS), eligible=uuids, weight=1))
@@ -79,7 +78,8 @@ def test_capacity_is_never_exceeded_and_grants_are_all_or_nothing(scenario):
         if ticket.id in result.grants:
             assert len(set(places[ticket.id]) & set(ticket.eligible)) == len(places[ticket.id]) == ticket.request.gpus
         if ticket.id in result.evictions:
-            assert ticket.request.preemptible
+            is_suspended = result.evictions[ticket.id].cause == "suspended"
+            assert ticket.request.suspendable if is_suspended else ticket.request.preemptible
             assert not tickets[result.evictions[ticket.id].for_job - 1].request.preemptible
 
 

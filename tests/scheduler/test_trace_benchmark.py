@@ -13,6 +13,7 @@ from gpurun.ledger.folder import Folder
 from gpurun.model.ticket import EXPIRED, Record
 
 HEADER = "submit_s,duration_s,gpus,user"
+SWITCHING = ("gpurun, suspending", "gpurun, 2h slices")
 
 
 def benchmark(*words):
@@ -33,10 +34,14 @@ def test_each_scheduler_gives_the_waits_that_follow_from_its_rule(tmp_path):
         "worst_wait",
         "wide_mean_wait",
         "utilization",
+        "longest_suspension",
     }
     waits = {(row["scheduler"], row["limits"]): (row["mean_wait"], row["worst_wait"]) for row in results}
     passes, waits_behind = (330, 990), (690, 1080)
+    # The wide job waits 30 s for the first to be suspended, which then loses those, 100 s and another 30 s.
+    switches = pytest.approx(((160 + 30 + 120) / 3, 160))
     assert waits == {
+        **{(name, limits): switches for name in SWITCHING for limits in ("absent", "overestimated")},
         ("gpurun", "absent"): waits_behind,
         ("gpurun", "overestimated"): passes,
         ("first-fit", "absent"): passes,
@@ -44,7 +49,8 @@ def test_each_scheduler_gives_the_waits_that_follow_from_its_rule(tmp_path):
         ("strict", "absent"): waits_behind,
         ("strict", "overestimated"): waits_behind,
     }
-    assert {(row["trace"], row["wide_mean_wait"], row["utilization"]) for row in results} == {("small", 990, 1 / 8)}
+    plain = [row for row in results if row["scheduler"] not in SWITCHING]
+    assert {(row["trace"], row["wide_mean_wait"], row["utilization"]) for row in plain} == {("small", 990, 1 / 8)}
     assert "| gpurun | absent | 2.09x | 1.09x | 1.00x |" in benchmark("--trace", path).stdout
 
 
@@ -66,7 +72,7 @@ def test_a_sites_history_is_exported_without_names_and_replays(one, tmp_path):
     (tmp_path / "site.csv").write_text(exported)
     assert trace_files.read(tmp_path / "site.csv", 2)[0].request.fraction == (1, 3)
     results = json.loads(benchmark("--trace", tmp_path / "site.csv", "--gpus", "2", "--json").stdout)
-    assert {row["wide_mean_wait"] for row in results} == {450}
+    assert {row["wide_mean_wait"] for row in results if row["scheduler"] not in SWITCHING} == {450}
 
 
 def test_a_file_as_a_spreadsheet_saves_it_is_read(tmp_path):

@@ -32,9 +32,11 @@ AT_ONCE = 10
 SWEEP_LINES = 12
 ROLES = {"gpurun-agent": "agent", "gpurun-keeper": "keeper", "gpurun-reader": "reader", "judge": "job"}
 ROLES |= {"gpurun-dispatch": "dispatcher"}
+ROLES |= dict.fromkeys(("gpurun-standby", "gpurun-suspend", "gpurun-limit"), "helper")
 USERS = (ANN, BOB, OPERATOR)
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 POLICY = '[policy]\ngrace = "0.3s"\ndriver_timeout = "4s"\nmax_gpus_per_user = 4\nmax_wait = "20s"'
+TURNS = '[policy]\ntime_slice = "0.5s"\n'  # This is in config.d, which version 0.1.0 does not read.
 # Options, and the sixths of each GPU that they book. -1 is exclusive.
 SHAPES = [
     *[("", -1)] * 3,
@@ -58,6 +60,10 @@ class Chaos:
         self._active = set()
         self.ledger = ENFORCED_LEDGER if enforced else DEFAULT_LEDGER
         site.configure(POLICY)
+        site.drop_in("turns.toml", TURNS)
+        site.hardware.copy_delay_ms = 50
+        site.gpus[0].memory_limits = site.gpus[1].memory_limits = True
+        site.hardware.save()
         site.install("--guard", "--fence" if enforced else "--no-fence")
         site.run(
             "mount",
@@ -128,8 +134,20 @@ class Chaos:
         judge = [self._judge, self.site.work, sixths, roll.choice((0, 10, 40, 150))]
         whole = [*judge[:2], -1, judge[3]]
         kind = roll.choices(
-            ("plain", "worker", "nested", "sweep", "api", "guard", "after", "gpuctl", "endless"),
-            (30, 4, 3, 4, 1, 2, 1, 2, 0 if is_old else 2),
+            (
+                "plain",
+                "worker",
+                "nested",
+                "sweep",
+                "api",
+                "guard",
+                "after",
+                "gpuctl",
+                "endless",
+                "suspendable",
+                "pause",
+            ),
+            (30, 4, 3, 4, 1, 2, 1, 2, *((0, 0, 0) if is_old else (2, 8, 1))),
         )[0]
         words, launches = ["gpurun", *shape.split(), "-w", *judge], 1
         if kind == "plain":
@@ -138,6 +156,11 @@ class Chaos:
             words.append("worker")
         elif kind == "endless":  # Only its time limit ends it, so the queue does not run dry if that is missed.
             words = ["gpurun", *shape.split(), roll.choice(("-w", "-w", "-d")), "-t", "0.2s", *judge[:3], 3_600_000]
+        elif kind == "suspendable":
+            terms = roll.choice(("-w", "-w", "-w --preemptible", "-d", "-w -t 0.5s")).split()
+            words = ["gpurun", "--suspendable", *terms, *whole[:3], roll.choice((300, 1500)), "suspendable"]
+        elif kind == "pause":
+            words, launches = ["sh", "-c", "gpuctl suspend --all; gpuctl release --all"], 0
         elif kind == "nested":
             inner = shlex.join(map(str, ["gpurun", "-w", *whole]))
             words, launches = ["gpurun", "-w", *whole, "nest", "sh", "-c", f"{inner} & {inner}; wait"], 3
@@ -202,7 +225,7 @@ class Chaos:
         by_role = {}
         for pid in self._pids():
             by_role.setdefault(ROLES.get(_title(pid), "client"), []).append(pid)
-        role = self.roll.choice(("agent", "keeper", "reader", "dispatcher", "job", "client"))
+        role = self.roll.choice(("agent", "keeper", "reader", "dispatcher", "helper", "job", "client"))
         number = self.roll.choice((signal.SIGTERM, signal.SIGKILL, signal.SIGSTOP))
         kills_keeper = role in ("agent", "keeper") and number != signal.SIGSTOP
         if role not in by_role or (kills_keeper and self._has_deleted_lease()):
@@ -294,7 +317,7 @@ class Chaos:
     def _left(self):
         """The processes and jobs that have yet to end. Jobs that a user or a fault has held are released."""
         jobs = self.site.jobs()
-        for uid in {job["uid"] for job in jobs.values() if job["state"] == "held"}:
+        for uid in {job["uid"] for job in jobs.values() if job["state"] in ("held", "suspended")}:
             self.site.run("gpuctl", "release", "--all", uid=uid)
         return {*self._work(), *(f"job {job_id}" for job_id in jobs)}
 
@@ -324,6 +347,7 @@ class Chaos:
             said = log.read_text(errors="replace")
             # gpurun's own log rightly has warnings, with tracebacks, about the faults. An error there is a bug.
             is_own_log = log.name == "gpurun.log" or log in root_logs
+            self.tally["foreground jobs that were resumed"] += said.count(" has resumed.")
             if is_own_log:
                 warnings = re.findall("WARNING: (.*)", said)
                 self.tally.update(f"logged: {re.sub('[0-9]+', 'N', text)}" for text in warnings)
@@ -343,7 +367,11 @@ class Chaos:
 def _is_orphan(path):
     with suppress(OSError, ValueError):
         ticket = json.loads(path.read_text())
-        return "started" in ticket and not is_alive(ticket["keeper"]) and is_alive(ticket["job"]["pid"])
+        return (
+            ("started" in ticket or "suspension" in ticket)
+            and not is_alive(ticket["keeper"])
+            and is_alive(ticket["job"]["pid"])
+        )
     return False
 
 

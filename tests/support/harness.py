@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import select
 import shutil
 import sqlite3
@@ -49,6 +50,13 @@ def delete_folder(path):
     """Delete a folder in one step. `rmtree` alone fails if a running process makes a file there meanwhile."""
     moved = path.rename(tempfile.mkdtemp(prefix=".deleted-", dir=path.parent))
     shutil.rmtree(moved, ignore_errors=True)
+
+
+def docs_block(page, heading, language):
+    """The one block of code in this language under a heading of the docs."""
+    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    (code,) = re.findall(rf"```{language}\n(.*?)```", section, re.DOTALL)
+    return code
 
 
 def clean_environment():

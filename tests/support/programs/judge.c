@@ -1,9 +1,10 @@
 /* A job that finds out, with no look at the ledger, whether it was granted more than there is.
  *
- *     judge FOLDER SIXTHS MILLISECONDS [worker | cuda | nest COMMAND ...]
+ *     judge FOLDER SIXTHS MILLISECONDS [worker | cuda | suspendable | nest COMMAND ...]
  *
  * It locks a file named after each of its GPUs: the whole file if SIXTHS is -1, or else a shared byte and that many of
  * six others. It appends a line to FOLDER/verdicts, and holds the locks until its last process has ended.
+ * A suspendable job could not give locks back, so it holds none, and looks for others whenever it may use its GPU.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -39,6 +40,32 @@ static int openable(void)
     return count;
 }
 
+static int is_taken(int fd)
+{
+    struct flock lock = {.l_type = F_WRLCK, .l_len = 7};
+    return fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+}
+
+/* A CUDA call blocks while the job is suspended. Another job of this kind shows by the memory of its context. */
+static const char *work_in_turns(int fd, int milliseconds)
+{
+    void *cuda = dlopen("libcuda.so.1", RTLD_NOW), *context;
+    int (*get_info)(size_t *, size_t *) = (int (*)(size_t *, size_t *))dlsym(cuda, "cuMemGetInfo_v2");
+    size_t alone, available, total;
+    if (((int (*)(unsigned))dlsym(cuda, "cuInit"))(0) ||
+        ((int (*)(void **, unsigned, int))dlsym(cuda, "cuCtxCreate_v2"))(&context, 0, 0) || get_info(&alone, &total))
+        return "ran without its GPU, which was lost";
+    for (; milliseconds > 0; milliseconds -= 10) {
+        int was_taken = is_taken(fd);
+        if (get_info(&available, &total))
+            return "NOT-RESTORED";
+        if ((was_taken && is_taken(fd)) || available != alone)
+            return "DOUBLE-BOOKED";
+        usleep(10000);
+    }
+    return "ran in turns";
+}
+
 int main(int count, char **words)
 {
     char path[PATH_MAX];
@@ -52,7 +79,9 @@ int main(int count, char **words)
     for (char *rest = strdup(getenv("GPURUN_UUIDS")), *uuid; (uuid = strsep(&rest, ",")); gpus++) {
         snprintf(path, sizeof path, "%s/%s%s", words[1], uuid, within ? within : "");
         held[gpus] = open(path, O_RDWR | (within ? O_CREAT : 0), 0600);
-        if (!take(held[gpus], atoi(words[2])))
+        if (strcmp(how, "suspendable") == 0)
+            verdict = work_in_turns(held[gpus], atoi(words[3]));
+        else if (!take(held[gpus], atoi(words[2])))
             verdict = "DOUBLE-BOOKED";
     }
     if (getenv("JUDGE_FENCE") && openable() != gpus)
@@ -73,5 +102,5 @@ int main(int count, char **words)
             if (fd < held[0] || fd > held[gpus - 1])
                 close(fd);
     }
-    return usleep((useconds_t)atoi(words[3]) * 1000);
+    return strcmp(how, "suspendable") == 0 ? 0 : usleep((useconds_t)atoi(words[3]) * 1000);
 }
