@@ -103,7 +103,7 @@ class Hardware:
     # CUDA's error code for a cuCheckpointProcess call, such as {"Lock": 600}. With -1, the call hangs.
     checkpoint_errors: dict[str, int] = field(default_factory=dict)
     copy_delay_ms: int = 0  # For each Checkpoint and Restore.
-    lists_saved: bool = False  # A checkpointed process keeps its memory on the GPU, as with no real driver it should.
+    saved_memory_stays: int = 0  # A checkpointed process keeps its memory on the GPU: 1 as its own, 2 as unlisted.
     old_driver: bool = False  # Before 510: no version 2 memory call, and no version 3 process lists.
 
     @classmethod

@@ -76,9 +76,10 @@ class CgroupConfinement(Confinement):
 
     def place(self, ticket: Ticket, snapshot: Snapshot) -> Ticket:
         origin = cgroups.of(ticket.job.pid) or "/"
-        cgroup = job_cgroups.path_for(ticket.id, origin, snapshot.tickets.get(ticket.parent or 0))
-        minors = tuple(gpu.minor for gpu in snapshot.gpus if gpu.uuid in ticket.gpus and gpu.minor is not None)
         limits = _memory_limits(ticket, snapshot.gpus)
+        above = job_cgroups.origin_for_limits(origin) if limits else origin
+        cgroup = job_cgroups.path_for(ticket.id, above, snapshot.tickets.get(ticket.parent or 0))
+        minors = tuple(gpu.minor for gpu in snapshot.gpus if gpu.uuid in ticket.gpus and gpu.minor is not None)
         job = ticket.job._replace(cgroup=cgroup, origin=origin)
         return ticket._replace(job=job, minors=minors, memory_limits=limits, limits_pending=bool(limits))
 

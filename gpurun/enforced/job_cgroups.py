@@ -1,6 +1,7 @@
 """Where a job's cgroup goes, and moving processes into and out of it."""
 
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -29,6 +30,15 @@ def path_for(job_id: int, origin: str, parent: Ticket | None) -> str:
     """A job's cgroup is beneath its caller's, `origin`, so that whatever limits or stops that applies to the job."""
     base = parent.job.cgroup if parent and parent.job.cgroup else _base_for_jobs(origin)
     return os.path.join(base, f"{JOB_CGROUP}{job_id}")
+
+
+def origin_for_limits(origin: str) -> str:
+    """Where the kernel has the dmem controller, a job with a memory limit needs it, and goes beside its login session.
+
+    No cgroup with processes can hand a controller down. A service's job stays in that service, and gets no limit.
+    """
+    is_login = re.fullmatch(r"session-[^/]+\.scope", os.path.basename(origin))
+    return os.path.dirname(origin) if is_login and cgroups.has_controller(cgroups.DEVICE_MEMORY) else origin
 
 
 def _base_for_jobs(cgroup: str) -> str:

@@ -11,6 +11,7 @@ from gpurun.host import processes, system
 
 # systemd removes the cgroups of a unit that has stopped. ENODEV means that it did so after we opened the file.
 _GONE = (errno.ENOENT, errno.ENODEV)
+DEVICE_MEMORY = "dmem"  # Where the kernel has this controller, the GPU's driver keeps its limits there.
 
 
 @cache
@@ -98,9 +99,13 @@ def move(pid: int, cgroup: str) -> None:
     _write(cgroup, "cgroup.procs", pid)
 
 
+def has_controller(name: str) -> bool:
+    return name.encode() in system.read_small_file(f"{root()}/cgroup.controllers").split()
+
+
 def enable_controller(name: str, cgroup: str) -> None:
     """Give a cgroup this controller, if the kernel has it. That fails if an ancestor has processes of its own."""
-    if name.encode() not in system.read_small_file(f"{root()}/cgroup.controllers").split():
+    if not has_controller(name):
         return
     for ancestor in ("/", *lineage(cgroup)[:-1]):
         _write(ancestor, "cgroup.subtree_control", f"+{name}")

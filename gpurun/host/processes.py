@@ -49,6 +49,7 @@ class Process(NamedTuple):
     group: int
     session: int
     stopped: bool
+    foreground: int | None = None  # The process group that has its terminal, if it has a terminal.
 
 
 class ForkCounts(NamedTuple):
@@ -98,6 +99,7 @@ def process(pid: int, start: int | None = None) -> Process | None:
         group=int(fields[_GROUP]),
         session=int(fields[_SESSION]),
         stopped=fields[_STATE] == b"T",
+        foreground=None if fields[_TERMINAL] == b"0" else int(fields[_FOREGROUND_GROUP]),
     )
 
 

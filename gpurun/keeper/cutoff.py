@@ -61,14 +61,14 @@ class CutoffWatch:
             self._loop.schedule(self.check, system.now() + _RETRY_INTERVAL)
             return
         cutoff = self._cutoff(snapshot)
-        if cutoff and cutoff.suspends and job.running and 0 <= snapshot.now - cutoff.at < _SUSPEND_WITHIN:
+        if cutoff is None or cutoff.at > snapshot.now:
+            self.note(snapshot)
+        elif cutoff.suspends and job.running and (snapshot.now < cutoff.at + _SUSPEND_WITHIN or not cutoff.may_end):
             job.running.suspender.suspend_soon(f"because {cutoff.detail}")
             self._loop.schedule(self.check, system.now() + _RETRY_INTERVAL)
-        elif cutoff and cutoff.at <= snapshot.now:
+        else:
             kill_at = max(cutoff.at + cutoff.lead, snapshot.now) + snapshot.policy.grace
             job.handle(on.Evicted(cutoff.cause, cutoff.detail, kill_at))
-        else:
-            self.note(snapshot)
 
     def _cutoff(self, snapshot: Snapshot) -> cutoffs.Cutoff | None:
         job = self._job

@@ -176,6 +176,13 @@ class WarnOfLimit(NamedTuple):
     left: float
 
 
+class SignalAhead(NamedTuple):
+    """Send the job the signal that it has asked for, this long before its time limit. It runs on."""
+
+    signal: int | None
+    left: float
+
+
 class TellSupervisor(NamedTuple):
     """Tell the supervisor why its job is ended."""
 
@@ -221,6 +228,7 @@ Action = (
     | RefuseLate
     | ReportCancel
     | WarnOfLimit
+    | SignalAhead
     | TellSupervisor
     | SayEnding
     | Terminate

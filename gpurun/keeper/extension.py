@@ -56,7 +56,8 @@ class Extension:
         ticket = self._job.ticket
         if ticket.request.time is None:
             raise UsageError(f"job {ticket.id} has no time limit, so there is nothing to extend.")
-        if self._job.life.cause or self._job.life.state not in HOLDING:
+        life = self._job.life
+        if life.cause or life.state not in HOLDING or (life.run and life.run.signalled):
             raise UsageError(f"job {ticket.id} is already being ended.")
         return ticket.request.time
 
@@ -98,10 +99,10 @@ def _max_time_bounds(ticket: Ticket, limit: float, policy: Policy) -> Iterator[t
 
 def _bounds(ticket: Ticket, limit: float, remaining: float, snapshot: Snapshot) -> Iterator[tuple[float, str]]:
     """Each bound on the seconds that may be added, with its reason."""
-    policy, now = snapshot.policy, snapshot.now
+    policy, now, gpus = snapshot.policy, snapshot.now, ticket.gpus or ticket.eligible  # It may be suspended.
     yield from _max_time_bounds(ticket, limit, policy)
     if ticket.guest:
-        until = guest_until(ticket.gpus or ticket.eligible, ticket, snapshot.reservations, now) or now
+        until = guest_until(gpus, ticket, snapshot.reservations, now) or now
         yield until - now - remaining, f"it may use pool {ticket.request.pool} only while that is reserved"
     if ticket.request.preemptible or ticket.parent is not None:
         return
@@ -110,5 +111,5 @@ def _bounds(ticket: Ticket, limit: float, remaining: float, snapshot: Snapshot) 
             reason = f"{explain.job(snapshot.tickets[waiter])} is next on its GPU"
             yield backfill_limit(start, policy, now) - remaining, reason
     for reservation in snapshot.reservations:
-        if reservation.id not in ticket.reservations and set(reservation.gpus) & set(ticket.gpus):
+        if reservation.id not in ticket.reservations and set(reservation.gpus) & set(gpus):
             yield reservation.start - now - policy.grace - remaining, f"its GPU is {explain.reserved(reservation, now)}"

@@ -27,6 +27,7 @@ from gpurun.keeper.suspend_commands import SuspendByHand
 from gpurun.keeper.waiter import Waiter
 from gpurun.ledger.locks import HeldMutex
 from gpurun.ledger.sockets import Call
+from gpurun.model import signals
 from gpurun.model import ticket as causes
 from gpurun.model.ticket import Ticket
 from gpurun.protocol import wire
@@ -42,8 +43,8 @@ from gpurun.protocol.messages import (
     LeaseRequest,
     Refused,
     Released,
-    Reply,
 )
+from gpurun.scheduler.gpu_state import eviction_grace
 from gpurun.state import accounting, outcomes
 from gpurun.text import with_reason
 from gpurun.units import format_duration
@@ -93,7 +94,8 @@ class KeptJob:
             return
         try:
             while self._events:
-                life = self.life._replace(grace=self._grace())
+                longer = eviction_grace(self.ticket.request, self.keeper.machine.policy)
+                life = self.life._replace(grace=self._grace(), eviction_grace=longer)
                 self.life, actions = states.step(life, self._events[0], system.now())
                 for action in actions:
                     self._try(action)
@@ -182,8 +184,6 @@ class KeptJob:
             self.handle(on.Reported(None if message.unused else message.status, message.again))
         elif isinstance(message, LeaseRequest):
             self._prepare_next_run(message)
-        elif self.running and self.asked.in_process and self.ticket.suspension:  # Its other process is still saved.
-            self.client.send(Reply("lingering"), droppable=True)
         elif self.running and self.asked.in_process:
             self.running.release_process()
 
@@ -282,6 +282,12 @@ class KeptJob:
                 if is_below_max_time(self.ticket, self.keeper.machine.policy):
                     text += f" For more time: gpuctl extend {job_id} 1h"
                 self.notices.advise("limit", text)
+            case on.SignalAhead(signal, left) if self.running:
+                name = signals.NAMES.get(signal or 0)
+                self.notices.say(
+                    f"sending job {job_id} SIG{name}: its time limit is in {format_duration(round(left))}."
+                )
+                self.running.terminate(signal)
             case on.TellSupervisor(cause):
                 self.client.send(Ending(cause), droppable=True)
             case on.SayEnding(detail):

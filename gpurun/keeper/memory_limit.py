@@ -32,7 +32,7 @@ def _set(ticket: Ticket, timeout: float) -> str:
 
     cgroup = ticket.job.cgroup or ""
     try:
-        cgroups.enable_controller("dmem", cgroup)  # Where the kernel has it, the driver keeps its limits there.
+        cgroups.enable_controller(cgroups.DEVICE_MEMORY, cgroup)
     except OSError as error:
         return f"the kernel's dmem controller cannot be turned on for its cgroup ({error.strerror})"
     return memory_limits.apply(cgroups.folder(cgroup), dict(zip(ticket.gpus, ticket.memory_limits, strict=True)))

@@ -188,7 +188,9 @@ class RunningJob:
         if not self._is_holding:
             return
         ticket = self._job.ticket
-        if self._run.exited is None:
+        if ticket.suspension:  # A process that it has started is saved, and must be resumed first.
+            self.suspender.afterwards = self.release_process
+        elif self._run.exited is None:
             self.confined.let_out(ticket.job.pid)
             without_process = ticket._replace(job=ticket.job._replace(pid=-1, members=()))
             self.signaller = Signaller(self._machine.confinement, without_process)
@@ -305,7 +307,7 @@ class RunningJob:
         ticket, request = self._job.ticket, self._job.ticket.request
         if (
             self._job.life.cause
-            or ticket.suspension
+            or (ticket.suspension and not ticket.cannot_suspend)
             or not (ticket.yields or request.preemptible or request.suspendable)
         ):
             return False

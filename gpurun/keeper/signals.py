@@ -4,8 +4,8 @@ import signal
 from collections.abc import Collection, Iterable
 from contextlib import closing
 
-from gpurun.host import processes
-from gpurun.host.processes import Process, ProcessHandle
+from gpurun.host import processes, stopping
+from gpurun.host.processes import ProcessHandle
 from gpurun.model.ticket import Ticket
 from gpurun.state.confinement import Confinement
 
@@ -54,11 +54,14 @@ class Signaller:
         _send(targets, self._signal, signal.SIGCONT)
 
     def stop(self) -> bool:
-        """Stop the job's processes for a suspension. Returns False if that is not complete yet."""
+        """Stop the job's processes for a suspension. Returns False if that is not complete yet.
+
+        Without a cgroup, some must be left running. They block at their next CUDA call, or wait for a stopped child.
+        """
         if self._confinement.exact:
             return self._confinement.set_frozen(self._ticket, True)
         running = [each.process for each in self.members.scan() if each.certain and not each.process.stopped]
-        targets = {(process.pid, process.start) for process in running if may_be_stopped(process)}
+        targets = {(process.pid, process.start) for process in running if stopping.is_harmless(process)}
         _send(targets, signal.SIGSTOP)
         return not targets
 
@@ -68,22 +71,13 @@ class Signaller:
             self._confinement.set_frozen(self._ticket, False)
             return
         found = [*(member.process for member in self.members.scan()), processes.process(pid, start)]
-        _send({(each.pid, each.start) for each in found if each and may_be_stopped(each)}, signal.SIGCONT)
+        _send({(each.pid, each.start) for each in found if each and not stopping.is_watched(each)}, signal.SIGCONT)
 
     def kill(self) -> None:
         try:
             _send(self.targets(), signal.SIGKILL)
         finally:
             self._confinement.kill_all(self._ticket)
-
-
-def may_be_stopped(process: Process) -> bool:
-    """Whether no shell with job control has started it. Such a process is in a group of its own, within a session.
-
-    That shell would take the terminal back and run its next command, and its exit would hang the process up. So the
-    process is left to block at its next CUDA call.
-    """
-    return process.group == process.session
 
 
 def _send(targets: Iterable[Target], *signals: int) -> None:

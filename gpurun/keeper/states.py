@@ -66,6 +66,7 @@ class Run(NamedTuple):
     time_limit: float | None
     ran_before: float = 0.0
     warned: bool = False  # Of the time limit.
+    signalled: bool = False  # It has had its own signal ahead of the time limit, which is now the cause if it exits.
     exited: float | None = None  # When the command ended.
     lingers: bool = False  # It has outlived its command for long enough to show that.
     kill_at: float | None = None
@@ -85,6 +86,7 @@ class Life(NamedTuple):
     kill_leftovers: bool = False
     signal: int | None = None  # These two are from --signal.
     signal_lead: float = 0.0
+    eviction_grace: float = 0.0  # What it gets in place of `grace` for that lead.
     state: State = State.NEW
     run: Run | None = None
     cleans_up: bool = False  # It goes through CLEANING before it is recorded.
@@ -109,7 +111,7 @@ def step(life: Life, event: Event, now: float) -> Step:
 
 def deadline(life: Life) -> float | None:
     """When the job next needs a Tick."""
-    times = (life.due, _gives_up_at(life), _limit_at(life), _warning_at(life), _lingers_at(life))
+    times = (life.due, _gives_up_at(life), _limit_at(life), _signal_at(life), _warning_at(life), _lingers_at(life))
     return min((time for time in times if time is not None), default=None)
 
 
@@ -120,22 +122,24 @@ def _gives_up_at(life: Life) -> float | None:
 
 
 def _limit_at(life: Life) -> float | None:
-    """When the job is signalled for its time limit."""
     run = life.run
     if life.state not in HOLDING or life.state is State.SUSPENDED or life.cause or not run or run.time_limit is None:
         return None
-    return run.started + run.time_limit - run.ran_before - _lead(life)
+    return run.started + run.time_limit - run.ran_before
 
 
-def _lead(life: Life) -> float:
+def _signal_at(life: Life) -> float | None:
     """A limit that the policy has set may be shorter than the lead that the job asks for."""
-    limit = _run(life).time_limit or 0.0
-    return life.signal_lead if life.signal_lead < limit else limit / 2
+    limit, run = _limit_at(life), life.run
+    if limit is None or not life.signal_lead or run is None or run.signalled or run.exited is not None:
+        return None
+    length = run.time_limit or 0.0
+    return limit - (life.signal_lead if life.signal_lead < length else length / 2)
 
 
 def _warning_at(life: Life) -> float | None:
-    limit = _limit_at(life)
-    if limit is None or life.run is None or life.run.warned:
+    limit = _signal_at(life) or _limit_at(life)
+    if limit is None or life.run is None or life.run.warned or life.run.signalled:
         return None
     return limit - min(WARN_BEFORE, (limit - life.run.started + life.run.ran_before) / 10)
 
@@ -232,6 +236,9 @@ def _command_ended(life: Life, event: on.CommandEnded, now: float) -> Step:
     if run.exited is not None:
         return life, []
     life = _with_run(life, exited=now, status=run.status if run.reported else event.status)
+    if run.signalled and not life.cause:
+        kill_at = min((_limit_at(life) or now) + life.grace, now + life.eviction_grace)  # Others may still be saving.
+        return _end(life, causes.TIME_LIMIT, _limit_detail(life), now, kill_at)
     if life.state is State.SUSPENDED:  # Somebody has killed it, and would not expect the rest to come back.
         return _ending(life, now + min(life.grace, _SUSPENDED_GRACE)), [on.Terminate(), on.Publish()]
     return life._replace(state=State.LINGERING if life.state is State.RUNNING else life.state), []
@@ -257,7 +264,8 @@ def _emptied(life: Life, event: on.Emptied, now: float) -> Step:
 
 def _connected(life: Life, event: on.Connected, now: float) -> Step:
     life = life._replace(supervised=event.supervised)
-    return life, [on.TellSupervisor(life.cause)] if life.supervised and life.cause and life.run else []
+    cause = life.cause or (causes.TIME_LIMIT if life.run and life.run.signalled else None)
+    return life, [on.TellSupervisor(cause)] if life.supervised and cause and life.run else []
 
 
 def _disconnected(life: Life, event: on.Disconnected, now: float) -> Step:
@@ -339,10 +347,12 @@ def _tick(life: Life, event: on.Tick, now: float) -> Step:
     if is_due(gives_up := _gives_up_at(life)):
         return _leave_queue(life, causes.WAIT_TIMEOUT, "", [on.RefuseLate((gives_up or now) - life.arrived)], now)
     if is_due(_limit_at(life)):
-        detail = f"time limit of {format_duration((_run(life).time_limit or 0) + 1e-3)}"
-        return _end(life, causes.TIME_LIMIT, detail, now, now + _lead(life) + life.grace)
+        return _end(life, causes.TIME_LIMIT, _limit_detail(life), now)
+    if is_due(_signal_at(life)):
+        telling: list[Action] = [on.TellSupervisor(causes.TIME_LIMIT)] if life.supervised else []
+        return _with_run(life, signalled=True), [*telling, on.SignalAhead(life.signal, (_limit_at(life) or now) - now)]
     if is_due(_warning_at(life)):
-        return _with_run(life, warned=True), [on.WarnOfLimit((_limit_at(life) or now) - now)]
+        return _with_run(life, warned=True), [on.WarnOfLimit((_signal_at(life) or _limit_at(life) or now) - now)]
     if is_due(_lingers_at(life)):
         return _with_run(life, lingers=True), [on.Publish()]
     if not is_due(life.due):
@@ -350,6 +360,10 @@ def _tick(life: Life, event: on.Tick, now: float) -> Step:
     if life.state is State.ENDING:
         return life._replace(due=now + _KILL_INTERVAL), [on.Kill()]
     return _record(life, now)
+
+
+def _limit_detail(life: Life) -> str:
+    return f"time limit of {format_duration((_run(life).time_limit or 0) + 1e-3)}"
 
 
 _ALIVE = tuple(state for state in State if state is not State.DONE)

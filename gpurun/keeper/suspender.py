@@ -45,6 +45,7 @@ class Suspender:
     def __init__(self, job: "KeptJob", running: "RunningJob") -> None:
         assert job.registration is not None
         self.resume_at = 0.0  # After a failed attempt, the job is passed over until then.
+        self.afterwards: Callable[[], None] | None = None  # What has been put off until the job runs again.
         self._job = job
         self._running = running
         self._registration = job.registration
@@ -57,6 +58,7 @@ class Suspender:
         self._pause = _FIRST_PAUSE
         self._stopped_at: float | None = None
         self._give_up_at = 0.0
+        self._unlisted_before: int | None = None  # None once the job's memory is known to have left.
         self._has_worked = True  # It has run since its last grant.
 
     @property
@@ -105,7 +107,7 @@ class Suspender:
         if suspension is None:
             return False
         self._registration.commit(self._job.ticket._replace(suspension=suspension._replace(for_job=for_job)))
-        self._reason = reason
+        self._reason, self._unlisted_before = reason, suspendability.unlisted_on(self._job.ticket, snapshot)
         self._loop.soon(self._call_driver)
         return True
 
@@ -175,7 +177,7 @@ class Suspender:
             snapshot = self._keeper.machine.snapshot(reading)
             if suspendability.lasting_obstacle(self._job.ticket, snapshot, reading.driver):
                 return False
-            if not suspendability.has_left_gpus(self._job.ticket, snapshot):
+            if not suspendability.has_left_gpus(self._job.ticket, snapshot, self._unlisted_before):
                 return False
             self._give_gpus_back(mutex, snapshot.now)
             return True
@@ -213,6 +215,7 @@ class Suspender:
         machine, ticket = self._keeper.machine, self._job.ticket
         waiter = ticket.suspended(now)
         self._registration.commit(waiter if self._has_worked else waiter._replace(ran_before=ticket.ran_before))
+        self._unlisted_before = None
         machine.scanner.released.update(dict.fromkeys(ticket.gpus, self._stopped_at or now))
         if self._has_worked:
             record = accounting.record_of(ticket, SUSPENDED, time.time(), system.epoch())
@@ -263,6 +266,7 @@ class Suspender:
             if outcome.where == ON_HOST and job.life.state is State.RUNNING:  # Others may use the GPU meanwhile.
                 self._leave_gpus()
             else:
+                self._set_obstacle(outcome.problem, is_lasting=True)
                 self._loop.schedule(self._call_driver, self.resume_at)
 
     def _finish(self) -> None:
@@ -271,6 +275,9 @@ class Suspender:
         self._registration.update(self._job.ticket._replace(suspension=None))
         self._keeper.standby.update()
         self._running.sample_now()
+        if afterwards := self.afterwards:
+            self.afterwards = None
+            afterwards()
 
     # Both directions.
 

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING
 from gpurun import log
 from gpurun.driver.timeouts import SLOW, SLOW_NOTICE
 from gpurun.errors import GpurunError, Unavailable, UsageError
-from gpurun.host import processes, system
+from gpurun.host import processes, stopping, system
 from gpurun.keeper import events as on
-from gpurun.keeper.signals import may_be_stopped
 from gpurun.keeper.states import QUEUED
 from gpurun.keeper.wakeups import TAKE_WITHIN
 from gpurun.model import plan as why
@@ -69,9 +68,11 @@ class Waiter:
             return causes.HELD
         if system.now() < job.running.suspender.resume_at:
             return causes.TROUBLE
-        process = processes.process(suspension.pid, suspension.start)  # Its user may have pressed Ctrl-Z.
-        is_ours = process is not None and may_be_stopped(process) and not job.keeper.machine.confinement.exact
-        return causes.STOPPED if process and process.stopped and not is_ours else None
+        # Its user may have pressed Ctrl-Z. We never stop a process that a shell watches.
+        found = map(processes.process, (job.ticket.job.pid, suspension.pid))
+        stopped = [process for process in found if process and process.stopped]
+        is_frozen = job.keeper.machine.confinement.exact
+        return causes.STOPPED if any(is_frozen or stopping.is_watched(each) for each in stopped) else None
 
     def check_dependencies(self) -> None:
         """Drop the jobs that have ended from `after`, and reject the request if one that had to succeed has not."""

@@ -112,7 +112,8 @@ class GpuState:
         They must fit on the GPU together, which for exclusive jobs means one. That bounds the host memory that they
         take, and how many turns each has to wait for.
         """
-        return size + sum(other for job_id, other in self.suspended.items() if job_id != resuming) <= self.capacity
+        growth = size - self.suspended.get(resuming or 0, 0)
+        return growth <= 0 or growth + sum(self.suspended.values()) <= self.capacity
 
     def is_open_to(self, request: Request) -> bool:
         """A drain lets running jobs finish, and so it lets a suspended one resume."""

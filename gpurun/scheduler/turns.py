@@ -24,7 +24,11 @@ def over_for(waiter: Ticket, states: Iterable[GpuState], usage: Mapping[int, flo
 
 def _is_over(occupant: Occupant, state: GpuState, waiter: Ticket, usage: Mapping[int, float], now: float) -> bool:
     terms, time_slice = occupant.suspendable, state.policy.time_slice
-    if terms is None or terms.is_protected or not state.has_room_to_suspend(occupant.size, waiter.id):
+    if terms is None or not state.has_room_to_suspend(occupant.size, waiter.id):
+        return False
+    if occupant.gives_way_to(waiter.request):  # It may have room only by changing places with the waiter.
+        return True
+    if terms.is_protected:
         return False
     if is_overdue(waiter, state.policy, now) or suspends(waiter.request, terms.priority):
         return True

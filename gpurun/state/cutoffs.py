@@ -18,6 +18,7 @@ class Cutoff(NamedTuple):
     detail: str  # For the job's record.
     lead: float = 0.0  # How long before the event it is signalled, for --signal. `at` is that much earlier.
     suspends: bool = False  # The job is suspended instead.
+    may_end: bool = True  # It is ended if that does not succeed.
 
     def notice(self, now: float) -> str:
         """Worded to follow "job 41"."""
@@ -32,19 +33,23 @@ def first(ticket: Ticket, snapshot: Snapshot) -> Cutoff | None:
     found = min(_all(ticket, snapshot), default=None)
     if found is None or (ticket.limit_at is not None and ticket.limit_at <= found.at):
         return None
-    if found.cause == RESERVATION and ticket.request.suspendable and not ticket.cannot_suspend:
-        return found._replace(suspends=True)
+    if found.suspends:
+        return found
     # A job that is requeued close to the event would otherwise be signalled at once, again and again.
-    lead = min(ticket.request.signal_lead, max(found.at - ticket.started, 0) / 2)
+    lead = min(ticket.request.signal_lead, snapshot.policy.max_grace, max(found.at - ticket.started, 0) / 2)
     return found._replace(at=found.at - lead, lead=lead)
 
 
 def _all(ticket: Ticket, snapshot: Snapshot) -> Iterator[Cutoff]:
+    suspends = ticket.request.suspendable and not ticket.cannot_suspend
     for reservation in snapshot.reservations:
         is_anothers = reservation.id not in ticket.reservations
-        if reservation.ends_jobs and is_anothers and not set(reservation.gpus).isdisjoint(ticket.gpus):
+        # A job may resume just before a reservation, so it has to make way for any.
+        applies = reservation.ends_jobs or (suspends and ticket.ran_before > 0)
+        if applies and is_anothers and not set(reservation.gpus).isdisjoint(ticket.gpus):
             which = f"reservation {reservation.id} for {explain.holder_of(reservation)}"
-            yield Cutoff(reservation.start, RESERVATION, f"{which} begins", f"{which} has begun")
+            cutoff = Cutoff(reservation.start, RESERVATION, f"{which} begins", f"{which} has begun")
+            yield cutoff._replace(suspends=suspends, may_end=reservation.ends_jobs)
     if (moment := budgets.runs_out_at(ticket, snapshot)) is not None:
         budget = explain.budget(ticket)
         yield Cutoff(moment, BUDGET, f"{budget} runs out at the present rate", f"{budget} is used up")

@@ -3,6 +3,7 @@
 from gpurun.driver import checkpoints
 from gpurun.host import memory, processes
 from gpurun.model.ticket import SAVING, Suspension, Ticket
+from gpurun.scheduler.activity import unlisted_memory
 from gpurun.scheduler.job_use import family
 from gpurun.state.snapshot import Snapshot
 from gpurun.units import GIB, format_size
@@ -17,6 +18,8 @@ def lasting_obstacle(ticket: Ticket, snapshot: Snapshot, driver: str | None) -> 
             return problem
     if ticket.parent is not None or len(family(ticket, snapshot.tickets.values())) > 1:
         return "it runs inside another job" if ticket.parent else "other jobs run inside it"
+    if ticket.guest:
+        return "it must end with the reservation that lets it use its pool"
     if ticket.request.container:
         return "it runs in a container"
     return _obstacle_in_processes(ticket, snapshot)
@@ -59,8 +62,20 @@ def _being_saved(snapshot: Snapshot) -> int:
     return sum(sum(suspension.memory) for suspension in begun if suspension.step == SAVING)
 
 
-def has_left_gpus(ticket: Ticket, snapshot: Snapshot) -> bool:
-    """Whether the driver can read the job's GPUs, and shows nothing of the job on any."""
+def unlisted_on(ticket: Ticket, snapshot: Snapshot) -> int:
+    """The bytes in use on the job's GPUs that belong to no listed process."""
+    return sum(unlisted_memory(gpu, snapshot.policy) for gpu in snapshot.gpus if gpu.uuid in ticket.gpus)
+
+
+def has_left_gpus(ticket: Ticket, snapshot: Snapshot, unlisted_before: int | None) -> bool:
+    """Whether the driver can read the job's GPUs, and shows nothing of the job on any.
+
+    Memory that it left behind would count as unmanaged work, and keep both the next job and this one off the GPU.
+    """
+    if unlisted_before is not None and unlisted_on(ticket, snapshot) - unlisted_before >= max(
+        snapshot.policy.idle_memory, 1
+    ):
+        return False
     readable = {gpu.uuid for gpu in snapshot.gpus if gpu.capacity}
     remains = any(each.job == ticket.id for gpu in snapshot.gpus for each in gpu.processes)
     return readable >= set(ticket.gpus) and not remains

@@ -5,7 +5,8 @@ from enforced_site import ANN, MINORS
 from harness import wait_until
 from switching import cuda_job
 
-from gpurun.enforced import fence
+from gpurun.enforced import fence, job_cgroups
+from gpurun.host import cgroups
 
 pytestmark = pytest.mark.root
 
@@ -65,3 +66,16 @@ def test_the_fence_stays_closed_until_the_limit_is_set(site, kill_keeper):
         site.kill_keeper(1)
     assert job.line() == str(MINORS[0])
     assert job.wait(60) == 1 and "cuMemAlloc_v2 failed with 2" in job.said
+
+
+@pytest.mark.parametrize("has_dmem", [False, True])
+def test_with_the_dmem_controller_a_logins_job_goes_beside_its_session(tmp_path, monkeypatch, has_dmem):
+    """The tree is made of plain files, because enabling a controller would change the whole machine."""
+    monkeypatch.setattr(cgroups, "root", lambda: str(tmp_path))
+    (tmp_path / "cgroup.controllers").write_text("cpu dmem\n" if has_dmem else "cpu\n")
+    (tmp_path / "user.slice").mkdir()
+    session, service = "/user.slice/session-4.scope", "/system.slice/runner.service"
+    assert job_cgroups.origin_for_limits(session) == ("/user.slice" if has_dmem else session)
+    assert job_cgroups.origin_for_limits(service) == service
+    cgroups.enable_controller("dmem", "/user.slice/gpurun-job-1")
+    assert [path.read_text() for path in tmp_path.rglob("cgroup.subtree_control")] == ["+dmem"] * 2 * has_dmem

@@ -34,6 +34,15 @@ def test_an_evicted_job_gets_the_time_that_it_asks_for_up_to_max_grace(one):
     assert one.record(job.id)["ended"] - asked >= 2
 
 
+def test_a_job_that_has_had_its_signal_can_still_be_evicted_but_not_extended(one):
+    one.policy(grace="0.1s", max_grace="0.5s")
+    job = listener(one, "--preemptible", "-t", "3601s", "--signal", "USR1@1h")
+    assert job.line() == "USR1"
+    one.run("gpuctl", "extend", job.id, "1h", status=125)
+    one.hold()
+    assert job.wait(60) == -signal.SIGKILL and job.stdout.read() == b""
+
+
 def test_a_cancel_sends_term_and_does_not_wait_for_the_limit(one):
     one.policy(grace="0.5s")
     job = listener(one, "-t", "3601s", "--signal", "USR1@1h")

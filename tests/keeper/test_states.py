@@ -83,9 +83,12 @@ def test_the_time_limit_also_ends_leftovers():
 
 def test_a_jobs_own_signal_comes_ahead_of_the_limit_and_the_kill_does_not():
     job = running(1000, signal=10, signal_lead=120)
-    signals = [(time, action) for time, action in job.until(1030) if isinstance(action, on.Terminate | on.Kill)]
-    assert signals == [(880, on.Terminate(10)), (1030, on.Kill())]
-    assert (30, on.Terminate(10)) in running(60, signal=10, signal_lead=120).until(30)
+    signals = [(time, action) for time, action in job.until(1030) if isinstance(action, on.SignalAhead | on.Kill)]
+    assert signals == [(880, on.SignalAhead(10, 120)), (1030, on.Kill())]
+    job = running(60, signal=10, signal_lead=120)
+    assert (30, on.SignalAhead(10, 30)) in job.until(30)
+    job.on(on.CommandEnded(0))
+    assert job.life.cause == "time-limit"
 
 
 def test_the_time_limit_stands_still_while_a_job_is_suspended():

@@ -86,6 +86,60 @@ def test_in_a_terminal_the_job_stays_in_the_foreground(one):
     terminal.expect("status 0")
 
 
+@pytest.mark.parametrize(("line", "is_child_stopped"), [("{}", True), ("nohup {} &", True), ("{} &", False)])
+def test_under_a_shell_a_scripts_program_is_stopped_unless_a_logout_would_then_kill_it(one, line, is_child_stopped):
+    terminal = Terminal(one, "bash", "--norc", columns=200)
+    (one.work / "steps").write_text(f"sleep 1000 | {' '.join(CUDA_JOB)} > started\necho next step\n")
+    terminal.type(line.format("gpurun --suspendable sh steps") + "\n")
+    one.until(lambda: any(job["memory_used"] for job in one.jobs().values()), "the job to use its GPU")
+    one.run("gpuctl", "suspend", 1)
+    script = psutil.Process(one.jobs()[1]["pid"])
+    assert not is_stopped(script.pid) and {is_stopped(each.pid) for each in script.children()} == {is_child_stopped}
+    if line.endswith("&"):
+        terminal.type("exit\n")
+        terminal.process.wait(60)
+    one.run("gpuctl", "release", 1)
+    one.until(lambda: one.jobs()[1]["memory_used"] and not one.jobs()[1]["reason"], "the job to resume")
+    assert [is_stopped(each.pid) for each in script.children()] == [False, False]
+
+
+def test_a_command_that_has_a_terminal_of_its_own_is_not_stopped_as_tmux_would_undo_that(one):
+    terminal = Terminal(one, "gpurun", "--suspendable", *CUDA_JOB, columns=200)
+    terminal.expect(one.gpus[0].uuid[4:])
+    one.run("gpuctl", "suspend", 1)
+    assert not is_stopped(terminal.process.pid)
+
+
+@pytest.mark.root
+def test_su_is_not_stopped_with_its_command(one):
+    command = f"exec gpurun --suspendable {' '.join(CUDA_JOB)}"
+    su = one.spawn("su", "-m", "-s", "/bin/sh", "-c", f"PATH={one.env['PATH']}; {command}")
+    su.line()
+    one.hold().finish()
+    assert su.finish() == 0
+
+
+@pytest.mark.slow
+def test_a_lease_that_is_given_up_during_a_suspension_ends_after_it(one):
+    program = f"""
+import gpurun, subprocess
+with gpurun.lease(suspendable=True):
+    child = subprocess.Popen({[*CUDA_JOB]}, stdin=subprocess.PIPE)
+    input()
+print("left the block", flush=True)
+child.communicate()
+input()
+"""
+    terminal = Terminal(one, CUDA_JOB[0], "-c", program, columns=200)
+    terminal.expect(one.gpus[0].uuid[4:])
+    other = one.hold()
+    terminal.type("\n")
+    terminal.expect("left the block")
+    other.finish()
+    one.until_removed(1)
+    assert terminal.process.poll() is None
+
+
 def test_a_background_job_and_the_lines_of_a_sweep(two):
     program = ("sh", "-c", f"(until [ -e go ]; do sleep 0.05; done) | {' '.join(CUDA_JOB)} 64")
     sweep = two.detach("--suspendable", "--grid", "x=1,2", *program, "{x}")
@@ -106,11 +160,12 @@ def test_a_background_job_and_the_lines_of_a_sweep(two):
         ({"checkpoint_errors": {"Lock": 600}}, "did not pause within"),
         ({"checkpoint_errors": {"Checkpoint": 801}}, "managed or shared GPU memory"),
         pytest.param({"checkpoint_errors": {"GetState": -1}}, "GetState did not return", marks=pytest.mark.slow),
-        pytest.param({"lists_saved": True}, "still shows it on the GPU", marks=pytest.mark.slow),
+        pytest.param({"saved_memory_stays": 1}, "still shows it on the GPU", marks=pytest.mark.slow),
+        pytest.param({"saved_memory_stays": 2}, "still shows it on the GPU", marks=pytest.mark.slow),
     ],
 )
 def test_a_job_that_cannot_be_suspended_runs_on_and_is_told_why(one, driver, reason):
-    one.policy(driver_timeout="3s")
+    one.policy(driver_timeout="3s", idle_memory="100M")
     set_driver(one, **driver)
     job = suspendable(one)
     waiter = one.queue()
@@ -253,6 +308,16 @@ def test_a_reservation_that_ends_jobs_suspends_such_a_job(one):
     assert "reserved for nobody" in one.jobs()[job.id]["reason"]
     one.run("gpuctl", "release", reserved.strip())
     assert works(job)
+
+
+@pytest.mark.slow
+def test_suspending_is_no_way_into_a_reservation(one):
+    job = suspendable(one, "-t", "1h")
+    one.run("gpuctl", "suspend", job.id)
+    one.run("gpuctl", "reserve", "--for", "nobody", "--devices", "0", "--at", "8s", "-t", "1h")
+    assert "reserved for nobody" in one.run("gpuctl", "extend", job.id, "5h", status=75).stderr
+    one.run("gpuctl", "release", job.id)
+    one.until_said(job, "is suspended because reservation 2")
 
 
 def test_suspend_says_why_it_refuses(one):

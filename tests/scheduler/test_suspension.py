@@ -83,6 +83,14 @@ def test_the_suspended_jobs_of_a_gpu_must_fit_on_it_together():
     assert len(run(1, [*thirds, waiter(5, **THIRD)], usage={5: HOUR}).evictions) == 1
 
 
+def test_a_job_can_always_change_places_with_a_suspended_one():
+    high = suspended(1, priority=1)
+    assert run(1, [high, volunteer(2, preemptible=True)]).evictions == {2: Eviction("suspended", 1)}
+    assert run(1, [suspended(1), suspended(2), volunteer(3)], now=POLICY.max_wait).evictions == {
+        3: Eviction("suspended", 1)
+    }
+
+
 def test_the_waiter_that_it_made_room_for_goes_first_but_only_once():
     assert list(run(1, [suspended(1, for_job=2, since=5), waiter(2)], {1: HOUR}, now=5).grants) == [2]
     both = [suspended(1, uid=1, for_job=2, since=5), suspended(2, uid=2, for_job=1, since=9)]

@@ -80,9 +80,9 @@ static int open_target(int pid, const char *call, struct target *target)
 }
 
 /* A copy goes on if its caller is killed, so the time of its end is stored with the state that it leads to. */
-static int set_state(const struct target *target, int state, long long delay_ms)
+static int set_state(const struct target *target, int state, long long delay_ms, bool is_lost)
 {
-    struct checkpoint checkpoint = {state, now_ms() + delay_ms};
+    struct checkpoint checkpoint = {state, now_ms() + delay_ms, is_lost};
     for (int at = 0; at < target->count; at++)
         if (pwrite(target->fd[at], &checkpoint, sizeof checkpoint, offsetof(struct context_record, checkpoint)) < 0)
             return OPERATING_SYSTEM;
@@ -105,9 +105,11 @@ static bool fits(const struct target *target)
 static int restore(const struct target *target)
 {
     int count, error = machine.init_delay_ms && cuDeviceGetCount(&count) != OK ? NOT_PERMITTED : OK;
-    if (error == OK && !fits(target))
-        error = OUT_OF_MEMORY;
-    return error == OK ? set_state(target, LOCKED, machine.copy_delay_ms) : (set_state(target, FAILED, 0), error);
+    if (error == OK)
+        error = target->record[0].checkpoint.is_lost ? OPERATING_SYSTEM : fits(target) ? OK : OUT_OF_MEMORY;
+    if (error == OK)
+        return set_state(target, LOCKED, machine.copy_delay_ms, false);
+    return set_state(target, CHECKPOINTED, 0, true), error;
 }
 
 static int change(int pid, const char *call, int from, int to)
@@ -115,11 +117,11 @@ static int change(int pid, const char *call, int from, int to)
     struct target target;
     int result = open_target(pid, call, &target);
     if (result == OK && state_of(&target.record[0]) != from)
-        result = state_of(&target.record[0]) == FAILED ? OPERATING_SYSTEM : ILLEGAL_STATE;
+        result = ILLEGAL_STATE;
     if (result == OK && from == CHECKPOINTED)
         result = restore(&target);
     else if (result == OK)
-        result = set_state(&target, to, to == CHECKPOINTED ? machine.copy_delay_ms : 0);
+        result = set_state(&target, to, to == CHECKPOINTED ? machine.copy_delay_ms : 0, false);
     close_target(&target);
     return result;
 }

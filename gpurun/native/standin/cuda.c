@@ -15,7 +15,7 @@
 
 enum {
     OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, DEVICE_UNAVAILABLE = 46, NO_DEVICE = 100,
-    INVALID_DEVICE = 101, INVALID_CONTEXT = 201, OPERATING_SYSTEM = 304,
+    INVALID_DEVICE = 101, INVALID_CONTEXT = 201,
 };
 
 #define CONTEXT_SIZE (64LL << 20)
@@ -168,15 +168,11 @@ static int save(const struct context *context)
 }
 
 /* Every call blocks while another process has locked or checkpointed this one. */
-static int wait_until_running(const struct context *context)
+static void wait_until_running(const struct context *context)
 {
     struct context_record record;
-    while (pread(context->fd, &record, sizeof record, 0) == sizeof record && state_of(&record) != RUNNING) {
-        if (state_of(&record) == FAILED)
-            return OPERATING_SYSTEM;
+    while (pread(context->fd, &record, sizeof record, 0) == sizeof record && state_of(&record) != RUNNING)
         usleep(10000);
-    }
-    return OK;
 }
 
 static bool admits_context(int at)
@@ -250,8 +246,7 @@ EXPORT int cuCtxDestroy_v2(struct context *context)
         READY(0);                                                                                                      \
         if (!current || !current->users)                                                                               \
             return INVALID_CONTEXT;                                                                                    \
-        if (wait_until_running(current) != OK)                                                                         \
-            return OPERATING_SYSTEM;                                                                                   \
+        wait_until_running(current);                                                                                   \
     } while (0)
 
 EXPORT int cuMemGetInfo_v2(size_t *available, size_t *total)

@@ -28,7 +28,8 @@ static const struct field driver_fields[] = {
     TEXT(machine, version), NUMBER(machine, cuda_version), NUMBER(machine, init_error), NUMBER(machine, count_error),
     NUMBER(machine, init_delay_ms), NUMBER(machine, hang), NUMBER(machine, crash), NUMBER(machine, old_driver),
     NUMBER(machine, nodes), NUMBER(machine, cuda_reversed), NUMBER(machine, nvml_starts_cuda),
-    TEXT(machine, checkpoint_errors), NUMBER(machine, copy_delay_ms), NUMBER(machine, lists_saved), {NULL, 0, 0},
+    TEXT(machine, checkpoint_errors), NUMBER(machine, copy_delay_ms), NUMBER(machine, saved_memory_stays),
+    {NULL, 0, 0},
 };
 static const struct field device_fields[] = {
     TEXT(device, uuid), TEXT(device, name), TEXT(device, unsupported), TEXT(device, errors), TEXT(device, near_cpus),
@@ -135,6 +136,7 @@ static void read_description(struct machine *machine, FILE *file)
 
 static void read_context(struct machine *machine, int folder, const char *name)
 {
+    enum { UNLISTED = 2 };
     struct context_record record;
     /* Unlike F_GETLK, F_OFD_GETLK also finds a lock that this process holds. The kernel gives the holder's pid
      * in our PID namespace, or 0 if it is outside, as the real driver does. */
@@ -145,7 +147,9 @@ static void read_context(struct machine *machine, int folder, const char *name)
     if (fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK) {
         unlinkat(folder, name, 0);
     } else if (pread(fd, &record, sizeof record, 0) == sizeof record &&
-               (machine->lists_saved || (state_of(&record) != CHECKPOINTED && state_of(&record) != FAILED))) {
+               (machine->saved_memory_stays || state_of(&record) != CHECKPOINTED)) {
+        if (machine->saved_memory_stays == UNLISTED && state_of(&record) == CHECKPOINTED)
+            lock.l_pid = 0;
         for (int at = 0; at < machine->devices && machine->processes < MAX_PROCESSES; at++)
             if (strncmp(record.uuid, machine->device[at].uuid, sizeof record.uuid) == 0)
                 machine->process[machine->processes++] =

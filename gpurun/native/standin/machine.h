@@ -38,7 +38,7 @@ struct process {
 struct machine {
     char version[80], checkpoint_errors[256];
     long long cuda_version, init_error, count_error, init_delay_ms, hang, crash, old_driver, nodes;
-    long long cuda_reversed, nvml_starts_cuda, copy_delay_ms, lists_saved;
+    long long cuda_reversed, nvml_starts_cuda, copy_delay_ms, saved_memory_stays;
     int64_t stamp;
     int devices, processes, scripted; /* The first `scripted` processes come from the description. */
     struct device device[MAX_DEVICES];
@@ -49,6 +49,7 @@ enum { RUNNING, LOCKED, CHECKPOINTED, FAILED, CHECKPOINTING, RESTORING }; /* CUp
 
 struct checkpoint {
     int64_t state, reached_ms; /* Until then, its memory is being copied. */
+    int64_t is_lost;           /* A Restore has failed, and so will every other. */
 };
 
 /* What a context's file holds. Its own process never writes `checkpoint`. */

@@ -1,0 +1,32 @@
+"""Which processes can be stopped with SIGSTOP without anybody else reacting to that."""
+
+import signal
+
+from gpurun.host import processes
+from gpurun.host.processes import Process
+
+_STOP_WITH_THEIR_CHILD = ("su", "sudo", "runuser")
+
+
+def is_harmless(process: Process) -> bool:
+    return not is_watched(process) and not _may_be_hung_up(process)
+
+
+def is_watched(process: Process) -> bool:
+    """Whether its parent would react. A shell takes the terminal back and runs its next command, and tmux undoes it."""
+    parent = processes.process(process.parent)
+    if parent is None:
+        return False
+    if processes.program(parent.pid) in _STOP_WITH_THEIR_CHILD:
+        return True
+    if process.pid == process.session:
+        return process.foreground is not None
+    return parent.session == process.session and parent.group != process.group
+
+
+def _may_be_hung_up(process: Process) -> bool:
+    """When a shell exits, the kernel sends SIGHUP to each of its background jobs that has a stopped process."""
+    if process.foreground in (None, process.group) or process.group == process.session:
+        return False
+    ignored = (processes.read_proc_file(process.pid, "status") or b"").partition(b"\nSigIgn:")[2].split()
+    return not (ignored and int(ignored[0], 16) >> (signal.SIGHUP - 1) & 1)
