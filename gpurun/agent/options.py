@@ -97,7 +97,7 @@ def _signal(text: str) -> tuple[int, float]:
     name, has_lead, lead = text.partition("@")
     number = signals.BY_NAME.get(name.upper().removeprefix("SIG"), units.whole(name))
     if number not in signals.NAMES:
-        raise BadValue(f"does not begin with one of {', '.join(signals.BY_NAME)}", "USR1@2m")
+        raise BadValue(f"is not SIG or SIG@DURATION, where SIG is one of {', '.join(signals.BY_NAME)}", "USR1@2m")
     try:
         return number, units.parse_duration(lead) if has_lead else 0.0
     except BadValue:

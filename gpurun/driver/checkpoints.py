@@ -62,6 +62,11 @@ def obstacle(gpu: Gpu, driver: str | None) -> str:
     return ""
 
 
+def slowest_copy(size: int) -> float:
+    """The seconds to allow for moving this many bytes in one direction."""
+    return size / _SLOWEST_COPY
+
+
 class Process:
     """One CUDA process, with the bytes that it has on each GPU, by UUID."""
 
@@ -70,7 +75,7 @@ class Process:
         self._pid = pid
         self._memory = memory
         self._timeout = timeout
-        self._copy_timeout = timeout * DRIVER_START_FACTOR + sum(memory.values()) / _SLOWEST_COPY
+        self._copy_timeout = timeout * DRIVER_START_FACTOR + slowest_copy(sum(memory.values()))
 
     @property
     def longest(self) -> float:

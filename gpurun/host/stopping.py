@@ -8,8 +8,9 @@ from gpurun.host.processes import Process
 _STOP_WITH_THEIR_CHILD = ("su", "sudo", "runuser")
 
 
-def is_harmless(process: Process) -> bool:
-    return not is_watched(process) and not _may_be_hung_up(process)
+def is_harmless(process: Process, command: int) -> bool:
+    """`command` is the pid of the job's command."""
+    return not is_watched(process) and not _may_be_hung_up(process, command)
 
 
 def is_watched(process: Process) -> bool:
@@ -24,9 +25,12 @@ def is_watched(process: Process) -> bool:
     return parent.session == process.session and parent.group != process.group
 
 
-def _may_be_hung_up(process: Process) -> bool:
-    """When a shell exits, the kernel sends SIGHUP to each of its background jobs that has a stopped process."""
-    if process.foreground in (None, process.group) or process.group == process.session:
+def _may_be_hung_up(process: Process, command: int) -> bool:
+    """The kernel sends SIGHUP to a process group that has a stopped member, when its leader or the shell exits.
+
+    A session's own group is exempt. A command in the foreground would end with either of those anyway.
+    """
+    if process.group == process.session or process.group == process.foreground == command:
         return False
     ignored = (processes.read_proc_file(process.pid, "status") or b"").partition(b"\nSigIgn:")[2].split()
     return not (ignored and int(ignored[0], 16) >> (signal.SIGHUP - 1) & 1)

@@ -21,7 +21,8 @@ class Started(NamedTuple):
     at: float
     time_limit: float | None
     cleans_up: bool = False
-    ran_before: float = 0.0  # For a job that is taken over, and has been suspended.
+    ran_before: float = 0.0  # These two are for a job that is taken over.
+    signalled: bool = False
 
 
 class Rejected(NamedTuple):
@@ -171,7 +172,7 @@ class ReportCancel(NamedTuple):
 
 
 class WarnOfLimit(NamedTuple):
-    """Tell the user how long the job has left."""
+    """Tell the user how long the job has left, until it is ended or gets its own signal."""
 
     left: float
 

@@ -142,9 +142,8 @@ class KeptJob:
             self._limit_setter = memory_limit.start_setting(self)
         elif granted:
             self.send_grant(granted, confined.descriptor)
-        self.handle(
-            on.Started(ticket.started or system.now(), ticket.request.time, bool(ticket.hook), ticket.ran_before)
-        )
+        started = ticket.started or system.now()
+        self.handle(on.Started(started, ticket.request.time, bool(ticket.hook), ticket.ran_before, ticket.signalled))
         self.running.begin()
         log.debug(f"job {ticket.id} was granted GPUs {list(ticket.labels)}")
 
@@ -277,11 +276,7 @@ class KeptJob:
             case on.ReportCancel(text):
                 self.client.send(Refused.of(Cancelled(f"job {job_id}{text}")))
             case on.WarnOfLimit(left):
-                text = f"job {job_id} will be ended in {format_duration(round(left) or left)}."
-                self.notices.forget("limit")
-                if is_below_max_time(self.ticket, self.keeper.machine.policy):
-                    text += f" For more time: gpuctl extend {job_id} 1h"
-                self.notices.advise("limit", text)
+                self._warn_of_limit(left)
             case on.SignalAhead(signal, left) if self.running:
                 name = signals.NAMES.get(signal or 0)
                 self.notices.say(
@@ -305,10 +300,20 @@ class KeptJob:
             case on.Close():
                 self._close()
 
+    def _warn_of_limit(self, left: float) -> None:
+        ticket, request = self.ticket, self.ticket.request
+        fate = "be told to save its work" if request.signal_lead else "be ended"
+        text = f"job {ticket.id} will {fate} in {format_duration(round(left) or left)}."
+        if not request.requeue and is_below_max_time(ticket, self.keeper.machine.policy):
+            text += f" For more time: gpuctl extend {ticket.id} 1h"
+        self.notices.forget("limit")
+        self.notices.advise("limit", text)
+
     def _publish(self) -> None:
-        ticket, run = self.ticket, self.life.run
+        run = self.life.run
         if self.registration is None or run is None:
             return
+        ticket = self.ticket._replace(signalled=run.signalled)
         if self.life.cause:
             ticket = ticket._replace(ending=self.life.cause, ends=run.kill_at)
         if ticket.is_suspended:  # It is being ended, and must not be granted its GPUs.

@@ -61,6 +61,7 @@ class RunningJob:
         self._next_sample = system.now() + self.sampler.interval(system.now(), self._machine.policy)
         self._needed = 0.0  # The next sample's reading must begin at this time or later.
         self._last_read = 0.0
+        self._is_terminating = False
         self._failures_after_exit = 0
         self._next_count = system.now() + _COUNT_INTERVAL
 
@@ -189,7 +190,7 @@ class RunningJob:
             return
         ticket = self._job.ticket
         if ticket.suspension:  # A process that it has started is saved, and must be resumed first.
-            self.suspender.afterwards = self.release_process
+            self._registration.update(ticket._replace(suspension=ticket.suspension._replace(lease_left=True)))
         elif self._run.exited is None:
             self.confined.let_out(ticket.job.pid)
             without_process = ticket._replace(job=ticket.job._replace(pid=-1, members=()))
@@ -203,6 +204,7 @@ class RunningJob:
 
     def terminate(self, signal: int | None) -> None:
         ticket = self._job.ticket
+        self._is_terminating = True
         self.signaller.terminate_with(signal)
         with log.on_failure(f"cannot find the jobs nested in job {ticket.id}", GpurunError):
             self.signaller.follow(family(ticket, self._machine.scan().live.values()))
@@ -286,7 +288,7 @@ class RunningJob:
         if exited is None:
             self.failure.note_sample(snapshot)
         self.signaller.confirm(self.sampler.pids)
-        if self._run.kill_at is not None:
+        if self._is_terminating:
             self.signaller.follow(family(job.ticket, snapshot.tickets.values()))
             self.signaller.confirm(self.sampler.pids)  # Again, for the nested jobs that the first has let us follow.
             self.signaller.terminate(only=self.sampler.pids)
@@ -298,19 +300,17 @@ class RunningJob:
         sightings.note(self._machine, reading, snapshot, self._keeper.mutex.held)
         if snapshot.now >= self._next_count and exited is None:
             self._count_progress(snapshot.now)
-        if exited is None:
+        if exited is None and not job.life.cause:
             self.suspender.note_sample(snapshot, reading)
         if self._may_have_to_give_way(snapshot):
             self._give_way(reading)
 
     def _may_have_to_give_way(self, snapshot: Snapshot) -> bool:
         ticket, request = self._job.ticket, self._job.ticket.request
-        if (
-            self._job.life.cause
-            or (ticket.suspension and not ticket.cannot_suspend)
-            or not (ticket.yields or request.preemptible or request.suspendable)
-        ):
+        if self._job.life.cause or not (ticket.yields or request.preemptible or request.suspendable):
             return False
+        if ticket.suspension and not (ticket.suspension.problem and ticket.cannot_suspend):
+            return False  # Until it has been restored it cannot save its work, so it is left alone unless that fails.
         return any(other.state == causes.WAITING for other in snapshot.tickets.values())
 
     def _check_booking(self, snapshot: Snapshot, reading: Reading) -> None:

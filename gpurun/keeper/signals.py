@@ -6,7 +6,7 @@ from contextlib import closing
 
 from gpurun.host import processes, stopping
 from gpurun.host.processes import ProcessHandle
-from gpurun.model.ticket import Ticket
+from gpurun.model.ticket import Suspension, Ticket
 from gpurun.state.confinement import Confinement
 
 Target = tuple[int, int]  # A pid, and the start time of its process.
@@ -53,7 +53,13 @@ class Signaller:
         self._terminated |= targets
         _send(targets, self._signal, signal.SIGCONT)
 
-    def stop(self) -> bool:
+    def watched(self) -> tuple[int, ...]:
+        """The pids whose parents would react to their being stopped. A later parent only adopts them, and does not."""
+        if self._confinement.exact:
+            return ()
+        return tuple(each.process.pid for each in self.members.scan() if stopping.is_watched(each.process))
+
+    def stop(self, suspension: Suspension) -> bool:
         """Stop the job's processes for a suspension. Returns False if that is not complete yet.
 
         Without a cgroup, some must be left running. They block at their next CUDA call, or wait for a stopped child.
@@ -61,17 +67,21 @@ class Signaller:
         if self._confinement.exact:
             return self._confinement.set_frozen(self._ticket, True)
         running = [each.process for each in self.members.scan() if each.certain and not each.process.stopped]
-        targets = {(process.pid, process.start) for process in running if stopping.is_harmless(process)}
+        harmless = (process for process in running if stopping.is_harmless(process, self._ticket.job.pid))
+        targets = {(process.pid, process.start) for process in harmless if process.pid not in suspension.watched}
         _send(targets, signal.SIGSTOP)
         return not targets
 
-    def go_on(self, pid: int, start: int) -> None:
+    def go_on(self, suspension: Suspension) -> None:
         """Undo `stop`, also that of an earlier keeper, which may have been certain of more processes than we are."""
         if self._confinement.exact:
             self._confinement.set_frozen(self._ticket, False)
             return
-        found = [*(member.process for member in self.members.scan()), processes.process(pid, start)]
-        _send({(each.pid, each.start) for each in found if each and not stopping.is_watched(each)}, signal.SIGCONT)
+        found = [
+            *(member.process for member in self.members.scan()),
+            processes.process(suspension.pid, suspension.start),
+        ]
+        _send({(each.pid, each.start) for each in found if each and each.pid not in suspension.watched}, signal.SIGCONT)
 
     def kill(self) -> None:
         try:

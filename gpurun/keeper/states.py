@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gpurun.keeper import events as on
 from gpurun.keeper.events import Action, Event
+from gpurun.model import signals
 from gpurun.model import ticket as causes
 from gpurun.units import format_duration
 
@@ -129,12 +130,10 @@ def _limit_at(life: Life) -> float | None:
 
 
 def _signal_at(life: Life) -> float | None:
-    """A limit that the policy has set may be shorter than the lead that the job asks for."""
     limit, run = _limit_at(life), life.run
-    if limit is None or not life.signal_lead or run is None or run.signalled or run.exited is not None:
+    if limit is None or not life.signal_lead or run is None or run.signalled or _lingers_at(life) is not None:
         return None
-    length = run.time_limit or 0.0
-    return limit - (life.signal_lead if life.signal_lead < length else length / 2)
+    return limit - signals.lead_within(run.time_limit or 0.0, life.signal_lead)
 
 
 def _warning_at(life: Life) -> float | None:
@@ -171,9 +170,8 @@ def _preparing(life: Life, event: on.Preparing, now: float) -> Step:
 
 
 def _started(life: Life, event: on.Started, now: float) -> Step:
-    return life._replace(
-        state=State.RUNNING, run=Run(event.at, event.time_limit, event.ran_before), cleans_up=event.cleans_up
-    ), []
+    run = Run(event.at, event.time_limit, event.ran_before, signalled=event.signalled)
+    return life._replace(state=State.RUNNING, run=run, cleans_up=event.cleans_up), []
 
 
 def _rejected(life: Life, event: on.Rejected, now: float) -> Step:
@@ -220,7 +218,9 @@ def _end(life: Life, cause: str, detail: str, now: float, kill_at: float | None 
     signal = None if cause in (causes.CANCELLED, causes.NOT_RESUMED) else life.signal
     if life.state is not State.ENDING:
         life = _ending(life, kill_at)
-        actions += [on.SayEnding(detail), on.Terminate(signal)]
+        actions.append(on.SayEnding(detail))
+        if not (_run(life).signalled and signal == life.signal):  # A second would kill what it has started for saving.
+            actions.append(on.Terminate(signal))
     elif signal != life.signal:  # It has had its own signal, and may have long to go. A cancel does not wait for that.
         life = _ending(life, min(kill_at, _run(life).kill_at or kill_at))
         actions.append(on.Terminate())
@@ -349,8 +349,7 @@ def _tick(life: Life, event: on.Tick, now: float) -> Step:
     if is_due(_limit_at(life)):
         return _end(life, causes.TIME_LIMIT, _limit_detail(life), now)
     if is_due(_signal_at(life)):
-        telling: list[Action] = [on.TellSupervisor(causes.TIME_LIMIT)] if life.supervised else []
-        return _with_run(life, signalled=True), [*telling, on.SignalAhead(life.signal, (_limit_at(life) or now) - now)]
+        return _signal_ahead(life, now)
     if is_due(_warning_at(life)):
         return _with_run(life, warned=True), [on.WarnOfLimit((_signal_at(life) or _limit_at(life) or now) - now)]
     if is_due(_lingers_at(life)):
@@ -360,6 +359,14 @@ def _tick(life: Life, event: on.Tick, now: float) -> Step:
     if life.state is State.ENDING:
         return life._replace(due=now + _KILL_INTERVAL), [on.Kill()]
     return _record(life, now)
+
+
+def _signal_ahead(life: Life, now: float) -> Step:
+    limit = _limit_at(life) or now
+    if _run(life).exited is not None:
+        return _end(life, causes.TIME_LIMIT, _limit_detail(life), now, limit + life.grace)
+    telling: list[Action] = [on.TellSupervisor(causes.TIME_LIMIT)] if life.supervised else []
+    return _with_run(life, signalled=True), [*telling, on.SignalAhead(life.signal, limit - now), on.Publish()]
 
 
 def _limit_detail(life: Life) -> str:

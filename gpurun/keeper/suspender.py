@@ -45,7 +45,6 @@ class Suspender:
     def __init__(self, job: "KeptJob", running: "RunningJob") -> None:
         assert job.registration is not None
         self.resume_at = 0.0  # After a failed attempt, the job is passed over until then.
-        self.afterwards: Callable[[], None] | None = None  # What has been put off until the job runs again.
         self._job = job
         self._running = running
         self._registration = job.registration
@@ -56,6 +55,7 @@ class Suspender:
         self._reason = ""  # Why the job is suspended, worded to follow "suspended".
         self._failure = "", 0.0  # Why the last attempt to suspend failed, and until when that counts.
         self._pause = _FIRST_PAUSE
+        self._look_again_in = _FIRST_PAUSE
         self._stopped_at: float | None = None
         self._give_up_at = 0.0
         self._unlisted_before: int | None = None  # None once the job's memory is known to have left.
@@ -66,7 +66,7 @@ class Suspender:
         return self._job.ticket.suspension is not None and not self._job.ticket.is_suspended
 
     def close(self) -> None:
-        self._loop.forget(self._call_driver, self._stop, self._read)
+        self._loop.forget(self._call_driver, self._stop, self._read, self._look_again)
         self._keeper.gpus.cancel(self._confirm)
         if self._helper:
             self._helper.close()
@@ -87,8 +87,16 @@ class Suspender:
         found: Suspension | str = lasting or (failure if snapshot.now < until else "")
         if not found and (is_needed or ticket.cannot_suspend):
             found = suspendability.check(ticket, snapshot)
+            if isinstance(found, str):  # Such an obstacle may soon be gone, as when the job is only starting.
+                self._loop.schedule(self._look_again, snapshot.now + self._look_again_in)
+            else:
+                self._look_again_in = _FIRST_PAUSE
         self._set_obstacle(found if isinstance(found, str) else "", is_lasting=bool(lasting))
         return found if isinstance(found, Suspension) else None
+
+    def _look_again(self) -> None:
+        self._look_again_in = min(1.5 * self._look_again_in, _MAX_PAUSE)
+        self._running.sample_now()
 
     def _set_obstacle(self, reason: str, *, is_lasting: bool) -> None:
         ticket = self._job.ticket
@@ -106,7 +114,8 @@ class Suspender:
         suspension = self._examine(snapshot, reading, is_needed=True)
         if suspension is None:
             return False
-        self._registration.commit(self._job.ticket._replace(suspension=suspension._replace(for_job=for_job)))
+        suspension = suspension._replace(for_job=for_job, watched=self._running.signaller.watched())
+        self._registration.commit(self._job.ticket._replace(suspension=suspension))
         self._reason, self._unlisted_before = reason, suspendability.unlisted_on(self._job.ticket, snapshot)
         self._loop.soon(self._call_driver)
         return True
@@ -132,7 +141,7 @@ class Suspender:
 
     def refusal(self) -> GpurunError:
         ticket = self._job.ticket
-        return GpurunError(f"job {ticket.id} cannot be suspended, because {ticket.cannot_suspend}. It runs on.")
+        return GpurunError(f"job {ticket.id} cannot be suspended, because {ticket.cannot_suspend}. It keeps its GPU.")
 
     def _saved(self, outcome: Outcome) -> None:
         if outcome.where == ON_HOST:
@@ -158,7 +167,7 @@ class Suspender:
         """A stopped process must not have the mutex, so we hold that. The driver is read only once all have stopped."""
 
         def step(_: HeldMutex) -> bool:
-            if not self._running.signaller.stop():
+            if not self._running.signaller.stop(self._suspension):
                 return False
             self._stopped_at = system.now()
             self._loop.soon(self._read)
@@ -187,12 +196,17 @@ class Suspender:
             self._registration.announce_change()
             self._answer("suspended")
             if self._has_worked:
-                job_id = self._job.ticket.id
-                self._say(f"job {job_id} is suspended {self._reason}. To end it instead: gpuctl cancel {job_id}")
+                self._say_suspended()
+
+    def _say_suspended(self) -> None:
+        job_id, is_held = self._job.ticket.id, self._suspension.held_by is not None
+        ways = f"To resume it: gpuctl release {job_id}. To end it" if is_held else "To end it instead"
+        self._say(f"job {job_id} is suspended {self._reason}. {ways}: gpuctl cancel {job_id}")
 
     def _attempt(self, step: Callable[[HeldMutex], bool], again: Callable[[], None], problem: str) -> bool:
         """Make a step under the mutex. Until it succeeds, `again` is called, or else the job is restored."""
-        if self._job.life.state is not State.RUNNING:  # It is being ended, and needs its GPU to save its work.
+        is_ending = self._job.life.state is not State.RUNNING or self._job.ticket.signalled
+        if is_ending:  # It needs its GPU to save its work.
             self._answer(GpurunError(f"job {self._job.ticket.id} is ending, so it cannot be suspended."))
             self.restore()
             return False
@@ -266,24 +280,28 @@ class Suspender:
             if outcome.where == ON_HOST and job.life.state is State.RUNNING:  # Others may use the GPU meanwhile.
                 self._leave_gpus()
             else:
-                self._set_obstacle(outcome.problem, is_lasting=True)
+                self._registration.update(job.ticket._replace(cannot_suspend=outcome.problem))
                 self._loop.schedule(self._call_driver, self.resume_at)
 
     def _finish(self) -> None:
         self._has_worked, self._pause = True, _FIRST_PAUSE
         self._job.notices.forget("resume")
+        lease_left = self._suspension.lease_left
         self._registration.update(self._job.ticket._replace(suspension=None))
         self._keeper.standby.update()
         self._running.sample_now()
-        if afterwards := self.afterwards:
-            self.afterwards = None
-            afterwards()
+        if lease_left:
+            self._running.release_process()
 
     # Both directions.
 
+    @property
+    def _suspension(self) -> Suspension:
+        assert self._job.ticket.suspension is not None
+        return self._job.ticket.suspension
+
     def _call_driver(self) -> None:
-        suspension = self._job.ticket.suspension
-        assert suspension is not None
+        suspension = self._suspension
         on_end = self._saved if suspension.step == SAVING else self._restored
         try:
             has_standby = self._keeper.standby.update()
@@ -291,7 +309,7 @@ class Suspender:
                 on_end(Outcome(ON_GPU, "no process can be started to look after it"))
                 return
             if suspension.step == RESTORING:
-                self._running.signaller.go_on(suspension.pid, suspension.start)
+                self._running.signaller.go_on(suspension)
             self._helper = checkpointing.start(self._job, on_end)
         except (GpurunError, OSError) as error:
             on_end(Outcome(problem=first_sentence(error)))
@@ -300,9 +318,7 @@ class Suspender:
             self._loop.schedule(self._call_driver, system.now() + _POLL)
 
     def _change(self, **changes: Any) -> None:
-        ticket = self._job.ticket
-        assert ticket.suspension is not None
-        self._registration.update(ticket._replace(suspension=ticket.suspension._replace(**changes)))
+        self._registration.update(self._job.ticket._replace(suspension=self._suspension._replace(**changes)))
 
     def _answer(self, outcome: str | GpurunError) -> None:
         while self._calls:

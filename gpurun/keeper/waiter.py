@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from gpurun import log
 from gpurun.driver.timeouts import SLOW, SLOW_NOTICE
 from gpurun.errors import GpurunError, Unavailable, UsageError
-from gpurun.host import processes, stopping, system
+from gpurun.host import processes, system
 from gpurun.keeper import events as on
 from gpurun.keeper.states import QUEUED
 from gpurun.keeper.wakeups import TAKE_WITHIN
@@ -72,7 +72,7 @@ class Waiter:
         found = map(processes.process, (job.ticket.job.pid, suspension.pid))
         stopped = [process for process in found if process and process.stopped]
         is_frozen = job.keeper.machine.confinement.exact
-        return causes.STOPPED if any(is_frozen or stopping.is_watched(each) for each in stopped) else None
+        return causes.STOPPED if any(is_frozen or each.pid in suspension.watched for each in stopped) else None
 
     def check_dependencies(self) -> None:
         """Drop the jobs that have ended from `after`, and reject the request if one that had to succeed has not."""

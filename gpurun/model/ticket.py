@@ -105,6 +105,8 @@ class Suspension(NamedTuple):
     for_job: int | None = None  # The waiter that it makes room for.
     held_by: int | None = None  # The user who has suspended it by hand.
     problem: str = ""  # Why the last attempt to resume it failed.
+    watched: tuple[int, ...] = ()  # The pids that we neither stop nor continue, because their parents would react.
+    lease_left: bool = False  # The program has left its `lease` block, which takes effect once the job has resumed.
 
 
 class JobEnd(NamedTuple):
@@ -155,6 +157,7 @@ class Ticket(NamedTuple):
     urgent: bool = False  # It went ahead of others for its deadline.
     ends: float | None = None  # When it will have been killed at the latest.
     ending: str | None = None  # Why its keeper is ending it.
+    signalled: bool = False  # It has had its own signal, ahead of its time limit.
     yields: str | None = None  # IDLE or LINGER, once any waiter may have its GPUs.
     idle_since: float | None = None
     busy: float | None = None  # The part of its GPU time so far in which it did work, to the nearest tenth.

@@ -346,6 +346,8 @@ def _state_notes(ticket: Ticket, state: str) -> list[str]:
         notes.append(f"cannot be suspended, because {ticket.cannot_suspend}")
     if ticket.ending:
         notes.append(f"being ended: {ticket.ending.replace('-', ' ')}")
+    elif ticket.signalled:
+        notes.append("told to save its work")
     return notes
 
 

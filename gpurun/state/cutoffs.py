@@ -1,5 +1,6 @@
 """What will end a running job before its own time limit does: a reservation that begins, or a budget that runs out."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -30,14 +31,20 @@ def first(ticket: Ticket, snapshot: Snapshot) -> Cutoff | None:
     """A preemptible job has none, since it gives way when its GPU is needed. A nested one ends with its parent."""
     if not ticket.is_budgeted or ticket.started is None or ticket.ending or ticket.ended:
         return None
-    found = min(_all(ticket, snapshot), default=None)
-    if found is None or (ticket.limit_at is not None and ticket.limit_at <= found.at):
-        return None
-    if found.suspends:
-        return found
+    limit = math.inf if ticket.limit_at is None else ticket.limit_at
+    found = [_with_lead(cutoff, ticket, snapshot) for cutoff in _all(ticket, snapshot) if cutoff.at < limit]
+    # A suspension that is overdue must not hide a later cutoff that ends the job.
+    due = [cutoff for cutoff in found if cutoff.may_end and cutoff.at <= snapshot.now]
+    return min(due or found, default=None)
+
+
+def _with_lead(cutoff: Cutoff, ticket: Ticket, snapshot: Snapshot) -> Cutoff:
+    if cutoff.suspends:
+        return cutoff
     # A job that is requeued close to the event would otherwise be signalled at once, again and again.
-    lead = min(ticket.request.signal_lead, snapshot.policy.max_grace, max(found.at - ticket.started, 0) / 2)
-    return found._replace(at=found.at - lead, lead=lead)
+    halfway = max(cutoff.at - (ticket.started or 0), 0) / 2
+    lead = min(ticket.request.signal_lead, snapshot.policy.max_grace, halfway)
+    return cutoff._replace(at=cutoff.at - lead, lead=lead)
 
 
 def _all(ticket: Ticket, snapshot: Snapshot) -> Iterator[Cutoff]:

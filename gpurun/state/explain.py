@@ -135,6 +135,8 @@ def _describe_occupant(occupant: Occupant, state: GpuState, snapshot: Snapshot) 
         notes.append(f"uses {format_size(occupant.size)}")
     if ticket.state in (LINGERING, ORPHANED):
         notes.append(ticket.state)
+    if ticket.cannot_suspend:
+        notes.append(f"not suspended because {printable(ticket.cannot_suspend)}")
     if ticket.ends is not None and ticket.state != ORPHANED:
         notes.append(f"ends within {format_duration(ticket.ends - snapshot.now)}")
     return ", ".join(notes)
@@ -186,7 +188,7 @@ def suspension(ticket: Ticket, wait: Wait | None, snapshot: Snapshot) -> str:
     if ticket.id in snapshot.scan.keeperless:
         return "its keeper was killed: it gets another at its owner's next gpurun, or gpuctl status"
     if held_by is not None and not ticket.ending:
-        return f"suspended by {users.name_of(held_by)}; to resume it: gpuctl release {ticket.id}"
+        return f"held by {users.name_of(held_by)}; to resume it: gpuctl release {ticket.id}"
     if ticket.paused == causes.HELD:
         return "being ended"
     if wait is None:

@@ -2,6 +2,7 @@
 
 from gpurun.driver import checkpoints
 from gpurun.host import memory, processes
+from gpurun.model import signals
 from gpurun.model.ticket import SAVING, Suspension, Ticket
 from gpurun.scheduler.activity import unlisted_memory
 from gpurun.scheduler.job_use import family
@@ -51,9 +52,18 @@ def check(ticket: Ticket, snapshot: Snapshot) -> Suspension | str:
     if process.stopped:
         return "it is stopped"
     sizes = tuple(sum(each.memory or 0 for each in by_gpu[uuid]) for uuid in ticket.gpus)
+    if _is_signalled_by(ticket, snapshot.now + 2 * checkpoints.slowest_copy(sum(sizes))):
+        return "it is near its time limit, and needs the GPU to save its work"
     if sum(sizes) + _being_saved(snapshot) + _HOST_RESERVE > memory.available_to(process.pid):
         return f"the host has too little free memory for its {format_size(sum(sizes))}"
     return Suspension(SAVING, snapshot.now, process.pid, process.start, sizes)
+
+
+def _is_signalled_by(ticket: Ticket, moment: float) -> bool:
+    request, limit = ticket.request, ticket.limit_at
+    if request.signal is None or limit is None:
+        return False
+    return limit - signals.lead_within(request.time or 0, request.signal_lead) <= moment
 
 
 def _being_saved(snapshot: Snapshot) -> int:

@@ -96,3 +96,15 @@ def test_the_totals_the_audit_trail_and_a_repeating_reservation_of_version_1_ope
     assert [(entry["action"], entry["reason"]) for entry in two.json("audit")["entries"]] == [("reserve", "class")]
     assert 'outcome="failed"} 1.0' in two.run("gpuctl", "metrics").stdout
     assert [row["gpu"] for row in two.json("report", "--by", "gpu")["gpus"] if row["unmanaged_hours"]] == ["0", "1"]
+
+
+def test_a_job_that_was_suspended_before_a_reboot_keeps_the_time_that_it_ran(one):
+    one.ledger.mkdir()
+    for path in (ROOT / "tests/compatibility/formats/1-suspended").iterdir():
+        shutil.copy(path, one.ledger / path.name.replace(".0", f".{os.geteuid()}"))
+    shutil.copy(ROOT / "tests/compatibility/formats/1/account.0", one.ledger / f"account.{os.geteuid()}")
+    one.hold()
+    one.until(lambda: len(one.json("history")["jobs"]) == 2, "the lost job's record")
+    first, last = one.json("history")["jobs"]
+    assert (first["cause"], round(first["ran"]), first["gpus"]) == ("suspended", 3, [0])
+    assert (last["name"], last["cause"], round(last["ran_before"])) == ("paused", "lost", 3)

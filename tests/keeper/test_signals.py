@@ -88,3 +88,22 @@ def test_mistakes_are_refused_with_the_fix(one, flags, advice):
 def test_slurm_gets_both(one):
     shown = one.run("gpurun", "--slurm", "--dry-run", "-d", "--signal", "10@2m", "--requeue", "true").stdout.split()
     assert {"--signal=USR1@120", "--requeue", "--open-mode=append"} <= set(shown)
+
+
+@pytest.mark.parametrize("saving", ["(sleep 1; touch saved) & exit 0", "sleep 1.5 && touch saved; exit 0"])
+def test_what_the_job_starts_for_saving_is_not_signalled(one, saving):
+    one.run("gpurun", "-t", "2s", "--signal", "USR1@1s", "sh", "-c", f'trap "{saving}" USR1; sleep 100')
+    one.until_removed(1)
+    assert (one.work / "saved").exists()
+
+
+def test_a_new_keeper_does_not_repeat_the_signal(one):
+    job = listener(one, "-t", "3601s", "--signal", "USR1@1h")
+    assert job.line() == "USR1"
+    one.until(lambda: one.jobs()[job.id]["reason"] == "told to save its work", "the ticket to show it")
+    one.kill_keeper(job.id)
+    one.run("gpurun", "true", status=75)
+    one.until_state(job.id, "running")
+    assert "already being ended" in one.run("gpuctl", "extend", job.id, "1h", status=125).stderr
+    one.run("gpuctl", "cancel", job.id)
+    assert job.line() == "TERM"

@@ -91,6 +91,13 @@ def test_a_jobs_own_signal_comes_ahead_of_the_limit_and_the_kill_does_not():
     assert job.life.cause == "time-limit"
 
 
+def test_leftovers_get_the_signal_as_early_as_the_command_would():
+    job = running(1000, signal=10, signal_lead=120)
+    job.on(on.CommandEnded(0), on.LeftoversSeen())
+    signals = [(time, action) for time, action in job.until(1030) if isinstance(action, on.Terminate | on.Kill)]
+    assert signals == [(880, on.Terminate(10)), (1030, on.Kill())]
+
+
 def test_the_time_limit_stands_still_while_a_job_is_suspended():
     job = running(1000)
     job.until(400)

@@ -45,6 +45,7 @@ def test_by_hand_it_stays_suspended_and_its_time_limit_stands_still(one):
     ran = one.jobs()[job.id]["ran_before"]
     one.run("gpurun", "sleep", 5)
     assert one.states() == ["idle"] and one.jobs()[job.id]["state"] == "suspended"
+    assert "gpuctl release 1" in one.run("gpuctl", "resume", job.id, status=125).stderr
     assert "left once it resumes" in one.run("gpuctl", "extend", job.id, "1s").stderr
     released = time.time()
     one.run("gpuctl", "release", job.id)
@@ -103,6 +104,25 @@ def test_under_a_shell_a_scripts_program_is_stopped_unless_a_logout_would_then_k
     assert [is_stopped(each.pid) for each in script.children()] == [False, False]
 
 
+# A shell adopts orphans when it is a container's first process.
+ADOPTING_BASH = "import ctypes, os; ctypes.CDLL(None).prctl(36, 1, 0, 0, 0); os.execvp('bash', ['bash', '--norc'])"
+
+
+@pytest.mark.parametrize(("shell", "prefix"), [(("bash", "--norc"), ""), ((CUDA_JOB[0], "-c", ADOPTING_BASH), "nohup")])
+def test_a_suspended_job_outlives_the_script_that_started_it(one, shell, prefix):
+    terminal = Terminal(one, *shell, columns=200)
+    job = f"{prefix} gpurun --suspendable {' '.join(CUDA_JOB)} <> input > output 2>&1"
+    (one.work / "launch").write_text(f"mkfifo input; {job} &\nread line\n")
+    terminal.type("sh launch; echo script $?\n")
+    one.until(lambda: any(job["memory_used"] for job in one.jobs().values()), "the job to use its GPU")
+    one.run("gpuctl", "suspend", 1)
+    terminal.type("\n")
+    terminal.expect("script 0")
+    one.run("gpuctl", "release", 1)
+    one.until(lambda: one.jobs()[1]["memory_used"] and not one.jobs()[1]["reason"], "the job to resume")
+    assert not is_stopped(one.jobs()[1]["pid"])
+
+
 def test_a_command_that_has_a_terminal_of_its_own_is_not_stopped_as_tmux_would_undo_that(one):
     terminal = Terminal(one, "gpurun", "--suspendable", *CUDA_JOB, columns=200)
     terminal.expect(one.gpus[0].uuid[4:])
@@ -120,7 +140,8 @@ def test_su_is_not_stopped_with_its_command(one):
 
 
 @pytest.mark.slow
-def test_a_lease_that_is_given_up_during_a_suspension_ends_after_it(one):
+@pytest.mark.parametrize("kills_keeper", [False, True])
+def test_a_lease_that_is_given_up_during_a_suspension_ends_after_it(one, kills_keeper):
     program = f"""
 import gpurun, subprocess
 with gpurun.lease(suspendable=True):
@@ -135,6 +156,8 @@ input()
     other = one.hold()
     terminal.type("\n")
     terminal.expect("left the block")
+    if kills_keeper:
+        one.kill_keeper(1)
     other.finish()
     one.until_removed(1)
     assert terminal.process.poll() is None
@@ -209,6 +232,33 @@ def test_a_job_that_is_also_preemptible_is_ended_only_if_it_cannot_be_suspended(
     job = suspendable(one, "--preemptible")
     one.hold().finish()
     assert job.wait(60) == -signal.SIGTERM if error else works(job)
+
+
+@pytest.mark.slow
+def test_after_a_failed_suspension_a_job_is_not_evicted_until_it_has_its_memory_back(one):
+    one.policy(driver_timeout="2s", idle_memory="100M")
+    set_driver(one, saved_memory_stays=1, copy_delay_ms=2000)
+    job = suspendable(one, "--preemptible")
+    one.spawn("gpurun", "-w", "true")
+    wait_until(lambda: step(one, job) == "restoring", "the suspension to fail")
+    one.run("gpurun", "true", status=None)  # This wakes its keeper.
+    assert job.wait(60) == -signal.SIGTERM
+    assert one.record(job.id)["ran"] >= 2 + 2 + 2
+
+
+def test_a_job_that_is_told_to_save_its_work_keeps_its_gpu_for_that(one):
+    job = suspendable(one, "-t", "3601s", "--signal", "URG@1h", size=1024)
+    assert "needs the GPU to save its work" in one.refusal(status=75)
+    assert works(job)
+
+
+def test_a_job_that_is_only_starting_is_suspended_once_it_uses_its_gpu(one):
+    job = one.spawn("gpurun", "--suspendable", "sh", "-c", 'echo; read line; exec "$@"', "sh", *CUDA_JOB)
+    job.line()
+    other = one.spawn("gpurun", "-w", "true")
+    one.until_said(job, "lists no process")
+    ask(job)
+    assert other.wait(60) == 0
 
 
 def test_no_restore_is_tried_until_the_memory_is_free(one):

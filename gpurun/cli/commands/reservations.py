@@ -138,6 +138,10 @@ def drain(gpus: tuple[str, ...], reason: str, wait: bool) -> None:
 def resume(gpus: tuple[str, ...], reason: str) -> None:
     """Put drained GPUs back in service.
 
-    LIST names the GPUs, such as 2 or 0,1. For administrators only.
+    LIST names the GPUs, such as 2 or 0,1. For administrators only. To resume a suspended job, use gpuctl release.
     """
-    say(f"GPU {','.join(open_queue().set_drained(gpus, False, reason))} back in service.")
+    queue = open_queue()
+    for ticket in queue.machine.scan().live.values():
+        if ticket.is_suspended and str(ticket.id) in gpus:
+            say(f"this command is for drained GPUs. To resume job {ticket.id}: gpuctl release {ticket.id}")
+    say(f"GPU {','.join(queue.set_drained(gpus, False, reason))} back in service.")

@@ -125,7 +125,8 @@ def _attempts(details: Details) -> Iterator[_Field]:
     numbers = accumulate(not run["ran_before"] for run in runs)  # A resumed job goes on with the same attempt.
     for number, run in list(zip(map(int, numbers), runs, strict=True))[-_MAX_RUNS:]:
         where = f" on GPU {gpu_range(run['labels'])}" if run["labels"] else ""
-        yield f"Attempt {number}", f"{local_time(run['started'] or 0)}, {duration(run['ran'])}{where}: {run['outcome']}"
+        label = "Resumed" if run["ran_before"] else f"Attempt {number}"
+        yield label, f"{local_time(run['started'] or 0)}, {duration(run['ran'])}{where}: {run['outcome']}"
 
 
 def _failed_lines(details: Details, width: int) -> list[Text]:
