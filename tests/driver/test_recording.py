@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from harness import ROOT
 
 from gpurun.driver.standin import COMPUTE, GRAPHICS, Process
 from gpurun.units import GIB, MIB
@@ -26,6 +27,17 @@ def calls(path):
         if "RunningProcesses" in call["call"]:
             call["answer"] = {each["pid"] % (1 << 22): each["usedGpuMemory"] for each in call.get("answer", ())}
     return found
+
+
+def test_the_stand_in_answers_as_a_real_h100_did(one):
+    recorded = ROOT / "tests/driver/reports/h100-580.json"
+    replayed = report(one, *replaying(recorded))
+    assert calls(replayed) == calls(recorded)
+    real, ours = (
+        [(each["check"], each["level"]) for each in json.loads(path.read_text())["self_test"]]
+        for path in (recorded, replayed)
+    )
+    assert ours == real
 
 
 @pytest.mark.slow
