@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from gpurun.errors import GpurunError, Unavailable, UsageError
-from gpurun.host import system
+from gpurun.errors import Unavailable, UsageError
 from gpurun.keeper import events as on
 from gpurun.keeper import transitions
-from gpurun.keeper.mutex import Busy
+from gpurun.keeper.commands import with_reading
 from gpurun.keeper.registration import answer
 from gpurun.keeper.states import HOLDING
 from gpurun.ledger.sockets import Call
@@ -39,18 +38,7 @@ class Extension:
         except UsageError as error:
             answer(self._call, error)
         else:
-            self._job.keeper.gpus.want(self._take_reading, system.now() - 1)
-
-    def _take_reading(self, reading: Reading | GpurunError) -> None:
-        try:
-            answer(self._call, reading if isinstance(reading, GpurunError) else self._extend(reading))
-        except GpurunError as error:
-            answer(self._call, error)
-        except Busy as busy:
-            if busy.stuck:
-                answer(self._call, busy.stuck)
-            else:
-                self._job.keeper.loop.schedule(self.begin, busy.retry_at)
+            with_reading(self._job.keeper, self._call, lambda read: answer(self._call, self._extend(read)), max_age=1)
 
     def _current_limit(self) -> float:
         ticket = self._job.ticket

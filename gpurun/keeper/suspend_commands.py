@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from gpurun.errors import GpurunError, Unavailable, UsageError
+from gpurun.errors import Unavailable, UsageError
 from gpurun.host import system, users
-from gpurun.keeper.mutex import Busy
+from gpurun.keeper.commands import with_reading
 from gpurun.keeper.registration import answer
 from gpurun.keeper.states import State
 from gpurun.ledger.sockets import Call
@@ -25,20 +25,7 @@ class SuspendByHand:
         self._reason = with_reason(f"by {users.name_of(call.uid)}", reason)
 
     def begin(self) -> None:
-        self._job.keeper.gpus.want(self._take_reading, system.now())
-
-    def _take_reading(self, reading: Reading | GpurunError) -> None:
-        try:
-            if isinstance(reading, GpurunError):
-                raise reading
-            self._suspend(reading)
-        except GpurunError as error:
-            answer(self._call, error)
-        except Busy as busy:
-            if busy.stuck:
-                answer(self._call, busy.stuck)
-            else:
-                self._job.keeper.loop.schedule(self.begin, busy.retry_at)
+        with_reading(self._job.keeper, self._call, self._suspend)
 
     def _suspend(self, reading: Reading) -> None:
         job, ticket = self._job, self._job.ticket
