@@ -41,7 +41,8 @@ def attach(mutex: HeldMutex, machine: Machine, installed: Manifest, old: Fence |
     """Attach a fence that lets running jobs through. It shares its rules with an `old` fence, which it replaces."""
     new = old or Fence.new()
     cgroups.make_with_parents(installed.enforce.scope)  # At boot, systemd may not have made it yet.
-    new.allow(_exemptions(installed) | _rules_of(machine.scan().live.values()))
+    ready = [ticket for ticket in machine.scan().live.values() if not ticket.limits_pending]
+    new.allow(_exemptions(installed) | _rules_of(ready))
     new.attach(installed.enforce.scope, installed.first_user)
     prune(new, machine, installed)
     return new
@@ -74,7 +75,7 @@ def rules_of(ticket: Ticket) -> set[DeviceRule]:
 
 
 def _rules_of(tickets: Iterable[Ticket]) -> set[DeviceRule]:
-    return {rule for ticket in tickets if not ticket.limits_pending for rule in rules_of(ticket)}
+    return {rule for ticket in tickets for rule in rules_of(ticket)}
 
 
 def _exemptions(installed: Manifest) -> set[DeviceRule]:

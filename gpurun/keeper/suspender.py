@@ -309,6 +309,9 @@ class Suspender:
                 on_end(Outcome(ON_GPU, "no process can be started to look after it"))
                 return
             if suspension.step == RESTORING:
+                # If its ticket was deleted while it had no GPUs, another keeper may have removed its device rules.
+                machine = self._keeper.machine
+                machine.confinement.confine(machine, self._job.ticket, None).close()
                 self._running.signaller.go_on(suspension)
             self._helper = checkpointing.start(self._job, on_end)
         except (GpurunError, OSError) as error:

@@ -1,7 +1,10 @@
 """A booking as a hard limit on the job's cgroup."""
 
+import json
+import signal
+
 import pytest
-from enforced_site import ANN, MINORS
+from enforced_site import ANN, BOB, MINORS
 from harness import wait_until
 from switching import cuda_job
 
@@ -66,6 +69,15 @@ def test_the_fence_stays_closed_until_the_limit_is_set(site, kill_keeper):
         site.kill_keeper(1)
     assert job.line() == str(MINORS[0])
     assert job.wait(60) == 1 and "cuMemAlloc_v2 failed with 2" in job.said
+
+
+def test_the_fence_stays_open_if_a_full_disk_keeps_the_ticket_from_saying_that_the_limit_is_set(site):
+    shell = site.shell_in_job("-m", "2G", "--devices", "0", uid=ANN)
+    ticket = site.ticket(shell.id)
+    site.signal(ticket["keeper"], signal.SIGSTOP)
+    (site.ledger / f"{shell.id}.json").write_text(json.dumps(ticket | {"limits_pending": True}))
+    site.run("gpurun", "true", uid=BOB)
+    assert shell.ask("openable") == str(MINORS[0])
 
 
 @pytest.mark.parametrize("has_dmem", [False, True])

@@ -5,9 +5,10 @@ import signal
 import psutil
 import pytest
 from enforced_site import ANN, BOB, PYTHON
-from harness import wait_until
+from harness import is_alive, wait_until
 from switching import ask, set_driver, step, suspendable, works
 
+from gpurun.enforced.fence import Fence
 from gpurun.host import cgroups
 
 pytestmark = pytest.mark.root
@@ -62,6 +63,24 @@ def test_the_driver_is_called_as_the_owner_and_a_killed_keeper_is_replaced(site)
     site.kill_keeper(job.id)
     other.finish()
     assert works(job)
+
+
+def test_it_gets_its_device_rules_back_if_its_ticket_was_deleted_meanwhile(site):
+    """A real process closes the device nodes when it is saved, and must open them to be restored."""
+    job = suspendable(site, "--devices", "0", uid=ANN)
+    site.run("gpuctl", "suspend", job.id, uid=ANN)
+    site.kill_keeper(job.id)  # The next one has never held the job's GPU, so nothing but the ticket shows the job.
+    wait_until(lambda: is_alive(site.ticket(job.id)["keeper"]), "another keeper")
+    standing, keeper = Fence.find(site.scope), site.ticket(job.id)["keeper"]
+    rules = standing.rules()
+    site.signal(keeper, signal.SIGSTOP)
+    (site.ledger / f"{job.id}.json").unlink()
+    site.run("gpurun", "true", uid=BOB)
+    wait_until(lambda: not standing.rules(), "another keeper to take the job for ended")
+    site.signal(keeper, signal.SIGCONT)
+    wait_until(lambda: job.id in site.jobs(), "its ticket to be written again")
+    site.run("gpuctl", "release", job.id, uid=ANN)
+    assert works(job) and standing.rules() == rules
 
 
 def test_a_frozen_job_can_be_cancelled(site):
