@@ -24,7 +24,8 @@ from gpurun.ledger import history
 from gpurun.ledger.locks import HeldMutex
 from gpurun.ledger.sockets import Call
 from gpurun.model.gpu import Reading
-from gpurun.model.ticket import NOT_RESUMED, RESTORING, SAVING, SUSPENDED, Suspension
+from gpurun.model.ticket import MAKING_WAY, NOT_RESUMED, RESTORING, SAVING, SUSPENDED, Suspension
+from gpurun.protocol import wire
 from gpurun.state import accounting, suspendability
 from gpurun.state.snapshot import Snapshot
 from gpurun.text import first_sentence
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 _POLL = 0.1
 _FIRST_PAUSE = 1.0  # Before another attempt to restore. It doubles each time.
 _MAX_PAUSE = 60.0
+_MAKE_WAY_FOR = 10.0
 _PAUSE_AFTER_FAILURE = 600.0  # A failed attempt to suspend has held the job up, so it is not soon repeated.
 
 
@@ -45,6 +47,7 @@ class Suspender:
     def __init__(self, job: "KeptJob", running: "RunningJob") -> None:
         assert job.registration is not None
         self.resume_at = 0.0  # After a failed attempt, the job is passed over until then.
+        self.makes_way_until = 0.0
         self._job = job
         self._running = running
         self._registration = job.registration
@@ -188,7 +191,7 @@ class Suspender:
                 return False
             if not suspendability.has_left_gpus(self._job.ticket, snapshot, self._unlisted_before):
                 return False
-            self._give_gpus_back(mutex, snapshot.now)
+            self._give_gpus_back(mutex, snapshot)
             return True
 
         if self._attempt(step, self._read, "the driver still shows it on the GPU"):
@@ -224,10 +227,15 @@ class Suspender:
             self._fail(problem)
         return False
 
-    def _give_gpus_back(self, mutex: HeldMutex, now: float) -> None:
+    def _give_gpus_back(self, mutex: HeldMutex, snapshot: Snapshot) -> None:
         """The time that the job has run is recorded and charged now, as for a job that is queued again."""
-        machine, ticket = self._keeper.machine, self._job.ticket
+        machine, ticket, now = self._keeper.machine, self._job.ticket, snapshot.now
         waiter = ticket.suspended(now)
+        # Version 0.1.0 does not know that its waiter goes first, and would leave the GPUs to the older ticket.
+        taker = snapshot.tickets.get(self._suspension.for_job or 0)
+        if taker and taker.protocol < wire.AGENT_VERSION and not taker.gpus:
+            self.makes_way_until = now + _MAKE_WAY_FOR
+            waiter = waiter._replace(paused=waiter.paused or MAKING_WAY)
         self._registration.commit(waiter if self._has_worked else waiter._replace(ran_before=ticket.ran_before))
         self._unlisted_before = None
         machine.scanner.released.update(dict.fromkeys(ticket.gpus, self._stopped_at or now))

@@ -68,6 +68,8 @@ class Waiter:
             return causes.HELD
         if system.now() < job.running.suspender.resume_at:
             return causes.TROUBLE
+        if system.now() < job.running.suspender.makes_way_until:
+            return causes.MAKING_WAY
         # Its user may have pressed Ctrl-Z. We never stop a process that a shell watches.
         found = map(processes.process, (job.ticket.job.pid, suspension.pid))
         stopped = [process for process in found if process and process.stopped]

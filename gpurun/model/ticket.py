@@ -48,6 +48,7 @@ STOPPED = "stopped"
 AFTER = "after"
 BEGIN = "begin"
 TROUBLE = "trouble"
+MAKING_WAY = "making-way"  # It has just been suspended for a waiter of version 0.1.0.
 HELD = "held"  # It has been suspended by hand, or is being ended while it is suspended.
 
 

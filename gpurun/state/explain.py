@@ -191,6 +191,8 @@ def suspension(ticket: Ticket, wait: Wait | None, snapshot: Snapshot) -> str:
         return f"held by {users.name_of(held_by)}; to resume it: gpuctl release {ticket.id}"
     if ticket.paused == causes.HELD:
         return "being ended"
+    if ticket.paused == causes.MAKING_WAY:
+        return f"lets job {ticket.suspension.for_job} go first"
     if wait is None:
         return "about to resume"
     if ticket.paused == causes.TROUBLE and problem:

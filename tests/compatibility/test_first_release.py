@@ -7,7 +7,7 @@ import pytest
 from copies import FIRST_RELEASE, Copy, public_python
 from enforced_site import ANN, BOB
 from harness import CUDA_JOB, UNTIL_GO
-from switching import ask, set_driver, step, suspendable
+from switching import ask, set_driver, step, suspendable, works
 
 # Fails if another job is on the same GPU, and otherwise leaves a line that says which GPU it had.
 ALONE = (
@@ -225,3 +225,13 @@ def test_the_release_may_use_a_suspended_jobs_gpu_but_never_beside_it(one, old):
     assert job.line() == "intact"
     one.refusal(status=75, **old)
     assert one.json("history", **old)["jobs"][0]["cause"] == "suspended"
+
+
+@pytest.mark.slow
+def test_a_job_is_suspended_just_once_for_a_waiter_of_the_release(one, old):
+    job = suspendable(one)
+    other = one.spawn("gpurun", "-w", *CUDA_JOB, **old)
+    other.line()
+    assert one.jobs()[job.id]["reason"] == "lets job 2 go first"
+    other.finish()
+    assert works(job) and job.said.count("is suspended") == 1

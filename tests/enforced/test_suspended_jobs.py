@@ -65,6 +65,7 @@ def test_the_driver_is_called_as_the_owner_and_a_killed_keeper_is_replaced(site)
     assert works(job)
 
 
+@pytest.mark.slow
 def test_it_gets_its_device_rules_back_if_its_ticket_was_deleted_meanwhile(site):
     """A real process closes the device nodes when it is saved, and must open them to be restored."""
     job = suspendable(site, "--devices", "0", uid=ANN)

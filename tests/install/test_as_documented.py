@@ -133,13 +133,14 @@ TRIES = [
     ["--after", "2"],
     ["--after-any", "2"],
     ["--drained"],
+    ["--suspendable", "--signal", "USR1@1m"],
     ["--kill-leftovers", "--bind-cpus", "--ids", "uuid", "--no-port", "-q", "-n", "x"],
     ["--no-gpu"],
     ["--no-gpu", "gpurun", "--wait-timeout", "1s"],
     ["--on-end", "openable >>opened"],
     ["--grid", "n=1,2", "--max-failures", "9", "env", "N={n}"],
     ["--each-line", "lines", "--columns", "--max-parallel", "2", "--retries", "1", "env", "{1}"],
-    ["-d", "--no-store", "-o", "/dev/null", "-v", "-w"],
+    ["-d", "--requeue", "--no-store", "-o", "/dev/null", "-v", "-w"],
 ]
 # These start no job on this machine, only send messages, or are meant to get past the budget.
 NOT_TRIED = {"dry_run", "hold", "slurm", "nodes", "notify", "notify_on", "preemptible"}

@@ -39,6 +39,7 @@ def test_a_job_is_suspended_for_another_and_then_goes_on(one):
     wait_until(lambda: not one.helpers("gpurun-standby"), "the standby to exit")
 
 
+@pytest.mark.slow
 def test_by_hand_it_stays_suspended_and_its_time_limit_stands_still(one):
     job = suspendable(one, "-t", "5s")
     assert "gpuctl release 1" in one.run("gpuctl", "suspend", job.id, "--reason", "demo").stderr
@@ -109,6 +110,7 @@ ADOPTING_BASH = "import ctypes, os; ctypes.CDLL(None).prctl(36, 1, 0, 0, 0); os.
 
 
 @pytest.mark.parametrize(("shell", "prefix"), [(("bash", "--norc"), ""), ((CUDA_JOB[0], "-c", ADOPTING_BASH), "nohup")])
+@pytest.mark.slow
 def test_a_suspended_job_outlives_the_script_that_started_it(one, shell, prefix):
     terminal = Terminal(one, *shell, columns=200)
     job = f"{prefix} gpurun --suspendable {' '.join(CUDA_JOB)} <> input > output 2>&1"
@@ -252,6 +254,7 @@ def test_a_job_that_is_told_to_save_its_work_keeps_its_gpu_for_that(one):
     assert works(job)
 
 
+@pytest.mark.slow
 def test_a_job_that_is_only_starting_is_suspended_once_it_uses_its_gpu(one):
     job = one.spawn("gpurun", "--suspendable", "sh", "-c", 'echo; read line; exec "$@"', "sh", *CUDA_JOB)
     job.line()
