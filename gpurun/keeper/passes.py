@@ -238,8 +238,8 @@ class Passes:
         self._poll_age, now = poll.max_age, system.now()
         delays = [poll.interval + (self._back_off(now - began) if poll.may_be_later else 0)]
         delays += [begin - now for job in waiting if (begin := job.asked.request.begin) and begin > began]
-        briefly = causes.TROUBLE, causes.MAKING_WAY
-        if scheduling.has_errors or any(job.running and job.ticket.paused in briefly for job in waiting):
+        short_pauses = causes.TROUBLE, causes.MAKING_WAY
+        if scheduling.has_errors or any(job.running and job.ticket.paused in short_pauses for job in waiting):
             delays.append(RETRY_INTERVAL)
         if self._wakeups.is_front:
             times = (time for each in scheduling.snapshot.reservations for time in (each.start, each.end))

@@ -48,7 +48,7 @@ class Sampler:
 
     def check_booking(self, ticket: Ticket, snapshot: Snapshot, read_at: float) -> None:
         """Set `excess` if two readings in a row show the job over its booking. A brief peak is not enough."""
-        applies = snapshot.policy.over_booking == END and not ticket.memory_limits
+        applies = _is_ended_over_booking(ticket, snapshot.policy)
         use = use_of(ticket, snapshot.gpus, snapshot.tickets.values()) if applies else None
         if use is None or not use.outgrown:
             self._outgrown_since = None
@@ -107,7 +107,7 @@ class Sampler:
         if use.outgrown:
             sizes = f"uses {format_size(use.memory or 0)} but booked {format_size(use.booked or 0)}"
             effect = "Others on its GPU may run out of memory"
-            if policy.over_booking == END and not ticket.memory_limits:
+            if _is_ended_over_booking(ticket, policy):
                 effect = "If that lasts, it will be ended"
             self._notices.advise("outgrown", f"job {ticket.id} {sizes}. {effect}.")
         if use.strayed:
@@ -160,6 +160,11 @@ def _why_strayed(ticket: Ticket, use: Use) -> str:
     if all(process.graphics for gpu in use.strayed for process in gpu.processes if process.job == ticket.id):
         return f"EGL and Vulkan ignore {MASK}, so tell the renderer which GPU to use."
     return f"Does it set {MASK} itself?"
+
+
+def _is_ended_over_booking(ticket: Ticket, policy: Policy) -> bool:
+    """Whether using more than its booking ends the job. With a hard limit it cannot do that."""
+    return policy.over_booking == END and not ticket.memory_limits
 
 
 def _idle_limit(policy: Policy) -> float:

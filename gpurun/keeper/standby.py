@@ -28,7 +28,7 @@ class Standby:
     def __init__(self, keeper: "Keeper") -> None:
         self._keeper = keeper
         self._helper: Helper | None = None
-        self._lifeline = -1  # It reads the other end of this pipe, which closes when we die.
+        self._pipe = -1  # It reads the other end of this pipe, which closes when we die.
 
     def update(self) -> bool:
         """Start or dismiss the process, as the jobs now require. Returns whether there is one."""
@@ -36,7 +36,7 @@ class Standby:
         if self._helper and not is_needed:
             self._dismiss()
         elif is_needed and self._helper is None:
-            theirs, self._lifeline = map(daemon.above_stdio, os.pipe())
+            theirs, self._pipe = map(daemon.above_stdio, os.pipe())
             work = Work("gpurun-standby", partial(_stand_by, self._keeper, theirs, os.getpid()), [theirs])
             self._helper = Helper(self._keeper.loop, work, None, self._replace)
             os.close(theirs)
@@ -47,25 +47,25 @@ class Standby:
         self._helper.close()
         self._helper = None
         with suppress(BrokenPipeError):  # It has died.
-            os.write(self._lifeline, b"\n")
-        os.close(self._lifeline)
+            os.write(self._pipe, b"\n")
+        os.close(self._pipe)
 
     def _replace(self, _: str | None) -> None:
         self._dismiss()
         self._keeper.loop.schedule(self.update, system.now() + _RESTART_DELAY)
 
 
-def _stand_by(keeper: "Keeper", lifeline: int, keeper_pid: int) -> str:
+def _stand_by(keeper: "Keeper", pipe: int, keeper_pid: int) -> str:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `pkill gpurun` must leave somebody.
-    if os.read(lifeline, 1):
+    if os.read(pipe, 1):
         return ""
     daemon.set_title("gpurun-keeper")
     daemon.reap_children()
-    _Succession(keeper.successor(), keeper_pid).run()
+    _NextKeeper(keeper.successor(), keeper_pid).run()
     return ""
 
 
-class _Succession:
+class _NextKeeper:
     """Runs a keeper until it has taken over the dead one's suspended jobs, and then until they have ended."""
 
     def __init__(self, keeper: "Keeper", dead_pid: int) -> None:

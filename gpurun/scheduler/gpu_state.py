@@ -212,7 +212,7 @@ def gpu_states_of_machine(
     leases = {ticket.id: ticket for ticket in tickets if ticket.gpus and outermost[ticket.id] == ticket.id}
     unexpired = [reservation for reservation in reservations if reservation.end > now]
     unexpired.sort(key=lambda reservation: (reservation.start, reservation.id))
-    suspended = [ticket for ticket in tickets if ticket.suspension and ticket.is_suspended and not ticket.paused]
+    suspended = [ticket for ticket in tickets if ticket.is_suspended and not ticket.paused]
     states = {}
     for gpu in sorted(gpus, key=lambda gpu: (gpu.index, gpu.instance or 0)):
         if not gpu.partitioned:

@@ -72,9 +72,8 @@ def in_order(
 ) -> list[Ticket]:
     """The waiters in the order in which they are served: by rank, then by usage for each share, then by arrival.
 
-    `usage` is by uid, and covers the jobs that have ended. `urgent` are the waiters that go ahead for a deadline.
+    `usage` is by uid, and includes the running jobs. `urgent` are the waiters that go ahead for a deadline.
     """
-    usage_by_uid = with_running(usage, running, policy, now)
     commitments = _Commitments()
     for ticket in running:
         commitments.add(ticket)
@@ -89,7 +88,7 @@ def in_order(
         arrived, ageing = ticket.waiting_since, 1.0
         if ticket.weight > typical_weight and now > arrived:
             ageing += (ticket.weight / typical_weight - 1) * (now - arrived) / _WIDTH_AGEING
-        score = (usage_by_uid.get(ticket.uid, 0.0) + commitments.before(ticket)) / (ticket.share * ageing)
+        score = (usage.get(ticket.uid, 0.0) + commitments.before(ticket)) / (ticket.share * ageing)
         scored.append((rank, score, arrived, job_id, ticket))
         if not ticket.paused:
             commitments.add(ticket)

@@ -129,12 +129,12 @@ class _Pass:
     def queue(self, usage: Mapping[int, float]) -> list[Ticket]:
         """The waiters in the order in which they are served."""
         self.usage = order.with_running(usage, self.running, self.policy, self.now)
-        queue = order.in_order(self.waiting, self.running, usage, self.policy, self.now)
+        queue = order.in_order(self.waiting, self.running, self.usage, self.policy, self.now)
         if any(ticket.request.deadline is not None for ticket in queue):
             starts = forecast(queue, self.states, self.now)
             self.at_risk = deadlines.at_risk(queue, self.running, starts, self.policy, self.now)
             before = queue
-            queue = order.in_order(self.waiting, self.running, usage, self.policy, self.now, self.at_risk)
+            queue = order.in_order(self.waiting, self.running, self.usage, self.policy, self.now, self.at_risk)
             self.jumpers = deadlines.jumpers(before, queue, self.at_risk)
         return queue
 
@@ -153,8 +153,8 @@ class _Pass:
         quota = self.quotas.exceeded_by(ticket)
         if quota is None and self.quota_kept_for and (wait := self._behind_overdue(ticket)):
             return wait
-        is_overdue = quota in _GPU_QUOTAS and self.now - ticket.waiting_since >= self.policy.max_wait
-        if quota and is_overdue and self._is_within_reach(ticket):
+        is_overdue = self.now - ticket.waiting_since >= self.policy.max_wait
+        if quota in _GPU_QUOTAS and is_overdue and self._is_within_reach(ticket):
             # Hold back the user's or the group's later jobs. Otherwise small jobs could keep the quota full for ever.
             self.quota_kept_for.setdefault(quotas.holder(ticket, quota), ticket)
         if request.preemptible and ticket.origin in self.evictors:

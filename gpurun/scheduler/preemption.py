@@ -19,28 +19,30 @@ class Preemption(NamedTuple):
     victims: dict[int, Occupant]  # By job id. It is empty if the jobs that are ending anyway make enough room.
 
 
-def make_room(waiter: Ticket, count: int, states: Sequence[GpuState], turns: Set[int], now: float) -> Preemption | None:
+def make_room(
+    waiter: Ticket, count: int, states: Sequence[GpuState], turns_over: Set[int], now: float
+) -> Preemption | None:
     """How to free `count` of these GPUs for `waiter`, or None if evictions cannot do that.
 
-    `turns` are the suspendable jobs whose turns are over for it.
+    `turns_over` are the suspendable jobs whose turns are over for it.
     """
-    room = _least_harmful(waiter.request, count, states, turns)
+    room = _least_harmful(waiter.request, count, states, turns_over)
     if room is not None and not room.victims:
         return room
-    return _still_clearing(waiter, count, states, turns, now) or room
+    return _still_clearing(waiter, count, states, turns_over, now) or room
 
 
-def cause_for(victim: Occupant, turns: Set[int]) -> str:
+def cause_for(victim: Occupant, turns_over: Set[int]) -> str:
     """A job is suspended rather than ended wherever that is possible."""
-    if victim.yields != LINGER and victim.suspendable and (victim.suspendable.has_room or victim.id in turns):
+    if victim.yields != LINGER and victim.suspendable and (victim.suspendable.has_room or victim.id in turns_over):
         return SUSPENDED
     return victim.yields or PREEMPTED
 
 
-def _least_harmful(request: Request, count: int, states: Sequence[GpuState], turns: Set[int]) -> Preemption | None:
+def _least_harmful(request: Request, count: int, states: Sequence[GpuState], turns_over: Set[int]) -> Preemption | None:
     victims_by_gpu = {}
     for state in states:
-        victims = _victims_on(state, request, turns)
+        victims = _victims_on(state, request, turns_over)
         if victims is not None:
             victims_by_gpu[state] = victims
     if len(victims_by_gpu) < count:
@@ -49,7 +51,7 @@ def _least_harmful(request: Request, count: int, states: Sequence[GpuState], tur
 
 
 def _still_clearing(
-    waiter: Ticket, count: int, states: Sequence[GpuState], turns: Set[int], now: float
+    waiter: Ticket, count: int, states: Sequence[GpuState], turns_over: Set[int], now: float
 ) -> Preemption | None:
     """The GPUs that jobs have just been evicted from for `waiter`, if only their leftover memory can be in its way."""
     claim = waiter.claim
@@ -62,9 +64,9 @@ def _still_clearing(
         and not state.gpu.fault
         and now < claim.evicted_at + state.policy.grace + claim.delay + _SETTLE
     ]
-    if len(kept) < count or not all(_is_clearing(state, waiter, turns) for state in kept):
+    if len(kept) < count or not all(_is_clearing(state, waiter, turns_over) for state in kept):
         return None
-    victims = {victim.id: victim for state in kept for victim in _victims_on(state, waiter.request, turns) or ()}
+    victims = {victim.id: victim for state in kept for victim in _victims_on(state, waiter.request, turns_over) or ()}
     return Preemption(kept, victims)
 
 
@@ -98,13 +100,13 @@ def evictors(waiting: Iterable[Ticket]) -> dict[int, list[Ticket]]:
     return found
 
 
-def _gives_way(occupant: Occupant, request: Request, turns: Set[int]) -> bool:
-    return occupant.id in turns or occupant.gives_way_to(request)
+def _gives_way(occupant: Occupant, request: Request, turns_over: Set[int]) -> bool:
+    return occupant.id in turns_over or occupant.gives_way_to(request)
 
 
-def _is_clearing(state: GpuState, waiter: Ticket, turns: Set[int]) -> bool:
+def _is_clearing(state: GpuState, waiter: Ticket, turns_over: Set[int]) -> bool:
     """Whether the waiter fits on this GPU, or could once the memory that belongs to no job is free."""
-    staying = [occupant for occupant in state.occupants if not _gives_way(occupant, waiter.request, turns)]
+    staying = [occupant for occupant in state.occupants if not _gives_way(occupant, waiter.request, turns_over)]
     staying += state.incoming
     if not staying:
         return True
@@ -113,10 +115,10 @@ def _is_clearing(state: GpuState, waiter: Ticket, turns: Set[int]) -> bool:
     return sum(occupant.size for occupant in staying) + state.size_of(waiter.request) <= state.capacity
 
 
-def _victims_on(state: GpuState, request: Request, turns: Set[int]) -> list[Occupant] | None:
+def _victims_on(state: GpuState, request: Request, turns_over: Set[int]) -> list[Occupant] | None:
     """The jobs to evict so that `request` fits on this GPU, or None if evictions are not enough."""
     staying = [occupant for occupant in state.occupants if not occupant.leaving] + state.incoming
-    evictable = [occupant for occupant in staying if _gives_way(occupant, request, turns)]
+    evictable = [occupant for occupant in staying if _gives_way(occupant, request, turns_over)]
     evictable.sort(key=lambda occupant: (-occupant.size, occupant.id))
     victims = []
     while not state.admits(request, staying):
